@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dispatcher.cli.client import Client, Json, is_final
+import psutil
+
+from dispatcher.cli.client import SUBMISSIONS, Client, Json, is_final
 from dispatcher.cli.discovery import locator
 from dispatcher.model.errors import NotFound
 
@@ -25,6 +27,21 @@ def until(condition: Callable[[], object], timeout_s: float = 600, every_s: floa
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout_s} s in vain")
         time.sleep(every_s)
+
+
+def one_instance(slots: int) -> Json:
+    """Settings for `serve`: one loopback instance with room for `slots` default containers."""
+    return {
+        "Containers": {"CloudVMs": {"MaxInstances": 1}},
+        "InstanceTypes": {"node": {"VCPUs": slots, "RAM": f"{2 * slots}GiB", "Price": 0.1}},
+    }
+
+
+def cpu_s(process: psutil.Process) -> float:
+    """With that of the children which it has waited for."""
+    with suppress(psutil.NoSuchProcess):
+        return sum(process.cpu_times()[:4])
+    return 0.0
 
 
 @dataclass
@@ -40,6 +57,27 @@ class Server:
 
     def stdout(self, uuid: str) -> bytes:
         return b"".join(self.client.log(uuid, "stdout", attempt=1))
+
+    def await_success(self, submission: str, every_s: float = 0.05) -> None:
+        """Returns once every container of it has a stored result, which must be exit code 0."""
+        standing: Json = {}
+
+        def ended() -> bool:
+            standing.update(self.client.call("GET", f"{SUBMISSIONS}/{submission}"))
+            return not standing["queued"] + standing["running"]
+
+        until(ended, every_s=every_s)
+        if standing["succeeded"] != standing["total"]:
+            raise RuntimeError(f"not all succeeded: {standing}")
+
+    def node_processes(self) -> list[psutil.Process]:
+        """Runners and supervisors. The latter detach, so they are known by their directory."""
+        return [
+            process
+            for process in psutil.process_iter(["cmdline", "cwd"])
+            if process.pid != self.pid
+            and str(self.folder) in f"{process.info['cmdline']} {process.info['cwd']}"
+        ]
 
 
 def _kill_instances(client: Client) -> int:

@@ -1,6 +1,6 @@
-"""Submit to start on a warm worker, and the gap between two containers in one slot.
+"""Submit to start on a warm worker, the gap in one slot, and a link in a chain of dependencies.
 
-Each container prints the time, so both figures include the start of its process.
+Each container prints the time, so all figures include the start of its process.
 """
 
 import itertools
@@ -10,9 +10,10 @@ import sys
 import time
 
 from bench.harness import Server, serve
+from dispatcher.cli.client import Json
 
 ROUNDS = 200
-TARGET_MS = 50
+TARGETS_MS = {"submit to start": 10, "gap in a slot": 5, "link in a chain": 15}
 # It takes every CPU, so the one default instance is one slot.
 CLOCK = {"command": ["date", "+%s%N"], "vcpus": len(os.sched_getaffinity(0))}
 
@@ -25,8 +26,15 @@ def submit_to_start_ms(server: Server) -> float:
     return (int(server.stdout(container["uuid"])) - sent_ns) / 1e6
 
 
-def gaps_ms(server: Server) -> list[float]:
-    uuids = [container["uuid"] for container in server.client.submit([CLOCK] * (ROUNDS + 1))]
+def chain() -> list[Json]:
+    return [
+        CLOCK | {"name": f"link-{n}", "after": [f"link-{n - 1}"] if n else []}
+        for n in range(ROUNDS + 1)
+    ]
+
+
+def gaps_ms(server: Server, containers: list[Json]) -> list[float]:
+    uuids = [container["uuid"] for container in server.client.submit(containers)]
     server.finished(uuids[-1], every_s=0.5)
     starts_ns = sorted(int(server.stdout(uuid)) for uuid in uuids)
     return [(later - earlier) / 1e6 for earlier, later in itertools.pairwise(starts_ns)]
@@ -37,12 +45,16 @@ def main() -> int:
         submit_to_start_ms(server)  # Boots the worker.
         figures = {
             "submit to start": [submit_to_start_ms(server) for _ in range(ROUNDS)],
-            "gap in a slot": gaps_ms(server),
+            "gap in a slot": gaps_ms(server, [CLOCK] * (ROUNDS + 1)),
+            "link in a chain": gaps_ms(server, chain()),
         }
     for name, values in figures.items():
         median, p95 = statistics.median(values), statistics.quantiles(values, n=20)[-1]
-        print(f"{name}: median {median:.1f} ms, 95th percentile {p95:.1f} ms, of {len(values)}")
-    return any(statistics.median(values) >= TARGET_MS for values in figures.values())
+        print(
+            f"{name}: median {median:.1f} ms, mean {statistics.mean(values):.1f} ms, "
+            f"95th percentile {p95:.1f} ms, of {len(values)}"
+        )
+    return any(statistics.median(figures[name]) >= most for name, most in TARGETS_MS.items())
 
 
 if __name__ == "__main__":
