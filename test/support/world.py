@@ -54,7 +54,9 @@ def sleeper(seconds, vcpus=1, ram=GIB, gpus=0, **fields):
 class World:
     """Time passes only inside its methods, and every invariant is checked at each step."""
 
-    def __init__(self, seed=0):
+    def __init__(self, seed=0, thorough=True):
+        self.thorough = thorough
+        """Whether each step also checks every container and worker, which a huge queue forbids."""
         self.rng = random.Random(seed)
         self.cloud = ModelCloud(self.rng)
         self.clouds = {DEFAULT_CLOUD: self.cloud}
@@ -237,7 +239,8 @@ class World:
         if self.scheduler:
             if self.scheduler.failure.done():
                 self.scheduler.failure.result()
-            self.scheduler.check()
+            if self.thorough:
+                self.scheduler.check()
         if self._watch:
             self._watch()
 
