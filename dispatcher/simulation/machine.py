@@ -151,6 +151,10 @@ class Machine:
     def revoke(self, attempt_id: str) -> AttemptStatus:
         return self._statuses.get(attempt_id) or self._set(attempt_id, "", Phase.REVOKED)
 
+    def exit(self, attempt_id: str) -> None:
+        """Its command ends now, whatever its runtime was to be."""
+        self._run_out(attempt_id, self._behaviours[attempt_id])
+
     def kill(self, attempt_id: str) -> None:
         if attempt_id in self._runs:
             delay_s = self._behaviours[attempt_id].kill_s
