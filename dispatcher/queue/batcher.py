@@ -39,6 +39,8 @@ class Batcher(Generic[Write]):
 
     async def _drain(self) -> None:
         while self._waiting:
+            # An exit leads to its result, and a turn later to the next lock: one commit for both.
+            await asyncio.sleep(0)
             batch, self._waiting = self._waiting, []
             try:
                 answers = await self._commit([write for write, _ in batch])

@@ -24,6 +24,9 @@ from dispatcher.worker.worker import Worker
 
 log = structlog.get_logger()
 
+MARK_RUNNING_AFTER_S = 0.05
+"""A shorter attempt stores its start with its result, and so holds up no other's lock."""
+
 
 class Attempts:
     def __init__(
@@ -131,6 +134,11 @@ class Attempts:
         run, started_at = tracked.run, self._context.clock()
         tracked.attempt = replace(tracked.attempt, started_at=started_at)
         self.time_to_start_s.observe(started_at - created_at)
+        tracked.marking = self._context.tasks.call_later(
+            MARK_RUNNING_AFTER_S, partial(self._mark_running, run, started_at)
+        )
+
+    def _mark_running(self, run: Run, started_at: float) -> None:
         write = partial(self._queue.mark_running, run.container_uuid, run.attempt_id, started_at)
         self._context.tasks.spawn(self._context.until_stored(write))
 
@@ -182,6 +190,8 @@ class Attempts:
                 outcome=result.outcome,
                 message=result.message,
             )
+        if tracked.marking:
+            tracked.marking.cancel()
         self._untrack(run)
         await run.release()
 
@@ -199,13 +209,14 @@ class Attempts:
 
 
 class _Tracked:
-    __slots__ = ("attempt", "container", "inherited", "run")
+    __slots__ = ("attempt", "container", "inherited", "marking", "run")
 
     def __init__(self, run: Run, container: Container, attempt: Attempt) -> None:
         self.run = run
         self.container = container
         self.attempt = attempt
         self.inherited = False
+        self.marking: asyncio.TimerHandle | None = None
 
 
 def _with_times(attempt: Attempt, result: Result, heard_at: float) -> Attempt:

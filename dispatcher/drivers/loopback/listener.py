@@ -39,6 +39,7 @@ class Listener:
             process_factory=self._on_session,
             encoding=None,
             allow_pty=False,
+            line_editor=False,
             agent_forwarding=False,
             config=None,
             gss_host=None,

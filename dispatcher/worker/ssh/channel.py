@@ -73,6 +73,8 @@ class RunnerChannel(Session):
         self._settled = asyncio.Event()
         self._ids = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[Reply | None]] = {}
+        self._outbox: list[bytes] = []
+        self._forgets: list[bytes] = []
         self._buffer = bytearray()
         self._searched = 0
         self._header: wire.Message | None = None
@@ -92,13 +94,31 @@ class RunnerChannel(Session):
         if not self.ended.is_set():
             number = next(self._ids)
             future = self._waiting[number] = asyncio.get_running_loop().create_future()
-            self.write(wire.encode({"id": number, "op": op, **fields}))
+            self._post(op, wire.encode({"id": number, "op": op, **fields}))
             reply = await future
         if reply is None:
             raise NodeError(f"the runner's channel broke: {self.explain_end()}")
         if (error := reply.fields.get("error")) is not None:
             raise NodeError(f"the runner could not {op}: {wire.printable(str(error))}")
         return reply
+
+    def _post(self, op: str, line: bytes) -> None:
+        """Requests that are made together share a packet, which costs more than any of them."""
+        loop = asyncio.get_running_loop()
+        if op == "forget":
+            # The start that refills its slot is a turn behind it, and should get there first.
+            if not self._forgets:
+                loop.call_soon(loop.call_soon, loop.call_soon, self._send)
+            self._forgets.append(line)
+        else:
+            if not self._outbox:
+                loop.call_soon(self._send)
+            self._outbox.append(line)
+
+    def _send(self) -> None:
+        lines, self._outbox, self._forgets = self._outbox + self._forgets, [], []
+        if lines and not self.ended.is_set():
+            self.write(b"".join(lines))
 
     def _on_stdout(self, data: bytes) -> None:
         self._buffer += data

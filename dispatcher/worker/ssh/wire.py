@@ -13,6 +13,7 @@ Message = dict[str, Any]
 Model = TypeVar("Model", bound=BaseModel)
 
 TEXT_MAX = 2000
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
 def printable(text: str) -> str:
@@ -75,7 +76,7 @@ class _Listing(BaseModel):
 
 
 def encode(message: Message) -> bytes:
-    return json.dumps(message, separators=(",", ":")).encode() + b"\n"
+    return _ENCODER.encode(message).encode() + b"\n"
 
 
 def decode(line: bytes | bytearray) -> Message | None:
