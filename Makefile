@@ -20,10 +20,8 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: install  ## Run it on a quiet machine
-	$(BIN)/python -m bench.latency
-	$(BIN)/python -m bench.creates
-	$(BIN)/python -m bench.transfers
+bench: .venv/.installed-bench  ## Run it on a quiet machine; the peers need GNU parallel and iproute2
+	$(BIN)/python -m bench $(NAMES)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -38,4 +36,8 @@ $(BIN)/python:
 
 .venv/.installed-real: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e '.[real]'
+	touch $@ .venv/.installed .venv/.installed-dev
+
+.venv/.installed-bench: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e '.[dev,bench]'
 	touch $@ .venv/.installed .venv/.installed-dev

@@ -1,1 +1,1 @@
-"""Benchmarks. Run them alone on a quiet machine: `python -m bench.NAME`."""
+"""Benchmarks. Run them alone on a quiet machine: `python -m bench [NAME...]`."""

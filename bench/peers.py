@@ -57,7 +57,7 @@ def _hyperqueue(slots: int) -> Iterator[Run]:
 
     with (
         tempfile.TemporaryDirectory(prefix="crunch-bench-") as folder,
-        LocalCluster(Path(folder), WorkerConfig(cores=slots)) as cluster,
+        LocalCluster(folder, WorkerConfig(cores=slots)) as cluster,
     ):
         client = cluster.client()
 
