@@ -47,7 +47,11 @@ async def _answer(request: web.Request, fix: bool) -> web.StreamResponse:
 
 
 async def _findings(parts: Parts, fix: bool) -> dict[str, object]:
-    if fix:
-        await audit.reconcile(parts.pool)
-    found = await audit.differences(parts.queue, parts.pool)
+    if damage := await parts.queue.history.damage():
+        # Nothing is mended by, or compared with, a record that cannot be trusted.
+        found = [audit.Difference(audit.Kind.DATABASE_DAMAGED, cloud="", detail=damage)]
+    else:
+        if fix:
+            await audit.reconcile(parts.pool)
+        found = await audit.differences(parts.queue, parts.pool)
     return {"ok": not found, "items": [asdict(difference) for difference in found]}

@@ -35,6 +35,7 @@ class Kind(StrEnum):
     ATTEMPT_MISSING = "attempt_missing"
     RESULT_UNHEARD = "result_unheard"
     USAGE = "usage"
+    DATABASE_DAMAGED = "database_damaged"
 
 
 @dataclass(frozen=True, slots=True)

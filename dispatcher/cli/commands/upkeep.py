@@ -28,6 +28,8 @@ def check(config: Path | None, as_json: bool, fix: bool) -> None:
         raise DispatchError(*reply["errors"])
     if as_json:
         print_json(reply)
+    elif reply["items"] and reply["items"][0]["kind"] == "database_damaged":
+        print_lines([reply["items"][0]["detail"]])
     elif reply["ok"]:
         print_lines(["the stored state, the clouds and the nodes agree"])
     else:

@@ -1,6 +1,7 @@
 """The queue's database: transactions on an executor, and the right to make them."""
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -89,6 +90,16 @@ class Database:
         """
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._executor, self._session.run, work)
+
+    async def damage(self) -> str | None:
+        """Read all of a SQLite file, on a thread of its own. PostgreSQL is not scanned."""
+        if not isinstance(self._session, SqliteSession):
+            return None
+        abandoned = threading.Event()
+        try:
+            return await asyncio.to_thread(self._session.scan, abandoned)
+        finally:
+            abandoned.set()
 
     async def close(self) -> None:
         try:

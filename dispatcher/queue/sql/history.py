@@ -40,6 +40,15 @@ class History:
         """The latest end of a container that has been deleted."""
         return await self._database.transact(_deleted_until)
 
+    async def damage(self) -> str | None:
+        """What a full scan finds wrong, and the way out."""
+        if (found := await self._database.damage()) is None:
+            return None
+        return (
+            f"{self._database.name} is damaged ({found}). Stop the dispatcher: "
+            "`crunch-dispatch restore --force FILE` puts a backup in its place"
+        )
+
     async def _pages(
         self, key: sa.Column[Any], wanted: Condition, read: Reader[T]
     ) -> AsyncIterator[list[T]]:

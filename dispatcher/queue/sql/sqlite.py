@@ -1,31 +1,37 @@
 """All that is particular to SQLite."""
 
 import errno
+import math
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from itertools import product
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import sqlalchemy as sa
 
 from dispatcher.model.errors import StorageError, StorageFull
 from dispatcher.queue.sql import schema
+from dispatcher.queue.sql.tables import metadata
 from dispatcher.queue.sql.term import LEADER, Term
 
 T = TypeVar("T")
 
+SCANNED_BYTES_MAX = 64 * 2**20
+"""A larger file is not read in full at a start, which would slow down as the history grows."""
 _PRAGMAS = ("journal_mode=WAL", "synchronous=FULL", f"journal_size_limit={64 * 2**20}")
 
 
 class SqliteSession:
     def __init__(self, path: Path | None) -> None:
         self.name = f"the database {path or 'in memory'}"
+        self._path = path
         self._lock = threading.Lock()
         self._term: Term | None = None
         with storage_errors(self.name):
-            engine = open_engine(path, self.name)
+            engine = open_engine(path, self.name, SCANNED_BYTES_MAX)
             try:
                 with engine.begin() as connection:
                     schema.migrate(connection, self.name)
@@ -64,6 +70,15 @@ class SqliteSession:
                 self._connection.connection.rollback()
                 raise
 
+    def scan(self, abandoned: threading.Event) -> str | None:
+        """Read the whole file, beside any commits, and tell what is damaged."""
+        if self._path is None:
+            return None
+        uri = f"{self._path.absolute().as_uri()}?mode=ro"
+        with storage_errors(self.name), closing(sqlite3.connect(uri, uri=True)) as connection:
+            connection.set_progress_handler(abandoned.is_set, 1_000_000)
+            return _damage(connection)
+
     def close(self) -> None:
         with self._lock, storage_errors(self.name):
             self._connection.close()
@@ -89,12 +104,12 @@ def _stored_epoch(connection: sa.Connection) -> int:
     return int(rows[0][0]) if rows else 0
 
 
-def open_engine(path: Path | None, name: str) -> sa.Engine:
+def open_engine(path: Path | None, name: str, scanned_bytes_max: float = math.inf) -> sa.Engine:
     """Refuse, before anything is written, a file that is damaged, newer or not ours."""
     if path is None:
         return _engine(":memory:", ())
     if path.exists():
-        _examine(path, name)
+        _examine(path, name, scanned_bytes_max)
     else:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.touch(mode=0o600)
@@ -117,7 +132,7 @@ def _code(error: BaseException) -> int:
     return getattr(error, "sqlite_errorcode", 0)
 
 
-def _examine(path: Path, name: str) -> None:
+def _examine(path: Path, name: str, scanned_bytes_max: float) -> None:
     size = path.stat().st_size
     log = Path(f"{path}-wal")
     if not size and log.exists() and log.stat().st_size:
@@ -128,13 +143,35 @@ def _examine(path: Path, name: str) -> None:
     engine = _engine(f"{path.absolute().as_uri()}?mode={mode}", ())
     try:
         with engine.begin() as connection:
-            schema.stored_revision(connection, name)
-            # However large: a write to a damaged file can spread the damage.
-            verdict = connection.exec_driver_sql("PRAGMA quick_check(1)").scalar()
-            if verdict != "ok":
-                raise schema.Damaged(" ".join(str(verdict).split()))
+            migrates = schema.stored_revision(connection, name) != schema.REVISIONS[-1]
+            # A write to a damaged file can spread the damage, and a migration may write anywhere.
+            if size > scanned_bytes_max and not migrates:
+                _read_the_ends(connection)
+            elif damage := _damage(cast(sqlite3.Connection, connection.connection)):
+                raise schema.Damaged(damage)
     finally:
         engine.dispose()
+
+
+def _damage(connection: sqlite3.Connection) -> str | None:
+    try:
+        [(verdict,)] = connection.execute("PRAGMA quick_check(1)").fetchall()
+    except sqlite3.DatabaseError as error:
+        if not means_damaged(error):
+            raise
+        return str(error)
+    return None if verdict == "ok" else " ".join(verdict.split())
+
+
+def _read_the_ends(connection: sa.Connection) -> None:
+    """Walk each table and index from its root to its first and its last entry."""
+    for table in metadata.tables.values():
+        trees = [("*", "NOT INDEXED", ["rowid"])]
+        trees += [("1", f"INDEXED BY {i.name}", i.columns.keys()) for i in table.indexes]
+        for (columns, tree, keys), direction in product(trees, ("ASC", "DESC")):
+            order = ", ".join(f"{key} {direction}" for key in keys)
+            query = f"SELECT {columns} FROM {table.name} {tree} ORDER BY {order} LIMIT 1"
+            connection.exec_driver_sql(query).all()
 
 
 def _engine(uri: str, pragmas: tuple[str, ...]) -> sa.Engine:
