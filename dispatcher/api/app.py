@@ -20,6 +20,7 @@ from dispatcher.api import (
 from dispatcher.api import logs as log_routes
 from dispatcher.api.auth import require_token
 from dispatcher.api.bodies import BODY_BYTES_MAX
+from dispatcher.api.census import CENSUS, Census
 from dispatcher.api.errors import errors_as_json
 from dispatcher.api.parts import PARTS, Parts
 from dispatcher.api.streams import STREAMS, Streams
@@ -40,6 +41,7 @@ def make_app(
     app[PARTS] = Parts(queue, scheduler, pool, logs)
     app[STREAMS] = Streams()
     app[WATCHES] = Watches(queue)
+    app[CENSUS] = Census(queue)
     for module in (containers, log_routes, instances, events, management, metrics):
         app.add_routes(module.routes)
     app.add_routes(submissions.routes)

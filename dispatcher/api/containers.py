@@ -61,11 +61,14 @@ async def search(request: web.Request) -> web.StreamResponse:
 
 @routes.get("/api/v1/containers/{uuid}")
 async def show(request: web.Request) -> web.Response:
-    query = requests.parse_query(requests.ShowQuery, request)
-    async with request.app[WATCHES].open(requests.container_uuid(request)) as watch:
+    wait_s = requests.parse_query(requests.ShowQuery, request).wait if request.query_string else 0
+    uuid = requests.container_uuid(request)
+    if not wait_s:
+        return _reply(request, await request.app[PARTS].queue.get(uuid))
+    async with request.app[WATCHES].open(uuid) as watch:
         with suppress(TimeoutError):
-            async with asyncio.timeout(query.wait):
-                while query.wait and not (watch.container.state.final or watch.closed):
+            async with asyncio.timeout(wait_s):
+                while not (watch.container.state.final or watch.closed):
                     await watch.wait()
         return _reply(request, watch.container)
 

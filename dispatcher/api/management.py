@@ -8,6 +8,7 @@ from dispatcher.api import requests
 from dispatcher.api.auth import HEALTH_PATH
 from dispatcher.api.bodies import read_form
 from dispatcher.api.containers import CANCELLED_BY_REQUEST
+from dispatcher.api.pacing import paced
 from dispatcher.api.parts import PARTS
 from dispatcher.api.replies import Json, timestamp
 from dispatcher.api.streams import send_items
@@ -37,10 +38,12 @@ async def health(request: web.Request) -> web.Response:
 @routes.get(f"{_PREFIX}/containers", allow_head=False)
 async def list_containers(request: web.Request) -> web.StreamResponse:
     parts = request.app[PARTS]
-    ordered = sorted(
-        parts.queue.unfinished.values(),
-        key=lambda c: (_STATE_ORDER[c.state], -c.spec.priority, c.sequence),
-    )
+    # The queue is in order of submission, so only the ranks need the sort, which cannot pause.
+    ranks: dict[tuple[int, int], list[Container]] = {}
+    async for container in paced(list(parts.queue.unfinished.values())):
+        rank = _STATE_ORDER[container.state], -container.spec.priority
+        ranks.setdefault(rank, []).append(container)
+    ordered = (container for rank in sorted(ranks) for container in ranks[rank])
     return await send_items(request, (_entry(c, parts.scheduler) for c in ordered))
 
 

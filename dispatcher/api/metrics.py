@@ -10,6 +10,7 @@ from itertools import product
 
 from aiohttp import web
 
+from dispatcher.api.census import CENSUS, Census
 from dispatcher.api.exposition import Family, as_json, as_text
 from dispatcher.api.pacing import paced
 from dispatcher.api.parts import PARTS, Parts
@@ -29,20 +30,21 @@ routes = web.RouteTableDef()
 
 @routes.get("/metrics")
 async def text_metrics(request: web.Request) -> web.Response:
-    text = as_text(await _collect(request.app[PARTS]))
+    text = as_text(await _collect(request.app))
     headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
     return web.Response(body=text.encode(errors="replace"), headers=headers)
 
 
 @routes.get("/metrics.json")
 async def json_metrics(request: web.Request) -> web.Response:
-    return web.json_response(as_json(await _collect(request.app[PARTS])))
+    return web.json_response(as_json(await _collect(request.app)))
 
 
-async def _collect(parts: Parts) -> list[Family]:
+async def _collect(app: web.Application) -> list[Family]:
+    parts = app[PARTS]
     views = parts.pool.views()
     families = [
-        *await _queue(parts),
+        *await _queue(parts, app[CENSUS]),
         *_scheduling(parts),
         *_fleet(views, parts.scheduler.config.types),
         *_probes(views, parts.pool.stats),
@@ -52,16 +54,14 @@ async def _collect(parts: Parts) -> list[Family]:
     return sorted(families, key=lambda family: family.name)
 
 
-async def _queue(parts: Parts) -> list[Family]:
+async def _queue(parts: Parts, census: Census) -> list[Family]:
     entries: Counter[tuple[str, ...]] = Counter()
-    oldest = now = time.time()
+    oldest = census.oldest_waiting()
     running = 0
-    async for container in paced(list(parts.queue.unfinished.values())):
+    async for container, size in paced(census.groups()):
         eligible = parts.scheduler.eligible(container)
-        entries[container.state, eligible[0].name if eligible else ""] += 1
-        running += container.state is State.RUNNING
-        if container.runnable or container.state is State.LOCKED:
-            oldest = min(oldest, container.created_at)
+        entries[container.state, eligible[0].name if eligible else ""] += size
+        running += size if container.state is State.RUNNING else 0
     return [
         Family(
             _PREFIX + "queue_entries",
@@ -74,7 +74,7 @@ async def _queue(parts: Parts) -> list[Family]:
         _gauge(
             "containers_longest_wait_time_seconds",
             "Age of the oldest container that could start and has not.",
-            now - oldest,
+            0.0 if oldest is None else max(0.0, time.time() - oldest),
         ),
     ]
 

@@ -2,6 +2,7 @@
 
 import time
 from datetime import UTC, datetime
+from functools import lru_cache
 
 from dispatcher.api.hooks import hooks_reply
 from dispatcher.model.container import Attempt, Container
@@ -13,6 +14,7 @@ from dispatcher.worker.views import WorkerView
 Json = dict[str, object]
 
 
+@lru_cache(16)  # The containers of a submission share theirs.
 def timestamp(epoch_s: float | None) -> str | None:
     if epoch_s is None:
         return None
