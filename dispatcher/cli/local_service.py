@@ -4,7 +4,6 @@ It writes lines of JSON to stdout: its URL and token, and errors if it cannot st
 """
 
 import asyncio
-import gc
 import json
 import secrets
 import sys
@@ -12,13 +11,16 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from dispatcher.cli.quick_imports import quick_imports
 from dispatcher.cli.signals import ENDING
 from dispatcher.cli.terminal import STDOUT, complain, write
-from dispatcher.config.load import load_config
-from dispatcher.config.schema import Config
-from dispatcher.config.storage import ANY_BUCKET, StorageRoot
 from dispatcher.model.errors import DispatchError, InvalidInput
-from dispatcher.service import Service, configure_logging
+
+with quick_imports():
+    from dispatcher.config.load import load_config
+    from dispatcher.config.schema import Config
+    from dispatcher.config.storage import ANY_BUCKET, StorageRoot
+    from dispatcher.service import Service, configure_logging
 
 
 def _private(config: Config, state_dir: Path) -> Config:
@@ -63,8 +65,6 @@ def main() -> None:
     configure_logging("error", "text")
     try:
         config = load_config(Path(sys.argv[1]) if sys.argv[1:] else None)
-        # Everything so far lives to the end, and walking it again would only delay the start.
-        gc.freeze()
         asyncio.run(_serve_until_dismissed(config))
     except (DispatchError, OSError) as error:
         _report(errors=str(error).splitlines(), bad_input=isinstance(error, InvalidInput))

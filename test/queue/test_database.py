@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 
 import pytest
+import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
@@ -34,6 +35,17 @@ async def test_the_migrations_make_the_tables(store):
     assert tuple(script.revision for script in scripts)[::-1] == schema.REVISIONS
 
 
+def test_a_new_file_is_just_what_the_migrations_make():
+    def dump(make):
+        with sa.create_engine("sqlite://").begin() as connection:
+            make(connection)
+            return sorted(connection.connection.iterdump())
+
+    assert dump(lambda new: schema.migrate(new, "new")) == dump(
+        lambda migrated: schema.upgrade(migrated, "head")
+    )
+
+
 @sqlite_only
 async def test_the_file_is_private_and_commits_are_synced(store):
     assert await store.sql("PRAGMA journal_mode") == [("wal",)]
@@ -43,7 +55,7 @@ async def test_the_file_is_private_and_commits_are_synced(store):
 
 async def test_an_interrupted_migration_leaves_nothing_behind(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("alembic.op.bulk_insert", lambda *_: 1 / 0)
+        patch.setattr(schema._version, "create", lambda *_: 1 / 0)
         await Store(tmp_path / "queue.db").open()
     store = await Store(tmp_path / "queue.db").open()
     assert await store.queue.submit([spec()])

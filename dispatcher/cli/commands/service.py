@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from dispatcher.cli import describe, options
+from dispatcher.cli.quick_imports import quick_imports
 from dispatcher.cli.terminal import STDOUT, complain, print_json, print_lines, write
 from dispatcher.model.errors import InvalidInput
 
@@ -13,7 +14,8 @@ from dispatcher.model.errors import InvalidInput
 @options.config_option
 def serve(config: Path | None) -> None:
     """Run the service. With no config, containers run on this host."""
-    from dispatcher.service import serve as serve_until_stopped
+    with quick_imports():
+        from dispatcher.service import serve as serve_until_stopped
 
     serve_until_stopped(config)
 

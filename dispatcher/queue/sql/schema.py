@@ -5,13 +5,18 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from dispatcher.model.errors import StorageError
-from dispatcher.queue.sql.tables import metadata
+from dispatcher.queue.sql.tables import finished_counts, metadata
 
 REVISIONS = ("0001",)
 """Oldest first. Listed here so that an ordinary start need not import Alembic."""
 MIGRATIONS = Path(__file__).with_name("migrations")
 
-_version = sa.table("alembic_version", sa.column("version_num", sa.Text))
+_version = sa.Table(
+    "alembic_version",
+    sa.MetaData(),
+    sa.Column("version_num", sa.String(32)),
+    sa.PrimaryKeyConstraint("version_num", name="alembic_version_pkc"),
+)
 
 
 class Damaged(Exception):
@@ -47,8 +52,20 @@ def stored_revision(connection: sa.Connection, name: str) -> str | None:
 
 def migrate(connection: sa.Connection, name: str) -> None:
     """Runs in the caller's transaction, so a crash leaves the old format whole."""
-    if stored_revision(connection, name) != REVISIONS[-1]:
+    revision = stored_revision(connection, name)
+    if revision is None and connection.dialect.name == "sqlite":
+        _create(connection)
+    elif revision != REVISIONS[-1]:
         upgrade(connection, "head")
+
+
+def _create(connection: sa.Connection) -> None:
+    """What the migrations would make. Alembic's import would delay every `run --local`."""
+    metadata.create_all(connection, checkfirst=False)
+    zeros = [{"state": state, "containers": 0} for state in ("Complete", "Cancelled")]
+    connection.execute(finished_counts.insert(), zeros)
+    _version.create(connection)
+    connection.execute(_version.insert().values(version_num=REVISIONS[-1]))
 
 
 def upgrade(connection: sa.Connection, revision: str) -> None:

@@ -1,0 +1,29 @@
+"""Importing the service is most of the time that it takes to start."""
+
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def quick_imports() -> Iterator[None]:
+    """What is made within lives to the end, so the collector never walks it, even at the exit."""
+    gc.disable()
+    try:
+        _import_structlog_without_rich()
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _import_structlog_without_rich() -> None:
+    """It would load rich and pygments for coloured tracebacks, and our log has plain ones."""
+    if "rich" in sys.modules:
+        return
+    sys.modules["rich"] = None  # type: ignore[assignment]
+    try:
+        import structlog  # noqa: F401
+    finally:
+        del sys.modules["rich"]

@@ -1,0 +1,32 @@
+"""Start-up time is mostly imports, so these guard it without a clock."""
+
+import subprocess
+import sys
+
+import pytest
+
+SERVER_LIBRARIES = {"aiohttp", "asyncio", "asyncssh", "pydantic", "sqlalchemy", "structlog"}
+
+
+def packages_after(script):
+    report = "import sys; print(*sys.modules)"
+    names = subprocess.check_output([sys.executable, "-c", f"{script}\n{report}"], text=True)
+    return {name.partition(".")[0] for name in names.split()}
+
+
+@pytest.mark.parametrize("module", ["containers", "run"])
+def test_a_client_loads_no_library_of_the_servers(module):
+    loaded = packages_after(f"import dispatcher.cli.main, dispatcher.cli.commands.{module}")
+    assert "click" in loaded
+    assert not loaded & (SERVER_LIBRARIES | {"rich"})
+
+
+def test_a_local_dispatcher_loads_only_what_it_uses():
+    loaded = packages_after(
+        "import gc, dispatcher.cli.local_service\n"
+        "from dispatcher.queue.sql.sqlite import SqliteSession\n"
+        "SqliteSession(None).close()\n"
+        "assert gc.isenabled()"
+    )
+    assert loaded >= SERVER_LIBRARIES
+    assert not loaded & {"alembic", "boto3", "psycopg", "pygments", "rich"}

@@ -1,0 +1,23 @@
+"""The benchmarks still run. Their figures are not judged here."""
+
+import importlib
+import pkgutil
+
+import bench
+from bench import latency, memory, throughput
+from bench.__main__ import OTHERS, USUAL
+from bench.harness import one_instance, serve
+
+
+def test_the_one_command_knows_every_benchmark():
+    names = {module.name for module in pkgutil.iter_modules(bench.__path__)} - {"__main__"}
+    runnable = {name for name in names if hasattr(importlib.import_module(f"bench.{name}"), "main")}
+    assert runnable - {"workflow"} == {*USUAL, *OTHERS}  # That one needs a trace.
+
+
+def test_the_harness_measures_a_real_server():
+    with serve(**one_instance(latency.CLOCK["vcpus"])) as server:
+        throughput.run_containers(server, throughput.PROGRAM, 3)
+        assert latency.submit_to_start_ms(server) > 0
+        assert all(memory.resident_bytes(server).values())
+    assert not server.node_processes()
