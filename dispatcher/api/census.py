@@ -47,7 +47,7 @@ class Census:
                 self._add(container)
 
     def _add(self, container: Container) -> None:
-        likeness = _likeness(container)
+        likeness = likeness_of(container)
         if (group := self._groups.get(likeness)) is None:
             group = self._groups[likeness] = Group(likeness, container)
         group.size += 1
@@ -67,7 +67,7 @@ class Census:
                 del self._waiting_by_time[since]
 
 
-def _likeness(container: Container) -> _Likeness:
+def likeness_of(container: Container) -> _Likeness:
     """Its state, and all that `Menu.shape` reads."""
     spec, preemptions = container.spec, 0
     if spec.preemptible:

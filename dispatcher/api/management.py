@@ -1,17 +1,21 @@
 """The management routes of arvados-dispatch-cloud, with its names and shapes."""
 
+import json
 import math
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 
 from aiohttp import web
 
 from dispatcher.api import requests
 from dispatcher.api.auth import HEALTH_PATH
 from dispatcher.api.bodies import read_form
+from dispatcher.api.census import likeness_of
 from dispatcher.api.containers import CANCELLED_BY_REQUEST
 from dispatcher.api.pacing import paced
 from dispatcher.api.parts import PARTS
 from dispatcher.api.replies import Json, timestamp
-from dispatcher.api.streams import send_items
+from dispatcher.api.streams import send_encoded_items, send_items
 from dispatcher.model.container import Container, State
 from dispatcher.model.errors import InvalidInput, NotFound
 from dispatcher.model.instance import Intent
@@ -44,7 +48,7 @@ async def list_containers(request: web.Request) -> web.StreamResponse:
         rank = _STATE_ORDER[container.state], -container.spec.priority
         ranks.setdefault(rank, []).append(container)
     ordered = (container for rank in sorted(ranks) for container in ranks[rank])
-    return await send_items(request, (_entry(c, parts.scheduler) for c in ordered))
+    return await send_encoded_items(request, _entries(ordered, parts.scheduler))
 
 
 @routes.get(f"{_PREFIX}/container")
@@ -53,7 +57,7 @@ async def show_container(request: web.Request) -> web.Response:
     uuid = request.query.get("container_uuid", "")
     if (container := parts.queue.unfinished.get(uuid)) is None:
         raise NotFound(f"container_uuid: {uuid!r} is not in the queue")
-    return web.json_response(_entry(container, parts.scheduler))
+    return web.json_response(text=next(_entries([container], parts.scheduler)))
 
 
 @routes.post(f"{_PREFIX}/containers/kill")
@@ -97,11 +101,27 @@ async def _subject_and_reason(request: web.Request, key: str) -> tuple[str, str]
     return form[key], requests.parse(requests.Cancellation, {"reason": form.get("reason")}).reason
 
 
-def _entry(container: Container, scheduler: Scheduler) -> Json:
+def _entries(containers: Iterable[Container], scheduler: Scheduler) -> Iterator[str]:
+    """As JSON. Neighbours mostly differ in uuid and status alone, so the rest is encoded once."""
+    for _, alike in groupby(containers, _all_that_is_shared):
+        shared = ""
+        for container in alike:
+            if not shared:
+                whole = json.dumps(_shared_part(container, scheduler))
+                shared = whole.removeprefix('{"container": {').removesuffix("}")
+            uuid, status = json.dumps(container.uuid), json.dumps(scheduler.status(container))
+            yield f'{{"container": {{"uuid": {uuid}, {shared}, "scheduling_status": {status}}}'
+
+
+def _all_that_is_shared(container: Container) -> tuple[object, ...]:
+    spec = container.spec
+    return likeness_of(container), spec.priority, spec.steps[0].image, container.created_at
+
+
+def _shared_part(container: Container, scheduler: Scheduler) -> Json:
     spec, need = container.spec, scheduler.need(container)
     return {
         "container": {
-            "uuid": container.uuid,
             "state": container.state,
             "priority": spec.priority,
             "container_image": spec.steps[0].image or "",
@@ -130,7 +150,6 @@ def _entry(container: Container, scheduler: Scheduler) -> Json:
         },
         "instance_types": [_instance_type(kind) for kind in scheduler.eligible(container)],
         "first_seen_at": timestamp(container.created_at),
-        "scheduling_status": scheduler.status(container),
     }
 
 

@@ -10,6 +10,7 @@ from dispatcher.api.pacing import paced
 from dispatcher.model.errors import DispatchError
 
 _PIECE_BYTES = 256 * 2**10
+_encode = json.JSONEncoder(check_circular=False).encode
 
 
 class Streams:
@@ -54,7 +55,13 @@ async def send_items(
     request: web.Request, items: Iterable[object], rest: Mapping[str, object] | None = None
 ) -> web.StreamResponse:
     """Reply `{**rest, "items": [...]}`, holding only a piece of a long list in memory."""
-    pieces = _pieces(items, rest or {})
+    return await send_encoded_items(request, map(_encode, items), rest)
+
+
+async def send_encoded_items(
+    request: web.Request, texts: Iterable[str], rest: Mapping[str, object] | None = None
+) -> web.StreamResponse:
+    pieces = _pieces(texts, rest or {})
     first = await anext(pieces)
     if len(first) < _PIECE_BYTES:
         return web.Response(body=first, content_type="application/json")
@@ -66,12 +73,13 @@ async def send_items(
     return response
 
 
-async def _pieces(items: Iterable[object], rest: Mapping[str, object]) -> AsyncIterator[bytes]:
+async def _pieces(texts: Iterable[str], rest: Mapping[str, object]) -> AsyncIterator[bytes]:
     """Only the last piece is shorter than _PIECE_BYTES."""
     piece = bytearray(json.dumps({**rest, "items": []}).removesuffix("]}").encode())
     separator = b""
-    async for item in paced(items):
-        piece += separator + json.dumps(item).encode()
+    async for text in paced(texts):
+        piece += separator
+        piece += text.encode()
         separator = b", "
         if len(piece) >= _PIECE_BYTES:
             yield bytes(piece)

@@ -59,6 +59,16 @@ async def test_hold_an_instance_and_kill_its_container(api, tmp_path):
     assert (worker["worker_state"], worker["idle_behavior"]) == ("idle", "hold")
 
 
+async def test_neighbours_in_the_listing_keep_what_is_their_own(api):
+    changes = [{}, {}, {"ram": "2GiB"}, {"ram": "2GiB", "image": "alpine"}, {}]
+    made = await api.submit([HELD | change for change in changes]) + await api.submit(HELD)
+    entries = [e["container"] for e in (await api.json(f"{DISPATCH}/containers"))["items"]]
+    assert [
+        (e["uuid"], e["runtime_constraints"]["ram"], e["container_image"], e["created_at"])
+        for e in entries
+    ] == [(c["uuid"], c["ram"], c["image"] or "", c["created_at"]) for c in made]
+
+
 async def test_health_reports_the_schedulers_problems(api, monkeypatch):
     assert await api.json("/_health/ping") == {"health": "OK"}
     monkeypatch.setattr(Scheduler, "problems", lambda self: ["one", "two"])

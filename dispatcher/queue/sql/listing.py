@@ -63,6 +63,7 @@ def page(
     cursor: str | None,
     newest_first: bool,
     unfiltered_counts: Mapping[State, int],
+    unfinished: Mapping[str, Container],
 ) -> Page:
     start = position(limit, cursor)
     sequence = containers.c.sequence
@@ -76,12 +77,27 @@ def page(
     for state in wanted.states:
         found += connection.scalars(query.where(*wanted.in_state(state)))
     found.sort(reverse=newest_first)
-    shown = containers.select().where(sequence.in_(found[:limit])).order_by(order)
+    shown = _by_sequence(connection, found[:limit], unfinished)
 
     narrowed = wanted.name is not None or wanted.submission is not None
     counts = count(connection, wanted) if narrowed else unfiltered_counts
     return Page(
-        items=rows.read(connection, shown),
+        items=sorted(shown, key=lambda container: container.sequence, reverse=newest_first),
         total=sum(counts[state] for state in wanted.states),
         next=str(found[limit - 1]) if len(found) > limit else None,
     )
+
+
+def _by_sequence(
+    connection: sa.Connection, sequences: Sequence[int], unfinished: Mapping[str, Container]
+) -> list[Container]:
+    """Decoding is most of a page's cost, so it is spared where memory agrees with the row."""
+    column = containers.c
+    query = sa.select(column.sequence, column.uuid, column.state)
+    known, others = [], []
+    for sequence, uuid, state in connection.execute(query.where(column.sequence.in_(sequences))):
+        if (live := unfinished.get(uuid)) and live.state == state:
+            known.append(live)
+        else:
+            others.append(sequence)
+    return known + rows.read(connection, containers.select().where(column.sequence.in_(others)))

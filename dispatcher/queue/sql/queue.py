@@ -29,6 +29,8 @@ log = structlog.get_logger()
 
 T = TypeVar("T")
 
+_SPECS_DIGESTED_INLINE_MAX = 1000
+
 
 @dataclass(frozen=True, slots=True)
 class _Write:
@@ -133,7 +135,7 @@ class SqlQueue:
         wanted = listing.Filter([s for s in State if not states or s in states], name, submission)
         counts = await self.count_by_state()
         page = await self._database.transact(
-            lambda connection: listing.page(connection, wanted, limit, cursor, newest_first, counts)
+            lambda c: listing.page(c, wanted, limit, cursor, newest_first, counts, self.unfinished)
         )
         return Page(list(map(self._as_it_waits, page.items)), page.total, page.next)
 
@@ -154,7 +156,7 @@ class SqlQueue:
     ) -> list[Container]:
         """Store all or none. A repeat returns the first request's containers as they are now."""
         key = None if idempotency_key is None else RequestKey(owner, idempotency_key)
-        fingerprint = codec.fingerprint([specs, limits]) if key else ""
+        fingerprint = await _fingerprint(specs, limits) if key else ""
         request = Request(tuple(specs), owner, limits, key, fingerprint)
         return await self._admit(request, dependencies.outside_references(specs))
 
@@ -338,6 +340,12 @@ class SqlQueue:
         """Rows do not hold what a container waits for; memory does."""
         live = self.unfinished.get(stored.uuid)
         return live if live and live.state is stored.state else stored
+
+
+async def _fingerprint(specs: Sequence[Spec], limits: Limits) -> str:
+    if len(specs) <= _SPECS_DIGESTED_INLINE_MAX:
+        return codec.fingerprint([specs, limits])
+    return await asyncio.to_thread(codec.fingerprint, [specs, limits])
 
 
 def _not_found(uuid: str) -> NotFound:
