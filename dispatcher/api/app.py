@@ -22,6 +22,7 @@ from dispatcher.api.auth import require_token
 from dispatcher.api.bodies import BODY_BYTES_MAX
 from dispatcher.api.census import CENSUS, Census
 from dispatcher.api.errors import errors_as_json
+from dispatcher.api.lookups import LOOKUPS, Lookups
 from dispatcher.api.parts import PARTS, Parts
 from dispatcher.api.streams import STREAMS, Streams
 from dispatcher.api.watches import WATCHES, Watches
@@ -41,6 +42,7 @@ def make_app(
     app[PARTS] = Parts(queue, scheduler, pool, logs)
     app[STREAMS] = Streams()
     app[WATCHES] = Watches(queue)
+    app[LOOKUPS] = Lookups(queue)
     app[CENSUS] = Census(queue)
     for module in (containers, log_routes, instances, events, management, metrics):
         app.add_routes(module.routes)

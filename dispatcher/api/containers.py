@@ -8,6 +8,7 @@ from aiohttp import web
 
 from dispatcher.api import requests
 from dispatcher.api.bodies import read_json
+from dispatcher.api.lookups import LOOKUPS
 from dispatcher.api.parts import PARTS
 from dispatcher.api.replies import container_reply
 from dispatcher.api.secrets import check_secrets
@@ -64,7 +65,7 @@ async def show(request: web.Request) -> web.Response:
     wait_s = requests.parse_query(requests.ShowQuery, request).wait if request.query_string else 0
     uuid = requests.container_uuid(request)
     if not wait_s:
-        return _reply(request, await request.app[PARTS].queue.get(uuid))
+        return _reply(request, await request.app[LOOKUPS].get(uuid))
     async with request.app[WATCHES].open(uuid) as watch:
         with suppress(TimeoutError):
             async with asyncio.timeout(wait_s):

@@ -1,7 +1,7 @@
 """All that was ever stored, in short transactions, so that the queue's commits go between them."""
 
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -32,6 +32,9 @@ class History:
         if math.isfinite(until):
             wanted &= containers.c.created_at < until
         return self._pages(containers.c.sequence, wanted, _read_containers)
+
+    async def by_uuid(self, uuids: Sequence[str]) -> dict[str, Container]:
+        return await self._database.transact(lambda connection: rows.by_uuid(connection, uuids))
 
     def instances(self, since: float) -> AsyncIterator[list[InstanceRecord]]:
         return self._pages(instances.c.token, _not_before(instances.c.gone_at, since), read_records)
