@@ -10,12 +10,12 @@ from crunch_run.directory import Directory
 from crunch_run.job import Job, parse_job
 from crunch_run.pidfile import Pidfile, read_facts, supervisor_in
 from crunch_run.processes import Process
-from crunch_run.protocol import Json, Refused, result, status
+from crunch_run.protocol import OPEN_PHASES, Json, Refused, result, status
 from crunch_run.signals import WAKE
+from crunch_run.spares import Spares
 from crunch_run.staging import places, room
 
 RECOVERIES_MAX = 5
-OPEN_PHASES = ("running", "stale")
 
 
 class Attempts:
@@ -24,6 +24,9 @@ class Attempts:
         self._crew = crew
         self._unwritten: dict[str, Json] = {}
         """Starts that failed so badly that the disk may not know of them."""
+        self._spares = Spares(directory)
+        self._recorded: dict[str, Json | None] = {}
+        """Those that we put in the ledger, with their status once it is final."""
 
     def start(self, request: Json) -> tuple[Json, bool]:
         """Return the status, and whether the id was new."""
@@ -88,12 +91,21 @@ class Attempts:
             known = self._status(attempt)
             if known and known["phase"] in OPEN_PHASES:
                 raise Refused(f"attempt {attempt} is still {known['phase']}")
-            present = os.path.isdir(self._directory.attempt(attempt))
+            path = self._directory.attempt(attempt)
+            present = not self._spares.keep(attempt) and os.path.isdir(path)
             left = present and trash.discard(self._directory, attempt)
-            if known and ledger.look_up(self._directory, attempt) is None:
+            recorded = attempt in self._recorded
+            if known and not recorded and ledger.look_up(self._directory, attempt) is None:
                 ledger.record(self._directory, attempt, ledger.USED)
+            self._recorded.pop(attempt, None)
             self._unwritten.pop(attempt, None)
             return left
+
+    def review(self, present: list[str]) -> None:
+        """Drop what we remember of attempts that another runner has forgotten."""
+        self._spares.review(present)
+        for attempt in self._recorded.keys() - present:
+            del self._recorded[attempt]
 
     def supervisor(self, attempt: str) -> Process | None:
         return supervisor_in(read_facts(self._directory.attempt(attempt)))
@@ -108,13 +120,19 @@ class Attempts:
     def _launch(self, job: Job, wire_job: Json) -> None:
         path = self._directory.attempt(job.attempt)
         ledger.record(self._directory, job.attempt, ledger.USED)
-        os.mkdir(path, 0o700)
+        self._recorded[job.attempt] = None
         if wire_job.get("staged"):
+            os.mkdir(path, 0o700)
             os.rename(f"{places.staged(self._directory)}/{job.attempt}", f"{path}/work")
+        elif any(step.image is not None for step in job.steps):
+            os.mkdir(path, 0o700)
+        else:
+            self._spares.make(job.attempt)
         with Pidfile.open(path) as pidfile:
             if not pidfile.try_lock():
                 raise Refused(f"another process has locked the pidfile of attempt {job.attempt}")
             pidfile.add(
+                attempt=job.attempt,
                 container=job.container,
                 boot=processes.boot_id(),
                 mark=marks.new_mark(),
@@ -153,7 +171,12 @@ class Attempts:
             if fate is None:
                 return None
             return status(attempt, "", "forgotten" if fate == ledger.USED else "revoked")
+        if final := self._recorded.get(attempt):
+            return final
         facts = read_facts(path)
+        if facts.get("attempt", attempt) != attempt:
+            # With no journal, a power cut can bring back the last pidfile of a reused directory.
+            facts = {}
         container = facts.get("container", "")
         if "result" not in facts and facts.get("boot") == processes.boot_id():
             phase = self._open_phase(attempt)
@@ -164,7 +187,10 @@ class Attempts:
                     **status(attempt, container, phase),
                     **pulls.fields(self._directory, attempt),
                 }
-        return status(attempt, container, "finished", _result(self._directory, path, facts))
+        final = status(attempt, container, "finished", _result(self._directory, path, facts))
+        if attempt in self._recorded:
+            self._recorded[attempt] = final
+        return final
 
     def _open_phase(self, attempt: str) -> str:
         """Judge an attempt by its lock, and put a new supervisor on one that has lost its own."""

@@ -5,14 +5,15 @@ from __future__ import annotations
 import argparse
 import sys
 import time
+from typing import TYPE_CHECKING
 
 from crunch_run import diagnostics, roster
-from crunch_run.attempts import OPEN_PHASES, Attempts
-from crunch_run.crew import Crew
 from crunch_run.directory import Directory, write_all
 from crunch_run.epoch import Epochs
-from crunch_run.protocol import REQUEST_LIMIT, Refused, decode, encode, is_id
-from crunch_run.server import Server
+from crunch_run.protocol import OPEN_PHASES, REQUEST_LIMIT, Refused, decode, encode, is_id
+
+if TYPE_CHECKING:
+    from crunch_run.attempts import Attempts
 
 KILL_WATCH_S = 1.0
 
@@ -24,7 +25,10 @@ def main() -> int:
         directory.prepare()
         with roster.enrolled(directory):
             Epochs(directory).admit(options.epoch)
+            # A zipapp compiles what it imports at every start, so each mode imports its own.
             if options.serve:
+                from crunch_run.server import Server
+
                 Server(directory).serve()
                 return 0
             if options.visit:
@@ -39,6 +43,9 @@ def main() -> int:
                 from crunch_run.staging.outputs import collect
 
                 return collect(directory)
+            from crunch_run.attempts import Attempts
+            from crunch_run.crew import Crew
+
             attempts = Attempts(directory, Crew(directory))
             if options.detach:
                 return _detach(attempts)

@@ -30,5 +30,12 @@ def relay(directory: Directory) -> None:
             file.truncate(0)
 
 
+def trace() -> str:
+    """Of the exception that is being handled."""
+    import traceback  # Late, as it is slow to import and seldom needed.
+
+    return traceback.format_exc()
+
+
 def _line(text: str) -> bytes:
     return f"crunch-run: {text.rstrip()}\n".encode(errors="backslashreplace")

@@ -22,6 +22,7 @@ class Directory:
         self.attempts = f"{self.path}/attempts"
         self.ledger = f"{self.path}/ledger"
         self.runners = f"{self.path}/runners"
+        self.spares = f"{self.path}/spares"
         self.trash = f"{self.path}/trash"
         self.errors = f"{self.path}/errors"
         self._fault: str | None = None
@@ -37,6 +38,9 @@ class Directory:
                 raise Refused(f"{self.path} has format {found}; this runner knows only {FORMAT}")
             for path in (self.attempts, self.ledger, self.runners, self.trash):
                 os.makedirs(path, 0o700, exist_ok=True)
+            # An older runner made none, and its disk may be full. We can do without.
+            with suppress(OSError):
+                os.mkdir(self.spares, 0o700)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -90,13 +94,12 @@ class Directory:
         os.close(os.open(f"{self.path}/closed", os.O_WRONLY | os.O_CREAT, 0o600))
 
     def require_open(self) -> None:
-        if os.path.exists(f"{self.path}/closed"):
+        if os.access(f"{self.path}/closed", os.F_OK):
             raise Refused(f"{self.path} has been shut down")
 
     def read(self, name: str) -> str | None:
-        with suppress(FileNotFoundError), open(f"{self.path}/{name}", "rb") as file:
-            return file.read(1000).decode(errors="replace").strip()
-        return None
+        content = read_file(f"{self.path}/{name}")
+        return None if content is None else content[:1000].decode(errors="replace").strip()
 
     def _write(self, name: str, text: str) -> None:
         with open(f"{self.path}/{name}", "wb") as file:
@@ -109,6 +112,21 @@ def try_lock(fd: int) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+def read_file(path: str) -> bytes | None:
+    """None if it is missing. For the files of every attempt, where `open` costs too much."""
+    try:
+        fd = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return None
+    try:
+        content = b""
+        while chunk := os.read(fd, 65536):
+            content += chunk
+        return content
+    finally:
+        os.close(fd)
 
 
 def write_all(fd: int, data: bytes) -> None:

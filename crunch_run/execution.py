@@ -9,7 +9,7 @@ import select
 import signal
 import subprocess
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from crunch_run import diagnostics, logs, marks, orphans, processes, spot
@@ -164,7 +164,7 @@ class Execution:
     def _set_up(self, cleanup: ExitStack) -> Site:
         workspace = Workspace(f"{self._path}/work", f"{self._path}/tmp")
         for path in workspace:
-            with suppress(FileExistsError):  # Inputs come in a work directory.
+            if not os.access(path, os.F_OK):  # It may hold inputs, or come from a spare.
                 os.mkdir(path)
         for stream in STREAMS:
             capture = logs.Capture(f"{self._path}/{stream}", self._job.max_log_bytes)

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import os
 from binascii import crc32
-from contextlib import suppress
 
-from crunch_run.directory import Directory, write_all
+from crunch_run.directory import Directory, read_file, write_all
 
 USED = "used"
 REVOKED = "revoked"
 
 
 def look_up(directory: Directory, attempt: str) -> str | None:
-    with suppress(FileNotFoundError), open(_bucket(directory, attempt), "rb", 0) as file:
-        entries = file.read()
+    entries = read_file(_bucket(directory, attempt)) or b""
+    if _entry(attempt, "") in entries:
         for fate in (USED, REVOKED):
             if _entry(attempt, fate) in entries:
                 return fate

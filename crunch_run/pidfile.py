@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from crunch_run.directory import try_lock, write_all
+from crunch_run.directory import read_file, try_lock, write_all
 from crunch_run.processes import Process, boot_id
 from crunch_run.protocol import Json, Refused, decode, encode
 
@@ -43,9 +43,7 @@ class Pidfile:
 
 
 def read_facts(attempt_path: str) -> Json:
-    with suppress(FileNotFoundError), open(f"{attempt_path}/{NAME}", "rb", 0) as file:
-        return _merge(file.read())
-    return {}
+    return _merge(read_file(f"{attempt_path}/{NAME}") or b"")
 
 
 def supervisor_in(facts: Json) -> Process | None:
@@ -55,6 +53,14 @@ def supervisor_in(facts: Json) -> Process | None:
 
 
 def _merge(lines: bytes) -> Json:
+    # Unless one is torn, the lines read as a single object, in which later keys win too.
+    try:
+        return decode(lines.replace(b"}\n\n{", b","))
+    except Refused:
+        return _merge_each(lines)
+
+
+def _merge_each(lines: bytes) -> Json:
     facts: Json = {}
     for line in filter(None, lines.split(b"\n")):
         with suppress(Refused):

@@ -9,6 +9,7 @@ from typing import Any
 VERSION = 1
 READ_LIMIT = 256 * 1024
 REQUEST_LIMIT = 64 * 1024 * 1024
+OPEN_PHASES = ("running", "stale")
 STREAMS = ("stdout", "stderr")
 
 # Even in ASCII escapes, a result then fits in the disk block that its pidfile already has.
@@ -17,6 +18,7 @@ MESSAGE_LIMIT = 250
 Json = dict[str, Any]
 
 _ID = re.compile(r"[A-Za-z0-9-]{1,64}")
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
 class Refused(Exception):
@@ -24,7 +26,7 @@ class Refused(Exception):
 
 
 def encode(message: Json) -> bytes:
-    return json.dumps(message, separators=(",", ":")).encode("ascii") + b"\n"
+    return _ENCODER.encode(message).encode("ascii") + b"\n"
 
 
 def decode(line: bytes) -> Json:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 import select
 import time
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from crunch_run import contact, diagnostics, logs, pulls, roster
+from crunch_run import contact, diagnostics, logs, pulls, roster, spares
 from crunch_run.attempts import Attempts
 from crunch_run.crew import Crew
 from crunch_run.directory import Directory
@@ -32,6 +31,7 @@ class Server:
         self._attempts = Attempts(directory, self._crew)
         self._exits = Exits(self._attempts, self._crew, self._wire.send)
         self._herald = pulls.Herald(directory, self._wire.send)
+        spares.sweep(directory)
         self._trash_waits = bool(os.listdir(directory.trash))
         self._housekeeping = Housekeeping(directory)
         self._review_at = 0.0
@@ -85,6 +85,7 @@ class Server:
         diagnostics.relay(self._directory)
         with _surviving():
             present = self._directory.attempt_ids()
+            self._attempts.review(present)
             self._exits.review(present)
             self._herald.review(present)
         with _surviving():
@@ -114,7 +115,7 @@ class Server:
         except (Refused, OSError) as error:
             reply = {"error": str(error)}
         except Exception as error:
-            diagnostics.complain(traceback.format_exc())
+            diagnostics.complain(diagnostics.trace())
             reply = {"error": f"the runner failed: {error!r}"}
         self._wire.send({"id": request.get("id"), **reply}, payload)
 

@@ -6,7 +6,6 @@ import ctypes
 import os
 import select
 import socket
-import traceback
 from contextlib import suppress
 from typing import NoReturn
 
@@ -44,7 +43,7 @@ def become_supervisor(directory: Directory, channel: socket.socket) -> NoReturn:
     except Refused as error:
         diagnostics.leave(directory, str(error))
     except BaseException:
-        diagnostics.leave(directory, f"a supervisor failed:\n{traceback.format_exc()}")
+        diagnostics.leave(directory, f"a supervisor failed:\n{diagnostics.trace()}")
     finally:
         os._exit(0)
 

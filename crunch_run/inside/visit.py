@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from crunch_run import processes
+from crunch_run import processes, spares
 from crunch_run.directory import Directory, try_lock
 from crunch_run.engines.protocol import StartFailed
 from crunch_run.inside import copy_job, stdin
@@ -142,6 +142,7 @@ class _Visit:
         """An attempt counts as running a little before its command does."""
         deadline = time.monotonic() + START_WAIT_S
         while self._is_open():
+            spares.withhold(self._directory, self._attempt)
             try:
                 return reach()
             except (StartFailed, FileNotFoundError):

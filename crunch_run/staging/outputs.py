@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from crunch_run import processes
+from crunch_run import processes, spares
 from crunch_run.directory import Directory
 from crunch_run.frames import Frame
 from crunch_run.pidfile import read_facts
@@ -105,7 +105,9 @@ class _Collector:
         raise Refused("op: must be find, send or put")
 
     def _find(self, request: Json) -> Json:
-        attempt = self._directory.attempt(id_field(request, "attempt"))
+        attempt_id = id_field(request, "attempt")
+        spares.withhold(self._directory, attempt_id)
+        attempt = self._directory.attempt(attempt_id)
         if not os.path.isdir(attempt):
             raise Failure("the node no longer has the attempt's files", "node")
         if read_facts(attempt).get("boot") != processes.boot_id():

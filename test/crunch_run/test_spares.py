@@ -1,0 +1,65 @@
+import json
+import os
+
+import pytest
+
+from crunch_run import spares
+from crunch_run.directory import Directory
+from test.crunch_run.client import until
+
+SURVEY = 'ls -A . "$TMPDIR" | grep -v -e : -e "^$"; stat -c %a . "$TMPDIR"'
+
+
+def kept(node):
+    return os.listdir(node.path / "spares")
+
+
+def test_an_unchanged_directory_serves_the_next_attempt_without_its_logs(node, server):
+    server.run("a", "echo secret; echo secret >&2; exit 3")
+    server.ask("forget", attempt="a")
+    assert kept(node) == ["a"]
+    ended = server.run("b", ["true"])
+    assert kept(node) == []
+    assert (ended["exit_code"], ended["stdout_bytes"], ended["stderr_bytes"]) == (0, 0, 0)
+    assert server.start("a", ["true"])["phase"] == "forgotten"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "touch left",
+        'touch "$TMPDIR/left"',
+        "touch ../left",
+        "chmod 777 .",
+        'rmdir "$TMPDIR"; ln -s work "$TMPDIR"',
+    ],
+)
+def test_what_a_command_changed_never_reaches_the_next(node, server, script):
+    assert server.run("a", script)["exit_code"] == 0
+    server.ask("forget", attempt="a")
+    assert kept(node) == []
+    server.run("b", SURVEY)
+    assert server.log("b") == b"755\n755\n"
+
+
+def test_a_work_directory_that_a_client_may_hold_open_is_not_kept(node, server):
+    server.run("a", ["true"])
+    spares.withhold(Directory(str(node.path)), "a")
+    server.ask("forget", attempt="a")
+    assert kept(node) == []
+
+
+def test_a_later_server_deletes_the_spares_and_their_owner_carries_on(node, server):
+    server.run("a", ["true"])
+    server.ask("forget", attempt="a")
+    node.serve()
+    until(lambda: not kept(node) and not os.listdir(node.path / "trash"))
+    assert server.run("b", ["true"])["exit_code"] == 0
+
+
+def test_the_result_of_a_directorys_last_attempt_is_not_believed(node, server):
+    server.run("a", ["true"])
+    server.close()
+    os.rename(node.path / "attempts/a", node.path / "attempts/b")
+    (status,) = json.loads(node.command("--list", "--json").stdout)["attempts"]
+    assert (status["attempt"], status["result"]["outcome"]) == ("b", "lost")
