@@ -11,6 +11,8 @@ from pathlib import Path
 
 import asyncssh
 
+from dispatcher.drivers.ssh_packets import drop_decoys
+
 HOST = "127.0.0.1"
 ENGINE_VARIABLES = ("DOCKER_HOST", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -101,6 +103,7 @@ class _Gate(asyncssh.SSHServer):
         self._register = register
 
     def connection_made(self, conn: asyncssh.SSHServerConnection) -> None:
+        drop_decoys(conn)
         self._connection = conn
         self._register.add(conn)
 

@@ -6,13 +6,13 @@ import hashlib
 import asyncssh
 
 from dispatcher.drivers.protocol import Endpoint
+from dispatcher.drivers.ssh_packets import drop_decoys
 from dispatcher.worker.node import NodeError
 from dispatcher.worker.ssh import commands
 from dispatcher.worker.ssh.bastion import Bastion
 from dispatcher.worker.ssh.dial import dial
 from dispatcher.worker.ssh.known_hosts import Trust, trust_from
 from dispatcher.worker.ssh.sessions import Session
-from dispatcher.worker.ssh.stream_packets import drop_decoys
 from dispatcher.worker.ssh.wire import printable
 
 # sshd frees a session's slot a moment after it has told us of the end.

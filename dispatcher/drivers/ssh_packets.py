@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import asyncssh
+from asyncssh.connection import SSHConnection
 
 MSG_IGNORE = 2
 
 
-def drop_decoys(connection: asyncssh.SSHClientConnection) -> None:
+def drop_decoys(connection: SSHConnection) -> None:
     """asyncssh sends an empty packet before each real one, which costs a third of an upload's CPU.
 
     That guards CBC ciphers against a chosen plaintext, and we offer none. It has no option for it.
