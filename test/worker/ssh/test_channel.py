@@ -1,0 +1,64 @@
+import asyncio
+import json
+
+import pytest
+
+from crunch_run.protocol import VERSION
+from dispatcher.worker.node import NodeError
+from dispatcher.worker.ssh import wire
+from dispatcher.worker.ssh.channel import RunnerChannel, StderrLog
+
+
+class Packets(list):
+    def write(self, data):
+        self.append([json.loads(line) for line in data.splitlines()])
+
+    def abort(self):
+        pass
+
+    def ops(self):
+        return [[request["op"] for request in packet] for packet in self]
+
+
+def greeted_channel():
+    channel, packets = RunnerChannel(StderrLog("i-1"), print, lambda: None), Packets()
+    channel.connection_made(packets)
+    channel.data_received(wire.encode({"event": "hello", "protocol": VERSION}), None)
+    return channel, packets
+
+
+async def turns(count):
+    for _ in range(count):
+        await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize(
+    ("asked_by_turn", "sent"),
+    [
+        ([["start", "read", "start"]], [["start", "read", "start"]]),
+        ([["forget"], ["start"]], [["start", "forget"]]),
+        ([["forget", "forget"]], [["forget", "forget"]]),
+    ],
+)
+async def test_requests_share_a_packet_and_each_gets_its_own_reply(asked_by_turn, sent):
+    channel, packets = greeted_channel()
+    asked = []
+    for ops in asked_by_turn:
+        asked += [(op, asyncio.create_task(channel.request(op, {}))) for op in ops]
+        await turns(1)
+    await turns(5)
+    assert packets.ops() == sent
+    channel.data_received(b"".join(map(wire.encode, reversed(packets[0]))), None)
+    for op, request in asked:
+        assert (await request).fields["op"] == op
+
+
+async def test_a_request_that_is_unsent_at_the_end_fails_and_stays_unsent():
+    channel, packets = greeted_channel()
+    request = asyncio.create_task(channel.request("forget", {}))
+    await turns(1)
+    channel.abort("it hung")
+    with pytest.raises(NodeError, match="it hung"):
+        await request
+    await turns(5)
+    assert packets == []
