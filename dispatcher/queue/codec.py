@@ -6,7 +6,7 @@ field needs a default and no code here. A named tuple is a list, and may grow on
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import MISSING, fields
 from functools import cache
 from typing import Any, TypeVar
@@ -51,10 +51,16 @@ def _defaults(kind: type) -> dict[str, object]:
 
 
 def _all_fields(value: object) -> dict[str, object]:
-    if isinstance(value, Mapping):
-        return dict(value)
     kind: type = type(value)
-    return {name: getattr(value, name) for name in _defaults(kind)}
+    return _reader(kind)(value)
+
+
+@cache
+def _reader(kind: type) -> Callable[[Any], dict[str, object]]:
+    if issubclass(kind, Mapping):
+        return dict
+    names = tuple(_defaults(kind))
+    return lambda value: {name: getattr(value, name) for name in names}
 
 
 def _fields_that_were_set(value: object) -> dict[str, object]:

@@ -2,9 +2,9 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 from dispatcher.model.container import Attempt, Container, Outcome, Result, State
+from dispatcher.model.copies import changed
 from dispatcher.model.errors import Conflict
 from dispatcher.model.units import format_size
 
@@ -18,16 +18,19 @@ Fits = Callable[[Container], bool]
 def lock(container: Container, seen: Container, attempt: Attempt) -> Container:
     if not container.runnable or container.spec != seen.spec:
         return container
-    attempt = replace(attempt, ram_bytes=container.spec.resources.ram_bytes)
-    return replace(container, state=State.LOCKED, attempts=(*container.attempts, attempt))
+    return _open(container, attempt, State.LOCKED)
 
 
 def adopt(container: Container, attempt: Attempt) -> Container:
     """It has started already, so what it would wait for no longer matters."""
     if container.state is not State.QUEUED:
         return container
-    attempt = replace(attempt, ram_bytes=container.spec.resources.ram_bytes)
-    return replace(container, state=State.RUNNING, attempts=(*container.attempts, attempt))
+    return _open(container, attempt, State.RUNNING)
+
+
+def _open(container: Container, attempt: Attempt, state: State) -> Container:
+    attempt = changed(attempt, ram_bytes=container.spec.resources.ram_bytes)
+    return changed(container, state=state, attempts=(*container.attempts, attempt))
 
 
 def supersede(
@@ -36,21 +39,21 @@ def supersede(
     finished = finish(container, attempt, max_attempts, fits, now)
     if not finished.state.final or container.state.final or container.cancel_reason is not None:
         return finished
-    return replace(container, state=State.QUEUED, attempts=finished.attempts)
+    return changed(container, state=State.QUEUED, attempts=finished.attempts)
 
 
 def mark_running(container: Container, attempt_id: str, started_at: float) -> Container:
     attempt = _open_attempt(container, attempt_id)
     if attempt is None or container.state is State.RUNNING:
         return container
-    attempts = (*container.attempts[:-1], replace(attempt, started_at=started_at))
-    return replace(container, state=State.RUNNING, attempts=attempts)
+    attempts = (*container.attempts[:-1], changed(attempt, started_at=started_at))
+    return changed(container, state=State.RUNNING, attempts=attempts)
 
 
 def unlock(container: Container, attempt_id: str, now: float) -> Container:
     if _open_attempt(container, attempt_id) is None:
         return container
-    queued = replace(container, state=State.QUEUED, attempts=container.attempts[:-1])
+    queued = changed(container, state=State.QUEUED, attempts=container.attempts[:-1])
     if container.cancel_reason is None:
         return queued
     return end(queued, Result(Outcome.CANCELLED, message=container.cancel_reason), now)
@@ -64,25 +67,25 @@ def finish(
         return container
     result = attempt.result
     assert result is not None, "an attempt finishes with a result"
-    attempt = replace(
+    attempt = changed(
         attempt,
         # The caller's copy may date from before `mark_running` was committed.
         started_at=opened.started_at if attempt.started_at is None else attempt.started_at,
         finished_at=now if attempt.finished_at is None else attempt.finished_at,
         ram_bytes=opened.ram_bytes,
     )
-    closed = replace(container, attempts=(*container.attempts[:-1], attempt))
+    closed = changed(container, attempts=(*container.attempts[:-1], attempt))
 
     if will_retry(container, result, max_attempts, fits):
         if _ran_out_of_ram(result):
             closed = _with_ram(closed, _more_ram(container, fits))
-        return replace(closed, state=State.QUEUED)
+        return changed(closed, state=State.QUEUED)
     if container.cancel_reason is not None:
         if result.outcome is not Outcome.EXITED:
-            result = replace(result, outcome=Outcome.CANCELLED, message=container.cancel_reason)
+            result = changed(result, outcome=Outcome.CANCELLED, message=container.cancel_reason)
     elif _ran_out_of_ram(result) and container.spec.ram_max_bytes is not None:
         notes = result.message, _why_no_more_ram(closed)
-        result = replace(result, message="; ".join(filter(None, notes)))
+        result = changed(result, message="; ".join(filter(None, notes)))
     return end(closed, result, attempt.finished_at or now)
 
 
@@ -126,7 +129,7 @@ def _more_ram(container: Container, fits: Fits) -> int:
 
 def _with_ram(container: Container, ram_bytes: int) -> Container:
     resources = container.spec.resources._replace(ram_bytes=ram_bytes)
-    return replace(container, spec=replace(container.spec, resources=resources))
+    return changed(container, spec=changed(container.spec, resources=resources))
 
 
 def _why_no_more_ram(container: Container) -> str:
@@ -148,7 +151,7 @@ def cancel(container: Container, reason: str, now: float) -> Container:
     if container.state.final or container.cancel_reason is not None:
         return container
     if container.open_attempt:
-        return replace(container, cancel_reason=reason)
+        return changed(container, cancel_reason=reason)
     return end(container, Result(Outcome.CANCELLED, message=reason), now)
 
 
@@ -161,21 +164,21 @@ def update(
         raise Conflict(f"{standing}, and can no longer be changed")
     if amounts and container.state is not State.QUEUED:
         raise Conflict(f"{standing}; its resources can change only while it is Queued")
-    spec = replace(
+    spec = changed(
         container.spec,
         priority=container.spec.priority if priority is None else priority,
         resources=container.spec.resources._replace(**amounts),
     )
     if spec == container.spec:
         return container
-    updated = replace(container, spec=spec)
+    updated = changed(container, spec=spec)
     if spec.priority == 0 and updated.open_attempt:
         return cancel(updated, "its priority was set to 0", now)
     return updated
 
 
 def end(container: Container, result: Result, now: float) -> Container:
-    return replace(
+    return changed(
         container,
         state=State.COMPLETE if result.outcome is Outcome.EXITED else State.CANCELLED,
         outcome=result.outcome,

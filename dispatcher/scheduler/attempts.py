@@ -3,13 +3,13 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import structlog
 
 from dispatcher.config.schema import Config
 from dispatcher.model.container import Attempt, Container, Outcome, Result
+from dispatcher.model.copies import changed
 from dispatcher.model.resources import Resources
 from dispatcher.model.stats import Samples
 from dispatcher.queue.protocol import Queue
@@ -132,7 +132,7 @@ class Attempts:
 
     def _note_start(self, tracked: "_Tracked", created_at: float) -> None:
         run, started_at = tracked.run, self._context.clock()
-        tracked.attempt = replace(tracked.attempt, started_at=started_at)
+        tracked.started_at = started_at
         self.time_to_start_s.observe(started_at - created_at)
         tracked.marking = self._context.tasks.call_later(
             MARK_RUNNING_AFTER_S, partial(self._mark_running, run, started_at)
@@ -171,11 +171,13 @@ class Attempts:
         if result is None:
             await self._context.until_stored(partial(self._queue.unlock, uuid, run.attempt_id))
         else:
-            attempt = _with_times(tracked.attempt, result, self._context.clock())
+            started_at, finished_at = _times(tracked, result, self._context.clock())
             result = await collect_logs(run, result, self._logs, self._context)
             if container.spec.outputs and not self._queue.will_retry(container, result):
                 result = await self._stager.with_outputs(run, container, result)
-            attempt = replace(attempt, result=result)
+            attempt = changed(
+                tracked.attempt, started_at=started_at, finished_at=finished_at, result=result
+            )
             finish = self._queue.finish
             if result.outcome in (Outcome.LOST, Outcome.PREEMPTED) and tracked.inherited:
                 # What a backup has as open may have ended long ago, and been tried again.
@@ -209,20 +211,20 @@ class Attempts:
 
 
 class _Tracked:
-    __slots__ = ("attempt", "container", "inherited", "marking", "run")
+    __slots__ = ("attempt", "container", "inherited", "marking", "run", "started_at")
 
     def __init__(self, run: Run, container: Container, attempt: Attempt) -> None:
         self.run = run
         self.container = container
         self.attempt = attempt
+        self.started_at = attempt.started_at
         self.inherited = False
         self.marking: asyncio.TimerHandle | None = None
 
 
-def _with_times(attempt: Attempt, result: Result, heard_at: float) -> Attempt:
+def _times(tracked: _Tracked, result: Result, heard_at: float) -> tuple[float | None, float]:
     """We may hear of an exit long after it: the node's measure of the runtime corrects for that."""
     if result.runtime_s is None:
-        return replace(attempt, finished_at=heard_at)
-    started_at = attempt.started_at or max(attempt.locked_at, heard_at - result.runtime_s)
-    finished_at = min(heard_at, started_at + result.runtime_s)
-    return replace(attempt, started_at=started_at, finished_at=finished_at)
+        return tracked.started_at, heard_at
+    started_at = tracked.started_at or max(tracked.attempt.locked_at, heard_at - result.runtime_s)
+    return started_at, min(heard_at, started_at + result.runtime_s)

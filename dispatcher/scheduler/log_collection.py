@@ -17,6 +17,8 @@ from dispatcher.worker.timing import backoff_s, now
 
 async def collect_logs(run: Run, result: Result, logs: Logs, context: Context) -> Result:
     """Store the logs. The result that comes back gives their sizes as stored."""
+    if not result.stdout_bytes and not result.stderr_bytes:
+        return result
     sizes = dict.fromkeys(Stream, 0)
     notes = dict.fromkeys([result.message] if result.message else [])
     for stream in Stream:

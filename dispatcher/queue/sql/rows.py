@@ -41,12 +41,10 @@ _COUNT_UNSUCCESSFUL = {
     .values({column: column + sa.bindparam("more")})
     for failed, column in ((True, submissions.c.failed), (False, submissions.c.cancelled))
 }
-_UPDATE = containers.update().where(containers.c.sequence == sa.bindparam("target"))
-_COUNT_FINISHED = (
-    finished_counts.update()
-    .where(finished_counts.c.state == sa.bindparam("target"))
-    .values(containers=finished_counts.c.containers + sa.bindparam("more"))
-)
+# A free slot waits for these, and SQLAlchemy would spend longer on each than the database does.
+_MOVE = "UPDATE containers SET state = ?, finished_at = ?, progress = ? WHERE sequence = ?"
+_RESPECIFY = "UPDATE containers SET spec = ? WHERE sequence = ?"
+_COUNT_FINISHED = "UPDATE finished_counts SET containers = containers + ? WHERE state = ?"
 
 
 def load_ledger(connection: sa.Connection) -> Ledger:
@@ -124,8 +122,7 @@ def store(
     for start in range(0, len(changes), _ROWS_PER_STATEMENT):
         _store_containers(connection, changes[start : start + _ROWS_PER_STATEMENT])
     ended = Counter(after.state for _, after in changes if after.state.final)
-    for state, count in ended.items():
-        connection.execute(_COUNT_FINISHED, {"target": state.value, "more": count})
+    _for_each(connection, _COUNT_FINISHED, [(count, state.value) for state, count in ended.items()])
     if new_submissions:
         connection.execute(_INSERT_SUBMISSION, list(map(_submission_columns, new_submissions)))
     unsuccessful = Counter(
@@ -142,24 +139,30 @@ def _store_containers(
 ) -> None:
     added, moved, respecified = [], [], []
     for before, after in changes:
-        row: dict[str, object] = {
-            "state": after.state.value,
-            "finished_at": after.finished_at,
-            "progress": codec.encode({name: getattr(after, name) for name in _PROGRESS_FIELDS}),
-        }
+        progress = codec.encode({name: getattr(after, name) for name in _PROGRESS_FIELDS})
         if before is None:
-            added.append(row | _first_columns(after))
-        elif before.spec is after.spec:
-            moved.append(row | {"target": after.sequence})
-        else:
-            respecified.append(row | {"target": after.sequence, "spec": codec.encode(after.spec)})
-    for statement, rows in ((_INSERT, added), (_UPDATE, moved), (_UPDATE, respecified)):
-        if rows:
-            connection.execute(statement, rows)
+            added.append(_columns(after, progress))
+            continue
+        moved.append((after.state.value, after.finished_at, progress, after.sequence))
+        if before.spec is not after.spec:
+            respecified.append((codec.encode(after.spec), after.sequence))
+    if added:
+        connection.execute(_INSERT, added)
+    _for_each(connection, _MOVE, moved)
+    _for_each(connection, _RESPECIFY, respecified)
 
 
-def _first_columns(container: Container) -> dict[str, object]:
+def _for_each(connection: sa.Connection, sql: str, rows: Sequence[tuple[object, ...]]) -> None:
+    if rows:
+        mark = "?" if connection.dialect.paramstyle == "qmark" else "%s"
+        connection.exec_driver_sql(sql.replace("?", mark), rows)
+
+
+def _columns(container: Container, progress: str) -> dict[str, object]:
     return {
+        "state": container.state.value,
+        "finished_at": container.finished_at,
+        "progress": progress,
         "sequence": container.sequence,
         "uuid": container.uuid,
         "owner": container.owner,
