@@ -14,7 +14,7 @@ from dispatcher.worker.views import WorkerView
 Json = dict[str, object]
 
 
-@lru_cache(16)  # The containers of a submission share theirs.
+@lru_cache(8192)  # A submission's containers share theirs, and each listing repeats a fleet's.
 def timestamp(epoch_s: float | None) -> str | None:
     if epoch_s is None:
         return None

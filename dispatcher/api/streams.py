@@ -1,8 +1,9 @@
 """Replies that are sent piece by piece."""
 
 import json
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager
+from itertools import islice
 
 from aiohttp import web
 
@@ -10,7 +11,7 @@ from dispatcher.api.pacing import paced
 from dispatcher.model.errors import DispatchError
 
 _PIECE_BYTES = 256 * 2**10
-_encode = json.JSONEncoder(check_circular=False).encode
+_ITEMS_PER_ENCODING = 16
 
 
 class Streams:
@@ -55,7 +56,7 @@ async def send_items(
     request: web.Request, items: Iterable[object], rest: Mapping[str, object] | None = None
 ) -> web.StreamResponse:
     """Reply `{**rest, "items": [...]}`, holding only a piece of a long list in memory."""
-    return await send_encoded_items(request, map(_encode, items), rest)
+    return await send_encoded_items(request, _encoded(iter(items)), rest)
 
 
 async def send_encoded_items(
@@ -71,6 +72,12 @@ async def send_encoded_items(
         async for piece in pieces:
             await response.write(piece)
     return response
+
+
+def _encoded(items: Iterator[object]) -> Iterator[str]:
+    """Several at a time, as a third of the time for one goes to starting the encoder."""
+    while some := list(islice(items, _ITEMS_PER_ENCODING)):
+        yield json.dumps(some, check_circular=False)[1:-1]
 
 
 async def _pieces(texts: Iterable[str], rest: Mapping[str, object]) -> AsyncIterator[bytes]:

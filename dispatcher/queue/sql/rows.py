@@ -34,6 +34,7 @@ _PROGRESS_FIELDS = [
 UNFINISHED = containers.c.state.in_([state.value for state in State if not state.final])
 
 _INSERT = containers.insert()
+_BY_UUID = containers.select().where(containers.c.uuid.in_(sa.bindparam("uuids", expanding=True)))
 _INSERT_SUBMISSION = submissions.insert()
 _COUNT_UNSUCCESSFUL = {
     failed: submissions.update()
@@ -85,16 +86,15 @@ def put_setting(connection: sa.Connection, name: str, value: str) -> None:
     connection.execute(settings.insert(), {"name": name, "value": value})
 
 
-def read(connection: sa.Connection, query: sa.Executable) -> list[Container]:
-    with connection.execute(query) as result:
+def read(connection: sa.Connection, query: sa.Executable, **parameters: object) -> list[Container]:
+    with connection.execute(query, parameters) as result:
         return [_container(row) for row in result]
 
 
 def by_uuid(connection: sa.Connection, uuids: Sequence[str]) -> dict[str, Container]:
     found: list[Container] = []
     for start in range(0, len(uuids), _ROWS_PER_STATEMENT):
-        wanted = containers.c.uuid.in_(uuids[start : start + _ROWS_PER_STATEMENT])
-        found += read(connection, containers.select().where(wanted))
+        found += read(connection, _BY_UUID, uuids=uuids[start : start + _ROWS_PER_STATEMENT])
     return {container.uuid: container for container in found}
 
 
