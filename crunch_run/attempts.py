@@ -38,7 +38,7 @@ class Attempts:
             if spot.notice(self._directory) or not self._is_ready_for(job, request["job"]):
                 return self._revoke(job.attempt), True
             try:
-                self._launch(job, request["job"])
+                self._launch(job, bool(request["job"].get("staged")))
             except OSError as error:
                 return self._fail_start(job, error), True
         return status(job.attempt, job.container, "running"), True
@@ -117,11 +117,11 @@ class Attempts:
         # A disk with no room at all cannot record a refusal, so there the start fails instead.
         return not 0 < disk.free < disk.low_mark
 
-    def _launch(self, job: Job, wire_job: Json) -> None:
+    def _launch(self, job: Job, staged: bool) -> None:
         path = self._directory.attempt(job.attempt)
         ledger.record(self._directory, job.attempt, ledger.USED)
         self._recorded[job.attempt] = None
-        if wire_job.get("staged"):
+        if staged:
             os.mkdir(path, 0o700)
             os.rename(f"{places.staged(self._directory)}/{job.attempt}", f"{path}/work")
         elif any(step.image is not None for step in job.steps):
@@ -138,8 +138,7 @@ class Attempts:
                 mark=marks.new_mark(),
                 kill_grace_s=job.kill_grace_s,
             )
-            task = {"attempt": job.attempt, "container": job.container, "job": wire_job}
-            self._crew.assign({"do": "run", **task}, pidfile)
+            self._crew.assign({"do": "run", "attempt": job.attempt, "job": job}, pidfile)
 
     def _fail_start(self, job: Job, error: OSError) -> Json:
         self._directory.note_fault(error)

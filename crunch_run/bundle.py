@@ -7,16 +7,14 @@ import io
 import zipfile
 from pathlib import Path
 
-MAIN = b"import sys\nfrom crunch_run.cli import main\nsys.exit(main())\n"
-
 
 @functools.cache
 def build() -> bytes:
     """The same source gives the same bytes anywhere, so a node keeps the runner by its hash."""
     package = Path(__file__).parent
-    files = {"__main__.py": MAIN}
-    for path in package.rglob("*.py"):
-        files[path.relative_to(package.parent).as_posix()] = path.read_bytes()
+    paths = package.rglob("*.py")
+    files = {path.relative_to(package.parent).as_posix(): path.read_bytes() for path in paths}
+    files["__main__.py"] = files.pop("crunch_run/zip_main.py")
     buffer = io.BytesIO()
     # Uncompressed: zlib's output differs between versions, and a node's Python may lack it.
     with zipfile.ZipFile(buffer, "w") as archive:

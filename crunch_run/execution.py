@@ -67,7 +67,7 @@ class Execution:
             ended = self._run_steps(cleanup)
         if self._companions:
             self._companions.annotate(ended)
-        if "visited" in self._pidfile.facts():
+        if self._pidfile.has("visited"):
             from crunch_run.inside.guest import end_guests
 
             end_guests(self._mark)

@@ -38,6 +38,10 @@ class Pidfile:
         # The first newline keeps a torn line from spoiling this one.
         write_all(self.fd, b"\n" + encode(facts))
 
+    def has(self, flag: str) -> bool:
+        """Quicker than `facts`, for one that is added on a line of its own."""
+        return f'{{"{flag}":'.encode() in os.pread(self.fd, 65536, 0)
+
     def facts(self) -> Json:
         return _merge(os.pread(self.fd, 65536, 0))
 

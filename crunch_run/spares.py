@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from crunch_run import pidfile, trash
 from crunch_run.directory import Directory
-from crunch_run.pidfile import Pidfile, read_facts
+from crunch_run.pidfile import Pidfile
 from crunch_run.protocol import STREAMS
 
 SPARES_MAX = 64
@@ -93,8 +93,8 @@ def withhold(directory: Directory, attempt: str) -> None:
 
 def _may_be_held(path: str) -> bool:
     """Only a supervisor that lived to the end is sure that no process is left in it."""
-    facts = read_facts(path)
-    return "opened" in facts or "recoveries" in facts
+    with Pidfile.open(path) as record:
+        return record.has("opened") or record.has("recoveries")
 
 
 def _state(path: str) -> State:

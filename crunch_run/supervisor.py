@@ -21,7 +21,6 @@ from crunch_run import (
 )
 from crunch_run.directory import Directory
 from crunch_run.execution import Execution
-from crunch_run.job import parse_job
 from crunch_run.pidfile import Pidfile
 from crunch_run.protocol import STREAMS, Json, Refused, result
 from crunch_run.signals import Signals
@@ -100,7 +99,7 @@ def _work(directory: Directory, channel: socket.socket, signals: Signals) -> Non
 def _conclude(directory: Directory, task: Json, pidfile_fd: int, signals: Signals) -> Json:
     with Pidfile(pidfile_fd) as held:
         if task["do"] == "run":
-            ended = Execution(directory, parse_job(task), held, signals).run()
+            ended = Execution(directory, task["job"], held, signals).run()
         else:
             path = directory.attempt(task["attempt"])
             orphans.end(directory, path, held, held.facts()["kill_grace_s"])

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import marshal
 import os
+import pickle
 import socket
 import struct
 
@@ -17,7 +17,7 @@ _LENGTH = struct.Struct("Q")
 
 def send(channel: socket.socket, task: Json, lock_fd: int | None) -> None:
     """A lock travels with its descriptor, so it is never free on the way."""
-    body = marshal.dumps(task)
+    body = pickle.dumps(task)
     data = _LENGTH.pack(len(body)) + body
     sent = 0 if lock_fd is None else socket.send_fds(channel, [data], [lock_fd])
     if sent < len(data):
@@ -41,4 +41,4 @@ def receive(channel: socket.socket) -> tuple[Json, list[int]] | None:
         return None
     for fd in fds:
         os.set_inheritable(fd, False)
-    return marshal.loads(body), fds
+    return pickle.loads(body), fds
