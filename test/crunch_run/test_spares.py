@@ -1,10 +1,12 @@
 import json
 import os
+import signal
+import subprocess
+from subprocess import PIPE
 
 import pytest
 
-from crunch_run import spares
-from crunch_run.directory import Directory
+from crunch_run import frames
 from test.crunch_run.client import until
 
 SURVEY = 'ls -A . "$TMPDIR" | grep -v -e : -e "^$"; stat -c %a . "$TMPDIR"'
@@ -42,9 +44,22 @@ def test_what_a_command_changed_never_reaches_the_next(node, server, script):
     assert server.log("b") == b"755\n755\n"
 
 
-def test_a_work_directory_that_a_client_may_hold_open_is_not_kept(node, server):
+def test_a_directory_that_a_collector_may_hold_open_is_not_kept(node, server):
     server.run("a", ["true"])
-    spares.withhold(Directory(str(node.path)), "a")
+    request = {"op": "find", "attempt": "a", "path": ".", "into": ""}
+    with subprocess.Popen([*node.argv, "--collect"], stdin=PIPE, stdout=PIPE) as collector:
+        frames.write(collector.stdin, request)
+        while not frames.read(collector.stdout).header.keys() & {"count", "error"}:
+            pass
+    server.ask("forget", attempt="a")
+    assert kept(node) == []
+
+
+def test_a_directory_whose_supervisor_died_is_not_kept(node, server):
+    server.start("a", "echo $$; exec sleep 600")
+    server.pids("a", 1)
+    os.kill(node.supervisor("a"), signal.SIGKILL)
+    assert server.result("a")["outcome"] == "lost"
     server.ask("forget", attempt="a")
     assert kept(node) == []
 
