@@ -17,6 +17,17 @@ class StubCloud(ModelCloud):
     def endpoint(self, machine):
         return self._servers[machine.id].endpoint
 
+    async def probes(self, since):
+        """By machine: when each probe reached it, on the monotonic clock."""
+        return {m.id: [at for at in m.link.calls["list"] if at >= since] for m in self.live}
+
+    async def count_probed(self, since):
+        return sum(max(m.link.calls["list"], default=0) >= since for m in self.live)
+
+    async def count_running(self):
+        self.ledger.check()
+        return sum(len(machine.running) for machine in self.live)
+
     async def __aenter__(self):
         return self
 

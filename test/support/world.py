@@ -116,6 +116,10 @@ class World:
     def advance(self, seconds):
         self.run(asyncio.sleep(seconds))
 
+    def spend(self, seconds):
+        """From inside the loop: time passes and nothing else runs, as during slow work."""
+        self._loop._jump_to(self.now + seconds)
+
     def until(self, condition, within_s=3600):
         """Stop at the first step at which `condition()` holds. Returns how long that took."""
         began, reached = self.now, self._loop.create_future()

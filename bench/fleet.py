@@ -1,0 +1,152 @@
+"""A restart among many busy VMs, and then the cost of watching them.
+
+The VMs are `test.stubdriver`'s: modelled machines, each behind its own SSH server on loopback, all
+in one other process. A first dispatcher, freed of the limit on cloud calls, fills them and is
+killed. The second has the default settings, and is the one that is measured.
+"""
+
+import argparse
+import asyncio
+import itertools
+import json
+import os
+import resource
+import secrets
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from bench.harness import COMMAND, until
+from dispatcher.cli.client import Client
+from dispatcher.cli.discovery import locator
+from dispatcher.drivers.registry import GROUP
+from test.stubdriver import remote
+from test.stubdriver.server import BOOT_PROBE
+
+CONTAINERS_EACH = 4
+WATCH_S = 20
+PROBE_GAP_S = 10
+USUAL_FILE_LIMIT = 1024
+TARGET_VMS = 1000
+TARGET_ADOPTION_S = 15
+TARGET_CORE_SHARE = 0.15
+TARGET_MIB = 300
+
+
+class Rig:
+    def __init__(self, folder: Path, vms: int) -> None:
+        self.folder, self.vms = folder, vms
+        self.config = folder / "config.json"
+        self._token = secrets.token_hex(24)
+        info = folder / "stub_cloud-1.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text("Name: stub-cloud\nVersion: 1\n")
+        (info / "entry_points.txt").write_text(f"[{GROUP}]\nstub = {remote.__name__}\n")
+
+    @contextmanager
+    def process(self, *command: str) -> Iterator[psutil.Process]:
+        """It starts with the soft limit on open files that systemd would give it."""
+        paths = os.pathsep.join([str(self.folder), str(Path(__file__).parents[1])])
+        limits = USUAL_FILE_LIMIT, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        with subprocess.Popen(
+            command,
+            env=os.environ | {"PYTHONPATH": paths},
+            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, limits),
+        ) as process:
+            try:
+                yield psutil.Process(process.pid)
+            finally:
+                process.kill()
+
+    @contextmanager
+    def dispatcher(self, dispatch: dict[str, Any], **cloud: Any) -> Iterator[psutil.Process]:
+        cloud |= {"Driver": "stub", "MaxInstances": self.vms, "BootProbeCommand": BOOT_PROBE}
+        body = {
+            "ManagementToken": self._token,
+            "SystemLogs": {"LogLevel": "warn"},
+            "Dispatch": {"Listen": "127.0.0.1:0", "StateDir": "state"} | dispatch,
+            "Containers": {"CloudVMs": cloud},
+            "InstanceTypes": {"one": {"VCPUs": CONTAINERS_EACH, "RAM": "16GiB", "Price": 0.2}},
+        }
+        self.config.write_text(json.dumps(body))
+        url = self.folder / "state" / "url"
+        url.unlink(missing_ok=True)
+        with self.process(*COMMAND, "serve", "--config", str(self.config)) as process:
+            until(url.exists, timeout_s=60)
+            yield process
+
+    def ask_stub(self, method: str, *arguments: Any) -> Any:
+        return asyncio.run(remote.RemoteCloud(self.folder).call(method, *arguments))
+
+    def fill(self) -> None:
+        count = self.vms * CONTAINERS_EACH
+        with self.dispatcher({"Patience": 0}, MaxCloudOpsPerSecond=0):
+            client = Client(locator(self.config))
+            for _ in range(CONTAINERS_EACH):
+                client.submit([{"command": ["sleep", "86400"]}] * self.vms)
+            until(lambda: client.page(state="Running", limit=1)["total"] == count, every_s=0.5)
+
+    def await_adoption(self, since: float) -> None:
+        # The stub is asked first: a listing of every instance would slow what is being timed.
+        until(lambda: self.ask_stub("count_probed", since) == self.vms, every_s=0.2)
+        client = Client(locator(self.config))
+        until(lambda: sum(i["state"] == "running" for i in client.instances()) == self.vms)
+
+
+def cpu_s(process: psutil.Process) -> float:
+    return float(sum(process.cpu_times()[:2]))
+
+
+def measure(rig: Rig, watch_s: float) -> bool:
+    rig.fill()
+    restarted_at = time.monotonic()
+    with rig.dispatcher({}) as dispatcher:
+        rig.await_adoption(restarted_at)
+        adopted_at, adoption_cpu_s = time.monotonic(), cpu_s(dispatcher)
+        time.sleep(watch_s)
+        share = (cpu_s(dispatcher) - adoption_cpu_s) / (time.monotonic() - adopted_at)
+        mib = dispatcher.memory_info().rss / 2**20
+        ended_at, probes = time.monotonic(), rig.ask_stub("probes", restarted_at)
+        assert rig.ask_stub("count_running") == rig.vms * CONTAINERS_EACH, "containers were lost"
+    gaps_s = [b - a for times in probes.values() for a, b in itertools.pairwise(times)]
+    longest_s = max(*gaps_s, *(ended_at - times[-1] for times in probes.values()))
+    adoption_s = adopted_at - restarted_at
+    print(
+        f"{rig.vms:,} VMs with {CONTAINERS_EACH} containers each (targets are for {TARGET_VMS:,})\n"
+        f"  adopted {adoption_s:.1f} s after the restart (target {TARGET_ADOPTION_S} s), "
+        f"on {adoption_cpu_s:.1f} s of CPU\n"
+        f"  probed every {statistics.mean(gaps_s):.2f} s, by the stub's count "
+        f"(target {PROBE_GAP_S} s); the longest gap was {longest_s:.2f} s\n"
+        f"  {share:.1%} of a core (target {TARGET_CORE_SHARE:.0%}) over {watch_s:g} s, "
+        f"and {mib:.0f} MiB (target {TARGET_MIB} MiB)"
+    )
+    return rig.vms > TARGET_VMS or (
+        adoption_s < TARGET_ADOPTION_S
+        and statistics.mean(gaps_s) <= PROBE_GAP_S
+        and share < TARGET_CORE_SHARE
+        and mib < TARGET_MIB
+    )
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--vms", type=int, default=TARGET_VMS)
+    parser.add_argument("--watch", type=float, default=WATCH_S, metavar="SECONDS")
+    options = parser.parse_args(arguments or [])
+    with tempfile.TemporaryDirectory(prefix="crunch-bench-") as folder:
+        rig = Rig(Path(folder), options.vms)
+        with rig.process(sys.executable, "-m", remote.__name__, folder):
+            until((rig.folder / remote.SOCKET).exists, timeout_s=30)
+            return not measure(rig, options.watch)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,37 @@
+"""The CPU that a dispatcher with nothing to do takes: with no worker, and with an idle one.
+
+Each is watched for a whole `SyncInterval`, so that a listing is counted, and both at once.
+"""
+
+import sys
+import time
+
+import psutil
+
+from bench.harness import serve
+
+WATCH_S = 60
+SETTLE_S = 1
+TARGET_CORE_SHARE = 0.005
+
+
+def cpu_s(pid: int) -> float:
+    return float(sum(psutil.Process(pid).cpu_times()[:2]))
+
+
+def main() -> int:
+    with serve() as empty, serve(Containers={"CloudVMs": {"TimeoutIdle": "1h"}}) as warm:
+        warm.finished(warm.client.submit({"command": ["true"]})[0]["uuid"])
+        time.sleep(SETTLE_S)
+        pids = {"no worker": empty.pid, "one idle loopback worker": warm.pid}
+        before_s = {case: cpu_s(pid) for case, pid in pids.items()}
+        time.sleep(WATCH_S)
+        shares = {case: (cpu_s(pid) - before_s[case]) / WATCH_S for case, pid in pids.items()}
+        assert [instance["state"] for instance in warm.client.instances()] == ["idle"]
+    for case, share in shares.items():
+        print(f"Idle, with {case}: {share:.2%} of a core (target {TARGET_CORE_SHARE:.1%})")
+    return max(shares.values()) > TARGET_CORE_SHARE
+
+
+if __name__ == "__main__":
+    sys.exit(main())
