@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from bench.backlog import Dispatcher, run_all, running, show, site
+from bench.harness import cpu_s
 from dispatcher.cli.client import CONTAINERS, Server
 
 CONNECTIONS = 32
@@ -50,8 +51,9 @@ def measure(
 ) -> None:
     client = dispatcher.client
     completed, began = client.page(state="Complete", limit=1)["total"], time.perf_counter()
+    spent_s = cpu_s(dispatcher.process)
     delays_s = asyncio.run(poll(client.server(), uuids, state, rate, seconds))
-    took_s = time.perf_counter() - began
+    took_s, spent_s = time.perf_counter() - began, cpu_s(dispatcher.process) - spent_s
     completed = client.page(state="Complete", limit=1)["total"] - completed
     assert client.page(state="Queued", limit=1)["total"], "the work ran out"
     ranks_ms = [1000 * delay_s for delay_s in statistics.quantiles(delays_s, n=100)]
@@ -59,6 +61,7 @@ def measure(
     show("answered each second", f"{len(delays_s) / took_s:,.0f}", "1,000")
     show("delay", f"median {ranks_ms[49]:.1f} ms, 99% in {ranks_ms[98]:.0f} ms")
     show("containers that ended meanwhile", f"{completed / took_s:.0f} a second")
+    show("the dispatcher, for both", f"{spent_s / took_s:.0%} of a core")
 
 
 def main() -> None:
