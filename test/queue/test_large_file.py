@@ -8,7 +8,7 @@ import pytest
 from dispatcher.model.errors import StorageError
 from dispatcher.queue.sql import schema, sqlite
 from test.queue.conftest import sqlite_only
-from test.queue.support import spec
+from test.queue.support import run, spec
 
 PAGE_BYTES = 4096
 
@@ -59,3 +59,27 @@ async def test_damage_at_an_end_or_before_a_migration_is_refused(
         await store.open()
     await store.database.close()
     assert path.read_bytes() == before
+
+
+@sqlite_only
+async def test_a_start_and_a_run_take_no_more_steps_with_a_longer_history(store, monkeypatch):
+    steps, connect = [], sqlite3.connect
+
+    def counting(*arguments, **options):
+        connection = connect(*arguments, **options)
+        connection.set_progress_handler(lambda: steps.append(None), 1)
+        return connection
+
+    async def steps_after(finished):
+        made = await store.queue.submit([spec()] * finished)
+        await store.queue.cancel_submission(made[0].submission, "over")
+        steps.clear()
+        queue = await store.restart()
+        await run(queue, *await queue.submit([spec()]))
+        await queue.search(limit=5)
+        return len(steps)
+
+    monkeypatch.setattr(sqlite3, "connect", counting)
+    monkeypatch.setattr(sqlite, "SCANNED_BYTES_MAX", 0)
+    few = await steps_after(10)
+    assert 0 < await steps_after(500) < few + 100
