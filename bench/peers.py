@@ -13,8 +13,8 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-Run = Callable[[str, int], object]
-"""Runs a program so many times, and returns when all have ended."""
+Run = Callable[[str, int], float | None]
+"""Runs a program so many times, and waits. It may return by how many seconds it overslept."""
 
 WARM_UP_RUNS = 64
 # HyperQueue listens on every address, and its worker dials the host's name.
@@ -61,11 +61,15 @@ def _hyperqueue(slots: int) -> Iterator[Run]:
     ):
         client = cluster.client()
 
-        def run(program: str, count: int) -> None:
+        def run(program: str, count: int) -> float:
             job = Job(default_workdir=folder)
             for _ in range(count):
                 job.program([program], stdout=None, stderr=None)
+            # Its client asks only once a second, so the last task to start notes the time.
+            mark = Path(folder, "ended")
+            job.program(["touch", str(mark)], stdout=None, stderr=None, priority=-1)
             client.wait_for_jobs([client.submit(job)])
+            return time.time() - mark.stat().st_mtime
 
         yield run
 
@@ -80,9 +84,11 @@ def _dask(slots: int) -> Iterator[Run]:
         ) as cluster,
         Client(cluster) as client,
     ):
-        yield lambda program, count: client.gather(
-            client.map(subprocess.check_call, [program] * count, pure=False)
-        )
+
+        def run(program: str, count: int) -> None:
+            client.gather(client.map(subprocess.check_call, [program] * count, pure=False))
+
+        yield run
 
 
 PEERS = {"xargs": _xargs, "hyperqueue": _hyperqueue, "dask": _dask, "parallel": _parallel}
@@ -109,8 +115,8 @@ def seconds(peer: str, program: str, count: int, slots: int) -> float:
 
 def _timed(run: Run, program: str, count: int) -> float:
     began = time.perf_counter()
-    run(program, count)
-    return time.perf_counter() - began
+    overslept_s = run(program, count) or 0.0
+    return time.perf_counter() - began - overslept_s
 
 
 def _serve_and_time(peer: str, program: str, count: str, slots: str) -> float:
