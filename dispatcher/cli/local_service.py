@@ -5,6 +5,7 @@ It writes lines of JSON to stdout: its URL and token, and errors if it cannot st
 
 import asyncio
 import json
+import os
 import secrets
 import sys
 import tempfile
@@ -72,3 +73,5 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    # All is closed and written, and the command would wait while Python takes its modules apart.
+    os._exit(0)

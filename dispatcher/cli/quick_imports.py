@@ -1,6 +1,7 @@
 """Importing the service is most of the time that it takes to start."""
 
 import gc
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ def quick_imports() -> Iterator[None]:
     gc.disable()
     try:
         _import_structlog_without_rich()
+        _import_asyncssh_without_a_compiler()
         yield
     finally:
         gc.freeze()
@@ -27,3 +29,13 @@ def _import_structlog_without_rich() -> None:
         import structlog  # noqa: F401
     finally:
         del sys.modules["rich"]
+
+
+def _import_asyncssh_without_a_compiler() -> None:
+    """For each optional library that ldconfig does not list, ctypes would run gcc and then ld."""
+    path = os.environ.get("PATH", os.defpath)
+    os.environ["PATH"] = os.devnull
+    try:
+        import asyncssh  # noqa: F401
+    finally:
+        os.environ["PATH"] = path

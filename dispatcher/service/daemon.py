@@ -1,6 +1,7 @@
 """The long-running process: signals, reloads, systemd, and turns as leader and as standby."""
 
 import asyncio
+import gc
 import resource
 import signal
 import sys
@@ -37,6 +38,8 @@ def serve(config_path: Path | None) -> None:
     # Each instance and each client holds a socket, and the usual soft limit is only 1024.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    # Most objects are freed by their counts before 10,000 more are made, and so are never walked.
+    gc.set_threshold(10_000, 20, 20)
     asyncio.run(_Daemon(config).run())
 
 

@@ -23,10 +23,12 @@ def test_a_client_loads_no_library_of_the_servers(module):
 
 def test_a_local_dispatcher_loads_only_what_it_uses():
     loaded = packages_after(
-        "import gc, dispatcher.cli.local_service\n"
+        "import gc, os\n"
+        "path = os.environ['PATH']\n"
+        "import dispatcher.cli.local_service\n"
         "from dispatcher.queue.sql.sqlite import SqliteSession\n"
         "SqliteSession(None).close()\n"
-        "assert gc.isenabled()"
+        "assert gc.isenabled() and os.environ['PATH'] == path"
     )
     assert loaded >= SERVER_LIBRARIES
     assert not loaded & {"alembic", "boto3", "psycopg", "pygments", "rich"}
