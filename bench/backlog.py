@@ -7,6 +7,7 @@ import secrets
 import sqlite3
 import statistics
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -19,10 +20,12 @@ from urllib.parse import urlsplit
 
 import psutil
 
+from bench.fleet import Rig
 from bench.harness import COMMAND, until
 from dispatcher.cli.client import CONTAINERS, SUBMISSIONS, Client, is_final
 from dispatcher.cli.discovery import locator
 from dispatcher.model.errors import NotFound
+from test.stubdriver import remote
 
 READS = 20
 SLOTS = 2
@@ -144,6 +147,7 @@ def show_reads(dispatcher: Dispatcher) -> None:
         "a page of 100, by name": f"{CONTAINERS}?name=nap",
         "a page of 100, by submission": f"{CONTAINERS}?submission={last['submission']}",
         "the submissions": SUBMISSIONS,
+        "the instances": "/api/v1/instances",
         "/metrics": "/metrics",
         "/metrics.json": "/metrics.json",
     }.items():
@@ -175,6 +179,23 @@ def queued(size: int) -> tuple[float, float]:
         figure = f"{took_s:.1f} s; slowest ping {max(pings_s):.2f} s"
         show("submitted with `submit --array`", figure, "under 20 s")
     return submit_s, peak_mib - empty_mib
+
+
+def among_workers(size: int, workers: int) -> None:
+    print(f"{size:,} queued behind {workers:,} full stub VMs")
+    with tempfile.TemporaryDirectory(prefix="crunch-bench-") as folder:
+        rig = Rig(Path(folder), workers)
+        with rig.process(sys.executable, "-m", remote.__name__, folder):
+            until((rig.folder / remote.SOCKET).exists, timeout_s=30)
+            rig.fill()
+            restarted_at = time.monotonic()
+            with rig.dispatcher({}) as process:
+                rig.await_adoption(restarted_at)
+                dispatcher = Dispatcher(process, Client(locator(rig.config)), start_s=0)
+                submit_s = timed(partial(through_the_api, rig.config, size))
+                show("submitted through the API", f"{submit_s:.1f} s", "under 20 s")
+                show_reads(dispatcher)
+                show("memory at its peak", f"{dispatcher.peak_mib():.0f} MiB", "under 500 MiB")
 
 
 def multiply_history(config: Path, total: int) -> None:
@@ -233,12 +254,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=100_000, help="queued containers; 0 skips")
     parser.add_argument("--finished", type=int, help="default: ten times the size; 0 skips")
+    parser.add_argument("--workers", type=int, help="default: one for 100 queued; 0 skips")
     options = parser.parse_args()
     if options.size:
         (few_s, few_mib), (many_s, many_mib) = queued(options.size // 10), queued(options.size)
         print("Growth, for ten times the containers")
         show("time to submit", f"x {many_s / few_s:.1f}", "at most x 10")
         show("memory added", f"x {many_mib / max(few_mib, 1):.1f}", "at most x 10")
+    if workers := options.size // 100 if options.workers is None else options.workers:
+        among_workers(options.size, workers)
     if finished := 10 * options.size if options.finished is None else options.finished:
         history(finished)
 
