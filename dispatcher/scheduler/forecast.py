@@ -13,6 +13,7 @@ from dispatcher.scheduler.policy.protocol import Policy
 from dispatcher.scheduler.policy.runtimes import Family, Runtimes, family_of
 from dispatcher.scheduler.policy.spot import SpotRisk
 from dispatcher.scheduler.policy.thrifty import Thrifty
+from dispatcher.worker.fleet import Fleet
 from dispatcher.worker.run import Run
 from dispatcher.worker.timing import now
 from dispatcher.worker.worker import Worker
@@ -61,10 +62,8 @@ class Forecast:
             life_s = now() - worker.appeared_at
             self._spot.ended(worker.instance_type, life_s, worker.was_preempted)
 
-    def count_spot(self, workers: Iterable[Worker]) -> None:
-        self._spot.held = Counter(
-            w.instance_type.name for w in workers if w.instance_type.preemptible
-        )
+    def count_spot(self, fleets: Iterable[Fleet]) -> None:
+        self._spot.held = sum((fleet.spot_by_type for fleet in fleets), Counter[str]())
 
     def idle_time_s(self, worker: Worker, config: Config, is_the_last: bool) -> float:
         settings = worker.settings

@@ -11,7 +11,7 @@ from dispatcher.scheduler.policy.market import Market
 from dispatcher.scheduler.policy.place import Placement, place
 from dispatcher.scheduler.policy.protocol import Policy
 from dispatcher.scheduler.policy.room import Room
-from dispatcher.scheduler.policy.starvation import STARVED_AFTER_S, first_blocked, room_to_hold
+from dispatcher.scheduler.policy.starvation import STARVED_AFTER_S, first_blocked, worker_to_hold
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.states import IDLE
 from dispatcher.worker.timing import now
@@ -19,6 +19,9 @@ from dispatcher.worker.worker import Worker
 
 PLAN_GAP_S = 0.05
 """Planning looks at the whole backlog, so a stream of exits must not each set it off."""
+REST_PER_PLANNING = 4
+"""A slow plan is followed by a rest this many times as long, for exits and probes."""
+LONGEST_PLAN_GAP_S = 2.0
 SECOND_THOUGHTS_IN_A_BOOT = 20
 
 
@@ -64,8 +67,10 @@ class Passes:
             return math.inf
         if now() < self._plan_due_at - 1e-6:
             return self._plan_due_at - now()
+        began_at = now()
         self._buy()
-        self._plan_due_at = now() + PLAN_GAP_S
+        rest_s = min(REST_PER_PLANNING * (now() - began_at), LONGEST_PLAN_GAP_S)
+        self._plan_due_at = now() + max(PLAN_GAP_S, rest_s)
         return self._review_at - now()
 
     def _market(self) -> Market:
@@ -97,8 +102,8 @@ class Passes:
 
     def _buy(self) -> None:
         fleets, market = self._pool.fleets, self._market()
-        workers = list(self._pool.workers())
-        self._forecast.count_spot(workers)
+        self._forecast.count_spot(fleets.values())
+        workers = (worker for fleet in fleets.values() for worker in fleet.not_at_work())
         coming = sorted((w for w in workers if w.will_take_work), key=lambda w: w.appeared_at)
         earlier, self._bookings = self._bookings, {w.record.token: self._room(w) for w in coming}
         for token, room in self._bookings.items():
@@ -111,13 +116,13 @@ class Passes:
         for name, fleet in fleets.items():
             if wanted := {t: n for t, n in self.plan.crowded_out.items() if t.cloud == name}:
                 fleet.buyer.make_way(wanted)
-        self._hold_room(workers)
+        self._hold_room()
         for lane, prospect in self.plan.prospects.items():
             if prospect.covered < len(lane.entries) and (self._declined or not prospect.obstacle):
                 gap_s = self.policy.patience_s(lane, market) / SECOND_THOUGHTS_IN_A_BOOT
                 self._review_at = min(self._review_at, now() + max(gap_s, PLAN_GAP_S))
 
-    def _hold_room(self, workers: list[Worker]) -> None:
+    def _hold_room(self) -> None:
         lane = first_blocked(self.plan)
         if self._held:
             if self._held[0] is lane and self._held[1].takes_work:
@@ -129,10 +134,11 @@ class Passes:
         if now() < lane.waiting_since + STARVED_AFTER_S - 1e-6:
             self._review_at = min(self._review_at, lane.waiting_since + STARVED_AFTER_S)
             return
-        ready = {worker.record.token: worker for worker in workers if worker.takes_work}
-        rooms = [self._room(worker) for worker in ready.values()]
-        if room := room_to_hold(lane, rooms, lambda w: self._forecast.horizons.left_s(w, now())):
-            self._held = lane, ready[room.worker]
+        ready = {w.record.token: w for w in self._pool.workers() if w.takes_work}
+        kinds = {token: worker.instance_type for token, worker in ready.items()}
+        left_s, moment = self._forecast.horizons.left_s, now()
+        if token := worker_to_hold(lane, kinds, lambda token: left_s(token, moment)):
+            self._held = lane, ready[token]
 
     def _room(self, worker: Worker) -> Room:
         slots = worker.settings.max_running_containers_per_instance or sys.maxsize

@@ -109,7 +109,7 @@ class Buyer:
 
     def make_way(self, wanted: Mapping[InstanceType, int]) -> None:
         """At a limit, give back idle workers: placement has just found them of no use."""
-        workers = self._fleet.workers.values()
+        workers = self._fleet.not_at_work()
         spare = [w for w in workers if w.state is SHUTDOWN or (w.state is IDLE and w.takes_work)]
         spare.sort(key=lambda worker: (worker.state is IDLE, -worker.record.price))
         for kind, count in wanted.items():

@@ -1,7 +1,9 @@
 """The workers of one cloud. Each cloud has its own limits, listings and troubles."""
 
 import asyncio
+import itertools
 import math
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Protocol
@@ -70,11 +72,13 @@ class Fleet:
         self.context = context
         self.listener = listener
         self.announce = announce
-        self.room_changed = listener.room_changed
         self.tags = TagScheme(self.settings.tag_key_prefix, context.records.instance_set_id)
         self.workers: dict[str, Worker] = {}
         """By token, pending creates included."""
         self.by_id: dict[str, Worker] = {}
+        self.spot_by_type: Counter[str] = Counter()
+        self._serials = itertools.count()
+        self._maybe_not_at_work: set[Worker] = set()
         self.winding_down = False
         self.probe_pace = Pace()
         self.calls = Calls(lambda: self.settings, context.stats, context.require_lead)
@@ -98,6 +102,11 @@ class Fleet:
     @property
     def types(self) -> list[InstanceType]:
         return [self.sizes.corrected(t) for t in self.config.types.values() if t.cloud == self.name]
+
+    def not_at_work(self) -> list[Worker]:
+        """Oldest first. In a big fleet they are few, and a plan need look at no others."""
+        self._maybe_not_at_work = {w for w in self._maybe_not_at_work if not w.at_work}
+        return sorted(self._maybe_not_at_work, key=lambda worker: worker.serial)
 
     def start(self) -> None:
         for worker in list(self.workers.values()):
@@ -142,7 +151,10 @@ class Fleet:
     def add(
         self, record: InstanceRecord, instance_type: InstanceType, state: WorkerState, reason: str
     ) -> Worker:
-        worker = self.workers[record.token] = Worker(self, record, instance_type, state, reason)
+        worker = Worker(self, next(self._serials), record, instance_type, state, reason)
+        self.workers[record.token] = worker
+        self._maybe_not_at_work.add(worker)
+        self.spot_by_type[instance_type.name] += instance_type.preemptible
         if record.instance_id is not None:
             self.by_id[record.instance_id] = worker
         self.announce(worker, False)
@@ -191,6 +203,8 @@ class Fleet:
 
     def remove(self, worker: Worker) -> None:
         del self.workers[worker.record.token]
+        self._maybe_not_at_work.discard(worker)
+        self.spot_by_type[worker.instance_type.name] -= worker.instance_type.preemptible
         if worker.record.instance_id is not None:
             del self.by_id[worker.record.instance_id]
             self.context.stats.disappeared_by_state[worker.state_when_lost] += 1
@@ -231,6 +245,11 @@ class Fleet:
             worker.shut_down("the dispatcher is giving back its instances")
 
     # What workers ask
+
+    def room_changed(self, worker: Worker) -> None:
+        if self.workers.get(worker.record.token) is worker:
+            self._maybe_not_at_work.add(worker)
+        self.listener.room_changed(worker)
 
     def became_ready(self, worker: Worker, ram_bytes: int | None) -> None:
         # A loopback instance has the size that its type claims.

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 
@@ -142,6 +143,11 @@ class Pool:
         await worker.store_record()
 
     def check(self) -> None:
+        for fleet in self.fleets.values():
+            workers = fleet.workers.values()
+            assert fleet.not_at_work() == [w for w in workers if not w.at_work]
+            spot = (w.instance_type.name for w in workers if w.instance_type.preemptible)
+            assert +fleet.spot_by_type == Counter(spot)
         for worker in self.workers():
             story = list(worker.history)
             active = [run for run in worker.runs.values() if run.stage is not Stage.OVER]

@@ -52,12 +52,15 @@ class Prober:
     async def _pause(self) -> None:
         worker = self._worker
         gap_s = worker.settings.probe_interval_s
-        if worker.state in (BOOTING, UNKNOWN):
+        awaited = worker.state in (BOOTING, UNKNOWN)
+        if awaited:
             gap_s = min(gap_s, LONGEST_GAP_WHILE_BOOTING_S)
         if self.failures:
             gap_s = backoff_s(self.failures, SHORTEST_GAP_S, gap_s)
         # The jitter keeps probes from falling into step with each other, or with listings.
-        gap_s *= 1 + worker.context.rng.random() / 23
+        jitter = worker.context.rng.random() / 23
+        # A healthy node's comes off the gap, which leaves time for the probe itself.
+        gap_s *= 1 + jitter if awaited or self.failures else 1 - jitter
         least_s = min(gap_s, SHORTEST_GAP_S)
         await asyncio.sleep(least_s)
         await self.alarm.sleep(gap_s - least_s)

@@ -2,8 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Any
 
 
@@ -86,6 +86,26 @@ class Pace:
         self._next_at = turn_at + 1 / per_second
         if turn_at > now():
             await asyncio.sleep(turn_at - now())
+
+
+class Gate:
+    """Lets a few in at once. One that stays long stops counting, so that it holds up no other."""
+
+    def __init__(self, at_once: int, longest_s: float) -> None:
+        self._places = asyncio.Semaphore(at_once)
+        self._longest_s = longest_s
+
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        await self._places.acquire()
+        place = ExitStack()
+        place.callback(self._places.release)
+        timer = asyncio.get_running_loop().call_later(self._longest_s, place.close)
+        try:
+            yield
+        finally:
+            timer.cancel()
+            place.close()
 
 
 def backoff_s(failures: int, first_s: float, longest_s: float) -> float:

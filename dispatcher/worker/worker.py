@@ -47,12 +47,14 @@ class Worker:
     def __init__(
         self,
         fleet: "Fleet",
+        serial: int,
         record: InstanceRecord,
         instance_type: InstanceType,
         state: WorkerState,
         reason: str,
     ) -> None:
         self.fleet = fleet
+        self.serial = serial
         self.context = fleet.context
         self.record = record
         self.instance_type = instance_type
@@ -96,6 +98,11 @@ class Worker:
     @property
     def answers(self) -> bool:
         return self.prober.answered_at is not None and self.problem is None
+
+    @property
+    def at_work(self) -> bool:
+        """Whatever ends this must call `room_changed`."""
+        return self.state is RUNNING and self.answers
 
     @property
     def takes_work(self) -> bool:

@@ -6,6 +6,7 @@ calls are pickled.
 """
 
 import asyncio
+import gc
 import pickle
 import random
 import resource
@@ -81,4 +82,5 @@ async def _serve(folder):
 if __name__ == "__main__":
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    gc.set_threshold(100_000)  # It stands for many machines, which would not pause together.
     asyncio.run(_serve(Path(sys.argv[1])))

@@ -1,10 +1,10 @@
 """Holds room for a container that a stream of smaller ones would keep waiting for ever."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 
+from dispatcher.model.instance_type import InstanceType
 from dispatcher.scheduler.policy.backlog import Lane
 from dispatcher.scheduler.policy.buy import Plan
-from dispatcher.scheduler.policy.room import Room
 
 STARVED_AFTER_S = 300.0
 
@@ -21,14 +21,12 @@ def first_blocked(plan: Plan) -> Lane | None:
     return None
 
 
-def room_to_hold(lane: Lane, rooms: Sequence[Room], left_s: Callable[[str], float]) -> Room | None:
+def worker_to_hold(
+    lane: Lane, kinds: Mapping[str, InstanceType], left_s: Callable[[str], float]
+) -> str | None:
     """The first to empty of those that could hold it; failing that, of those that can make way."""
-    fitting = [
-        room
-        for room in rooms
-        if room.instance_type.name in lane.type_names
-        and lane.shape.need.fits_in(room.instance_type.size)
-    ]
+    names, need = lane.type_names, lane.shape.need
+    fitting = [w for w, kind in kinds.items() if kind.name in names and need.fits_in(kind.size)]
     clouds = {kind.cloud for kind in lane.types if not kind.owned}
-    choices = fitting or [room for room in rooms if room.instance_type.cloud in clouds]
-    return min(choices, key=lambda room: (left_s(room.worker), room.worker), default=None)
+    choices = fitting or [worker for worker, kind in kinds.items() if kind.cloud in clouds]
+    return min(zip(map(left_s, choices), choices, strict=True))[1] if choices else None

@@ -28,9 +28,13 @@ from dispatcher.worker.ssh.registries import describe_registries
 from dispatcher.worker.ssh.sessions import Session
 from dispatcher.worker.ssh.shared_call import SharedCall
 from dispatcher.worker.ssh.streams import SessionStream, SshDuplex, Turns
+from dispatcher.worker.timing import Gate
 
 COMMAND_NOT_FOUND = 127
 FIRST_BOOT_UNFINISHED = 75
+HANDSHAKES_AT_ONCE = 64
+"""Thousands at once, as after a restart, would share the CPU until they all timed out."""
+SLOW_HANDSHAKE_S = 1.0
 
 
 class SshConnector:
@@ -46,6 +50,7 @@ class SshConnector:
         self.key = key
         self.config = config
         self.bastions = Bastions(key, lambda: config().dispatch.timeout_connect_s)
+        self.handshakes = Gate(HANDSHAKES_AT_ONCE, SLOW_HANDSHAKE_S)
         self.runner = bundle.build()
         self.runner_digest = hashlib.sha256(self.runner).hexdigest()
 
@@ -176,16 +181,17 @@ class SshNode:
         return self._link if self._link and self._link.alive else await self._connect()
 
     async def _open_link(self) -> Link:
-        bastion = self._connector.config().clouds[self._target.cloud].bastion
-        self._link = await open_link(
-            self._target.endpoint,
-            self._connector.key,
-            host_key=self._host_key,
-            secret_sha256=self._target.secret_sha256,
-            connect_timeout_s=self._connector.config().dispatch.timeout_connect_s,
-            command_timeout_s=self._timeout_s,
-            bastion=self._connector.bastions.use(self, bastion),
-        )
+        async with self._connector.handshakes.turn():
+            bastion = self._connector.config().clouds[self._target.cloud].bastion
+            self._link = await open_link(
+                self._target.endpoint,
+                self._connector.key,
+                host_key=self._host_key,
+                secret_sha256=self._target.secret_sha256,
+                connect_timeout_s=self._connector.config().dispatch.timeout_connect_s,
+                command_timeout_s=self._timeout_s,
+                bastion=self._connector.bastions.use(self, bastion),
+            )
         self._host_key = self._link.host_key
         self._tell(self._events.connected, self._host_key)
         return self._link
