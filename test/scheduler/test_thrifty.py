@@ -153,6 +153,7 @@ def test_a_large_container_does_not_starve_under_a_stream_of_small_ones(policy, 
 
 
 def test_each_choice_gives_its_reason(world):
+    world.new_machines_have(boot_s=60)
     world.start(types={"small": SMALL, "large": LARGE})
     first, machine = world.running(1000, vcpus=3)
     second, _ = world.running(1)
