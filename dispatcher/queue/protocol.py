@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
-from dispatcher.model.container import Attempt, Container, Outcome, Result
+from dispatcher.model.container import Attempt, Container, Outcome, Result, State
 
 Listener = Callable[[Sequence[Container]], None]
 
@@ -66,3 +66,21 @@ class Queue(Protocol):
 
     async def reject(self, container: Container, outcome: Outcome, message: str) -> None:
         """End a Queued container that can never run, unless its spec changed."""
+
+
+@runtime_checkable
+class SharedQueue(Queue, Protocol):
+    """A server's queue, which runners write to as well, and which stores none of our attempts.
+
+    So a container may be Locked or Running with no open attempt, and `adopt` takes just those.
+    """
+
+    @property
+    def last_503_at(self) -> float | None:
+        """When the server last said that it is overloaded, on the event loop's clock."""
+
+    async def state_of(self, uuid: str) -> State | None:
+        """As the server has it now. None if it has no such container."""
+
+    async def release(self, uuid: str, *, proven: bool) -> None:
+        """Unlock one with no open attempt. If it is Running, cancel it only if proven dead."""
