@@ -57,7 +57,8 @@ def _all_fields(value: object) -> dict[str, object]:
 
 @cache
 def _reader(kind: type) -> Callable[[Any], dict[str, object]]:
-    if issubclass(kind, Mapping):
+    is_mapping = issubclass(kind, Mapping)
+    if is_mapping:
         return dict
     names = tuple(_defaults(kind))
     return lambda value: {name: getattr(value, name) for name in names}
