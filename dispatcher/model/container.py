@@ -82,6 +82,8 @@ class Spec:
     network: str = "default"
     ulimits: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     """By name: soft and hard, with -1 for no limit."""
+    supervisor: bool = False
+    """It submits other containers, and waits for them."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -94,7 +94,7 @@ class Attempts:
             price=worker.record.price * need.share_of(worker.instance_type.size),
             locked_at=started_at,
             started_at=started_at,
-            reason="it was found there after a restore",
+            reason="it was found there",
         )
         tracked = self._track(run, container, attempt)
         if not await self._context.until_stored(

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable
 
 from dispatcher.scheduler.forecast import Forecast
+from dispatcher.scheduler.policy.allowance import Allowance
 from dispatcher.scheduler.policy.backlog import Backlog, Lane
 from dispatcher.scheduler.policy.buy import Plan, plan
 from dispatcher.scheduler.policy.market import Market
@@ -32,6 +33,7 @@ class Passes:
         forecast: Forecast,
         policy: Policy,
         begin: Callable[[Placement, Worker], None],
+        allowance: Callable[[], Allowance] = Allowance,
     ) -> None:
         self.backlog = Backlog()
         self.plan = Plan()
@@ -43,6 +45,7 @@ class Passes:
         self._pool = pool
         self._forecast = forecast
         self._begin = begin
+        self._allowance = allowance
         self._bookings: dict[str, Room] = {}
         """By token, for workers that are on their way."""
         self._held: tuple[Lane, Worker] | None = None
@@ -76,7 +79,9 @@ class Passes:
     def _market(self) -> Market:
         fleets = self._pool.fleets
         offers = {name: fleet.buyer.offer() for name, fleet in fleets.items()}
-        return Market(now(), offers, lambda kind: fleets[kind.cloud].buyer.refusal(kind))
+        return Market(
+            now(), offers, lambda kind: fleets[kind.cloud].buyer.refusal(kind), self._allowance()
+        )
 
     def _place(self) -> None:
         candidates: Iterable[Worker] = self.changed_rooms
@@ -93,12 +98,15 @@ class Passes:
             if booking := self._bookings.pop(room.worker, None):
                 room.booked = booking.booked
         declined: list[Lane] = []
-        for placement in place(self.backlog, rooms, self.policy, self._market(), declined):
+        market = self._market()
+        for placement in place(self.backlog, rooms, self.policy, market, declined):
             worker = workers[placement.room.worker]
             if worker.state is IDLE and worker.has_worked:
                 self._forecast.wanted(worker.instance_type)
             self._begin(placement, worker)
         self._declined = self._declined or declined
+        # Rooms that were passed over for a limit will not change when that gives way.
+        self.try_all_rooms |= market.allowance.used_up
 
     def _buy(self) -> None:
         fleets, market = self._pool.fleets, self._market()

@@ -12,6 +12,7 @@ from dispatcher.model.resources import Resources
 from dispatcher.queue.protocol import Queue, Restoration
 from dispatcher.scheduler.attempts import Attempts
 from dispatcher.scheduler.log_collection import collect_logs
+from dispatcher.scheduler.status import some_of
 from dispatcher.storage.logs import Logs
 from dispatcher.worker.fleet import Fleet
 from dispatcher.worker.lister import USUAL_LAG_S
@@ -21,7 +22,6 @@ from dispatcher.worker.timing import now
 
 log = structlog.get_logger()
 LOOK_GAP_S = 0.25
-NAMES_SHOWN = 3
 
 
 class Recovery:
@@ -50,11 +50,9 @@ class Recovery:
 
     @property
     def status(self) -> str:
-        names = ", ".join(self._awaited[:NAMES_SHOWN]) or "the clouds"
-        more = len(self._awaited) - NAMES_SHOWN
         return (
             "the queue was restored, so nothing starts until every instance is probed or gone: "
-            f"waiting for {names}{f' and {more} more' if more > 0 else ''}"
+            f"waiting for {some_of(self._awaited) or 'the clouds'}"
         )
 
     def start(self, on_release: Callable[[], None]) -> None:

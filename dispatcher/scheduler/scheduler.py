@@ -1,19 +1,22 @@
 """The loop: hears of changes to the queue and the pool, asks the policy, and acts."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from dispatcher.config.schema import Config
 from dispatcher.model.container import Container, State, Stream
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.model.resources import Resources
-from dispatcher.queue.protocol import Queue
+from dispatcher.queue.protocol import Queue, SharedQueue
 from dispatcher.scheduler import status
 from dispatcher.scheduler.attempts import Attempts
 from dispatcher.scheduler.forecast import Forecast
+from dispatcher.scheduler.inheritance import Inheritance
+from dispatcher.scheduler.limits import Limits
 from dispatcher.scheduler.log_collection import read_live
 from dispatcher.scheduler.misfits import Misfits
 from dispatcher.scheduler.passes import Passes
+from dispatcher.scheduler.policy.allowance import Allowance
 from dispatcher.scheduler.policy.fit import Options
 from dispatcher.scheduler.policy.menu import Menu
 from dispatcher.scheduler.policy.place import Placement
@@ -44,7 +47,16 @@ class Scheduler:
         self._unsubscribe: Callable[[], None] = lambda: None
         self._misfits = Misfits(queue, pool.context)
         self._forecast = Forecast()
-        self._passes = Passes(pool, self._forecast, self._forecast.policy(config), self._begin)
+        self._inheritance: Inheritance | None = None
+        self._limits: Limits | None = None
+        if isinstance(queue, SharedQueue):
+            self._inheritance = Inheritance(
+                queue, pool, self._attempts, self.need, lambda: self.config
+            )
+            self._limits = Limits(queue, pool, self._active, lambda: self.config)
+        allowance = self._limits.allowance if self._limits else Allowance
+        policy = self._forecast.policy(config)
+        self._passes = Passes(pool, self._forecast, policy, self._begin, allowance)
         self.config = config
         self._menu = Menu(config, list(config.types.values()), frozenset())
 
@@ -60,8 +72,11 @@ class Scheduler:
                 age_s = max(0.0, self._context.clock() - attempt.locked_at)
                 self._forecast.started(run, family_of(container.spec), age_s)
         self._unsubscribe = self._queue.subscribe(self._queue_changed)
-        self.types_changed()
+        # A server's queue takes work while we are away, so what waits there may never have fitted.
+        self.types_changed(fitted_before=self._inheritance is None)
         self._pool.start()
+        if self._inheritance:
+            self._inheritance.start()
         self._recovery.start(self.types_changed)
         self._context.tasks.spawn(self._loop())
 
@@ -78,12 +93,12 @@ class Scheduler:
 
     # News
 
-    def types_changed(self) -> None:
+    def types_changed(self, fitted_before: bool = True) -> None:
         types = [kind for fleet in self._pool.fleets.values() for kind in fleet.types]
         self._menu = Menu(self.config, types, self._dry_types())
         self._passes.start_over(self._forecast.policy(self.config))
         for container in self._queue.unfinished.values():
-            self._consider(container, fitted_before=True)
+            self._consider(container, fitted_before)
         self._alarm.ring()
 
     def room_changed(self, worker: Worker) -> None:
@@ -107,8 +122,11 @@ class Scheduler:
         return self._forecast.idle_time_s(worker, self.config, is_the_last=not any(staying))
 
     def found_stranger(self, run: Run) -> None:
-        self._recovery.receive(run)
+        (self._inheritance or self._recovery).receive(run)
         self._passes.backlog.discard(run.container_uuid)
+
+    def has_orphans(self) -> bool:
+        return bool(self._orphans)
 
     def _queue_changed(self, containers: Sequence[Container]) -> None:
         for container in containers:
@@ -123,6 +141,8 @@ class Scheduler:
     def _consider(self, container: Container, fitted_before: bool) -> None:
         uuid = container.uuid
         self._passes.backlog.discard(uuid)
+        if self._inheritance:
+            self._inheritance.note(container)
         if run := self._attempts.by_container.get(uuid):
             if container.cancel_reason is not None or container.state.final:
                 run.kill()
@@ -157,12 +177,22 @@ class Scheduler:
             await self._alarm.sleep(sleep_s)
             if self._dry_types() != self._menu.dry:
                 self.types_changed()
-            sleep_s = self._passes.run()
+            review_in_s = self._limits.review() if self._limits else math.inf
+            sleep_s = min(review_in_s, self._passes.run())
 
     def _begin(self, placement: Placement, worker: Worker) -> None:
         container, lane = self._queue.unfinished[placement.uuid], placement.lane
         self._attempts.begin(container, worker, lane.shape.need, self.config, placement.reason)
         self._forecast.started(self._attempts.by_container[container.uuid], lane.family)
+
+    @property
+    def _orphans(self) -> Collection[str]:
+        return self._inheritance.orphans if self._inheritance else ()
+
+    def _active(self) -> set[str]:
+        """The containers that have a runner, or may have."""
+        runs = self._attempts.by_container.items()
+        return {*self._orphans, *(uuid for uuid, run in runs if run.stage is not Stage.OVER)}
 
     def _dry_types(self) -> frozenset[str]:
         wait_s = self.config.dispatch.spot.max_wait_s
@@ -172,6 +202,11 @@ class Scheduler:
         )
 
     # What the API asks
+
+    @property
+    def max_concurrent(self) -> int:
+        """The limit on containers that a 503 has set. 0 is none."""
+        return self._limits.containers if self._limits else 0
 
     def need(self, container: Container) -> Resources:
         return self._menu.shape(container).need
@@ -192,6 +227,8 @@ class Scheduler:
             return self._recovery.status
         if run:
             return status.on_a_worker(container, run)
+        if self._inheritance and uuid in self._orphans:
+            return self._inheritance.status(uuid)
         if uuid in self._attempts.strangers:
             return "waiting for an earlier attempt to end"
         if uuid in self._passes.backlog:

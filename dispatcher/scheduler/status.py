@@ -5,6 +5,8 @@ from dispatcher.scheduler.policy.buy import Prospect
 from dispatcher.worker.run import Run, Stage
 from dispatcher.worker.states import SHUTDOWN
 
+NAMES_SHOWN = 3
+
 
 def on_a_worker(container: Container, run: Run) -> str:
     worker = run.worker
@@ -24,6 +26,11 @@ def on_a_worker(container: Container, run: Run) -> str:
     if run.pulling:
         return f"pulling its image on {instance}"
     return "" if container.state is State.RUNNING else f"starting on {instance}"
+
+
+def some_of(names: list[str]) -> str:
+    more = len(names) - NAMES_SHOWN
+    return ", ".join(names[:NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
 def not_runnable(container: Container) -> str:

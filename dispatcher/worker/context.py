@@ -12,6 +12,7 @@ from dispatcher.model.errors import StorageError
 from dispatcher.model.stats import PoolStats
 from dispatcher.worker.node import Connect
 from dispatcher.worker.records import Records
+from dispatcher.worker.tags import TagScheme
 from dispatcher.worker.timing import Tasks, backoff_s
 
 log = structlog.get_logger()
@@ -28,6 +29,9 @@ class Context:
     """The time of day, for records only: deadlines never use it."""
     require_lead: Callable[[], None] = field(default=lambda: None)
     """Raises Deposed. It is asked just before each call to a cloud."""
+    tag_scheme: type[TagScheme] = TagScheme
+    takes_turns: bool = False
+    """Another program may have led since we stored our records, and changed what they intend."""
     tasks: Tasks = field(default_factory=Tasks)
     stats: PoolStats = field(default_factory=PoolStats)
     stalled_writes: dict[object, str] = field(default_factory=dict)

@@ -22,7 +22,7 @@ from dispatcher.worker.reaper import Reaper
 from dispatcher.worker.run import Run
 from dispatcher.worker.sizes import Sizes, with_ram
 from dispatcher.worker.states import BOOTING, SHUTDOWN, UNKNOWN, WorkerState
-from dispatcher.worker.tags import TagScheme, bears
+from dispatcher.worker.tags import bears
 from dispatcher.worker.timing import Pace, backoff_s, now
 from dispatcher.worker.worker import Worker
 
@@ -52,6 +52,9 @@ class Listener(Protocol):
     def found_stranger(self, run: Run) -> None:
         """A node has an attempt that the queue does not know as open."""
 
+    def has_orphans(self) -> bool:
+        """Whether containers may be running on instances that have not said so yet."""
+
 
 class Fleet:
     def __init__(
@@ -72,7 +75,9 @@ class Fleet:
         self.context = context
         self.listener = listener
         self.announce = announce
-        self.tags = TagScheme(self.settings.tag_key_prefix, context.records.instance_set_id)
+        self.tags = context.tag_scheme(
+            self.settings.tag_key_prefix, context.records.instance_set_id
+        )
         self.workers: dict[str, Worker] = {}
         """By token, pending creates included."""
         self.by_id: dict[str, Worker] = {}
@@ -188,6 +193,8 @@ class Fleet:
 
     def update(self, worker: Worker, instance: Instance) -> None:
         if instance.status is Status.ALIVE:
+            if self.context.takes_turns and worker.inherited and worker.instance is None:
+                worker.set_intent(self.tags.intent(instance.tags), "its tag says so")
             worker.seen(instance)
             if instance.price is not None:
                 worker.reprice(instance.price)
@@ -291,7 +298,7 @@ class Fleet:
 
     def may_give_up_on(self, worker: Worker) -> bool:
         """When most nodes are silent the fault may be ours, so busy ones go slowly."""
-        if not worker.runs:
+        if not worker.may_be_busy:
             return True
         if self._mostly_silent():
             self._mostly_silent_at = now()
@@ -304,7 +311,7 @@ class Fleet:
 
     def _mostly_silent(self) -> bool:
         booted = [w for w in self.workers.values() if w.state not in (BOOTING, SHUTDOWN)]
-        booted = [w for w in booted if w.state is not UNKNOWN or w.runs]
+        booted = [w for w in booted if w.state is not UNKNOWN or w.may_be_busy]
         return 2 * sum(w.prober.failures > 0 for w in booted) > len(booted)
 
     def retag(self, worker: Worker) -> None:

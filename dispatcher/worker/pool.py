@@ -58,6 +58,8 @@ class Pool:
             if fleet and record.driver in ("", fleet.settings.driver):
                 if moves := record.moves_to(fleet.location):
                     raise _moved(record.cloud, moves)
+                if self.context.takes_turns:
+                    record = replace(record, shutdown_reason=None)
                 fleet.add_unknown(record, "it is in our records")
             elif record.owned and record.instance_id not in busy:
                 await self.context.records.save(replace(record, gone_at=self.context.clock()))

@@ -59,6 +59,7 @@ class Worker:
         self.record = record
         self.instance_type = instance_type
         self.state = state
+        self.inherited = state is UNKNOWN
         self.instance: Instance | None = None
         self.runs: dict[str, Run] = {}
         """Until their results are stored. They give up their resources sooner, at their exit."""
@@ -116,6 +117,10 @@ class Worker:
     @property
     def in_service(self) -> bool:
         return self.state in (IDLE, RUNNING) and self.record.intent is Intent.RUN and self.answers
+
+    @property
+    def may_be_busy(self) -> bool:
+        return bool(self.runs) or (self.state is UNKNOWN and self.fleet.listener.has_orphans())
 
     @property
     def has_room(self) -> bool:
@@ -280,7 +285,7 @@ class Worker:
         # Giving up an owned machine would not stop what runs on it.
         if self.record.intent is Intent.HOLD or self.record.owned:
             return
-        if self.state in (BOOTING, UNKNOWN) and not self.runs:
+        if self.state in (BOOTING, UNKNOWN) and not self.may_be_busy:
             hopeless = FIRST_BOOT_FAILED in error
             if hopeless or silent_s >= self.settings.timeout_booting_s:
                 reason = error if hopeless else f"not ready within TimeoutBooting: {error}"

@@ -62,7 +62,8 @@ class _Planner:
     def provide_for(self, lane: Lane, demand: Demand) -> int:
         """Returns how many of the demand's slots this lane has used."""
         prospect = self.plan.prospects[lane] = Prospect()
-        wanted = min(demand.slots, len(lane.entries))
+        allowance = self._market.allowance
+        wanted = min(demand.slots, len(lane.entries), allowance.left(lane))
         for room in self._rooms:
             if prospect.covered == wanted:
                 break
@@ -80,6 +81,9 @@ class _Planner:
             self._market = self._market.after_buying(kind)
             self._rooms.append(room)
             _book(room, lane, prospect, wanted)
+        allowance.take(lane, prospect.covered)
+        if not allowance.left(lane):
+            prospect.obstacle = allowance.obstacle(lane)
         if prospect.covered:
             self._rooms = [room for room in self._rooms if not room.full]
         # A lane that cannot be bought for must leave the slots to the rest of its family.

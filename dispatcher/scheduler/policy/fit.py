@@ -14,6 +14,7 @@ class Shape(NamedTuple):
 
     need: Resources
     preemptible: bool
+    supervisor: bool = False
 
 
 class Options(NamedTuple):
@@ -38,7 +39,8 @@ def options_for(shape: Shape, types: tuple[InstanceType, ...]) -> Options:
 def shape_of(spec: Spec, reserve_extra_ram_bytes: int) -> Shape:
     cpu, ram_bytes, scratch_bytes, gpus = spec.resources
     ram_bytes = (ram_bytes + reserve_extra_ram_bytes) * 100 // USABLE_RAM_PERCENT
-    return Shape(Resources(max(cpu, 1), ram_bytes, scratch_bytes, gpus), spec.preemptible)
+    need = Resources(max(cpu, 1), ram_bytes, scratch_bytes, gpus)
+    return Shape(need, spec.preemptible, spec.supervisor)
 
 
 def eligible_types(

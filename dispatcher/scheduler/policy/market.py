@@ -1,9 +1,10 @@
 """What the clouds would sell at one moment."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from dispatcher.model.instance_type import InstanceType
+from dispatcher.scheduler.policy.allowance import Allowance
 from dispatcher.worker.buyer import Offer
 from dispatcher.worker.supply import Block
 
@@ -15,6 +16,8 @@ class Market:
     """By cloud."""
     refusal: Callable[[InstanceType], Block | None]
     """Why a type cannot be had just now."""
+    allowance: Allowance = field(default_factory=Allowance)
+    """A pass uses it up."""
 
     def sells(self, kind: InstanceType) -> bool:
         return self.why_not(kind) is None

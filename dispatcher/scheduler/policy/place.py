@@ -23,17 +23,21 @@ def place(
 
     Others are passed over. Lanes that would have fitted somewhere are added to `declined`.
     """
-    rooms = list(rooms)
+    rooms, allowance = list(rooms), market.allowance
     # Otherwise a small container could take the room of a large one, which is then bought again.
     for room in rooms:
         for lane in room.booked:
-            while lane.entries and room.holds(lane):
+            while lane.entries and room.holds(lane) and allowance.left(lane):
+                allowance.take(lane, 1)
                 yield _take(backlog, lane, room, "it had waited for this instance to boot")
     open_rooms = sum(not room.full for room in rooms)
     # Rooms only shrink during a pass, so no lane need try the same one twice.
     untried: dict[Lane, list[Room]] = {}
     passed_over = 0
     while open_rooms and (head := backlog.lane_at(passed_over)):
+        if not allowance.left(head):
+            passed_over += 1
+            continue
         if head not in untried:
             fitting = [room for room in rooms if room.holds(head)]
             untried[head] = fitting and policy.order_rooms(head, fitting, market)[::-1]
@@ -41,6 +45,7 @@ def place(
         while choices and not choices[-1].holds(head):
             choices.pop()
         if choices and (reason := policy.accept(head, choices[-1], market)):
+            allowance.take(head, 1)
             yield _take(backlog, head, choices[-1], reason)
             open_rooms -= choices[-1].full
         else:

@@ -1,0 +1,115 @@
+"""A shared queue does not say where its containers run, so the nodes are asked.
+
+A container that is Locked or Running, and that we do not follow, is an *orphan*. It is adopted
+when a probe finds its runner, and released when no instance can have one.
+"""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
+import structlog
+
+from dispatcher.config.schema import Config
+from dispatcher.model.container import Container, State
+from dispatcher.model.resources import Resources
+from dispatcher.queue.protocol import SharedQueue
+from dispatcher.scheduler.attempts import Attempts
+from dispatcher.scheduler.status import some_of
+from dispatcher.worker.lister import USUAL_LAG_S
+from dispatcher.worker.pool import Pool
+from dispatcher.worker.run import Run, Stage
+from dispatcher.worker.timing import Alarm, now
+
+log = structlog.get_logger()
+LOOK_GAP_S = 0.25
+
+
+class Inheritance:
+    def __init__(
+        self,
+        queue: SharedQueue,
+        pool: Pool,
+        attempts: Attempts,
+        need: Callable[[Container], Resources],
+        config: Callable[[], Config],
+    ) -> None:
+        self._queue = queue
+        self._pool = pool
+        self._attempts = attempts
+        self._need = need
+        self._config = config
+        self._context = pool.context
+        self._alarm = Alarm()
+        self.orphans: dict[str, float] = {}
+        """By uuid: since when."""
+
+    def start(self) -> None:
+        self._context.tasks.spawn(self._watch_orphans())
+
+    def note(self, container: Container) -> None:
+        """Call with each change to a container."""
+        taken = container.state in (State.LOCKED, State.RUNNING)
+        if taken and container.uuid not in self._attempts.by_container:
+            self.orphans.setdefault(container.uuid, now())
+            self._alarm.ring()
+        else:
+            self.orphans.pop(container.uuid, None)
+
+    def status(self, uuid: str) -> str:
+        awaited = some_of(self._unheard(self.orphans[uuid])) or "the queue"
+        return f"looking for a runner that an earlier dispatcher started: waiting for {awaited}"
+
+    def receive(self, run: Run) -> None:
+        """Deal with a runner that we did not start."""
+        self._attempts.strangers[run.container_uuid] += 1
+        self._context.tasks.spawn(self._decide(run))
+
+    async def _decide(self, run: Run) -> None:
+        """Only the server's word, taken after the runner was seen, may end it."""
+        uuid, attempts = run.container_uuid, self._attempts
+        while True:
+            state = await self._context.until_stored(partial(self._queue.state_of, uuid))
+            has_rival = uuid in attempts.by_container
+            wanted = state is State.RUNNING or (state is State.LOCKED and not has_rival)
+            if not wanted or run.stage is Stage.OVER:
+                attempts.evict(run)
+                break
+            claimant = None if has_rival else self._queue.unfinished.get(uuid)
+            if claimant and await attempts.take_over(run, claimant, self._need(claimant)):
+                break
+            # Another token has locked it, or we cannot tell which of two runners is at work.
+            await asyncio.sleep(run.worker.settings.probe_interval_s)
+        attempts.stranger_left(uuid)
+
+    async def _watch_orphans(self) -> None:
+        while True:
+            await (asyncio.sleep(LOOK_GAP_S) if self.orphans else self._alarm.sleep())
+            for uuid in list(self.orphans):
+                await self._context.until_stored(partial(self._release_if_due, uuid))
+
+    async def _release_if_due(self, uuid: str) -> None:
+        if uuid not in self.orphans or uuid in self._attempts.strangers:
+            return
+        since, state = self.orphans[uuid], self._queue.unfinished[uuid].state
+        proven = not self._unheard(since)
+        stale = now() - since >= self._config().containers.stale_lock_timeout_s
+        if proven or (stale and state is State.LOCKED):
+            why = "no instance has its runner" if proven else "StaleLockTimeout has passed"
+            log.info("releasing a container", container=uuid, state=state, reason=why)
+            await self._queue.release(uuid, proven=proven)
+
+    def _unheard(self, since: float) -> list[str]:
+        """What may still turn up the runner of a container that became an orphan then."""
+        unheard = []
+        for fleet in self._pool.fleets.values():
+            # Listings lag, and the last start of our predecessor may still be on its way.
+            settled_at = since + min(USUAL_LAG_S, fleet.settings.sync_interval_s)
+            if fleet.lister.listed_as_of < settled_at:
+                unheard.append(f"a listing of cloud {fleet.name}")
+            unheard += [
+                f"instance {instance_id}"
+                for instance_id, worker in fleet.by_id.items()
+                if worker.inherited and (worker.prober.answered_at or 0) < settled_at
+            ]
+        return unheard
