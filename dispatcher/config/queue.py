@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import PlainSerializer, PlainValidator
 
 SQLITE = "sqlite"
+ARVADOS = "arvados"
 
 # Stricter than libpq, which would take part of an unescaped password for a host, and quote it.
 _PLAIN = r"(?:[^\s\x00-\x1f\ud800-\udfff%@/?]|%(?!00)[0-9a-fA-F]{2})"

@@ -13,11 +13,13 @@ import structlog
 
 from dispatcher.config.advice import ADD_A_TOKEN
 from dispatcher.config.load import load_config
-from dispatcher.config.queue import SQLITE
 from dispatcher.config.schema import Config
 from dispatcher.model.errors import Deposed, DispatchError, Occupied, StorageError
 from dispatcher.service import state_dir, systemd
-from dispatcher.service.assembly import Service, check_change
+from dispatcher.service.assembly import Service
+from dispatcher.service.base import BaseService
+from dispatcher.service.changes import check_change
+from dispatcher.service.leadership import may_have_standby
 from dispatcher.service.logging import configure_logging
 from dispatcher.service.standby import Standby
 
@@ -57,7 +59,7 @@ class _Daemon:
         async with AsyncExitStack() as stack:
             stack.callback(asyncio.create_task(systemd.feed_watchdog()).cancel)
             stack.push_async_callback(self._standby.end)
-            if self._config.dispatch.queue == SQLITE:
+            if not may_have_standby(self._config):
                 return await self._lead()
             stack.enter_context(state_dir.share(self._config.dispatch.state_dir))
             while (setback := await self._try_to_lead()) and await self._stand_by(setback):
@@ -81,7 +83,7 @@ class _Daemon:
             self._has_started = True
             failure, directory = service.scheduler.failure, self._config.dispatch.state_dir
             log.info("listening", url=service.url, state_dir=str(directory), epoch=service.epoch)
-            systemd.notify("READY=1\nSTATUS=" if service.shares_the_queue else "READY=1")
+            systemd.notify("READY=1\nSTATUS=" if may_have_standby(self._config) else "READY=1")
             if not await self._obey_signals_until(failure, service):
                 return
             if isinstance(error := failure.exception(), Deposed):
@@ -110,7 +112,7 @@ class _Daemon:
                 await vacancy
 
     async def _obey_signals_until(
-        self, event: asyncio.Future[None], service: Service | None = None
+        self, event: asyncio.Future[None], service: BaseService | None = None
     ) -> bool:
         """False if a signal to stop came first."""
         while True:
@@ -125,7 +127,7 @@ class _Daemon:
                 return False
             self._reload(service)
 
-    def _reload(self, service: Service | None) -> None:
+    def _reload(self, service: BaseService | None) -> None:
         systemd.notify_reloading()
         try:
             config = load_config(self._config.source)

@@ -5,16 +5,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from dispatcher.config.queue import SQLITE
+from dispatcher.config.queue import ARVADOS, SQLITE
 from dispatcher.config.schema import Config
 from dispatcher.queue.sql.database import Database
 from dispatcher.service import state_dir
+
+_FILES = {SQLITE: "queue.db", ARVADOS: "instances.db"}
 
 
 def database_place(config: Config) -> Path | str:
     """A SQLite file, or a PostgreSQL URL, which may hold a password."""
     settings = config.dispatch
-    return settings.state_dir / "queue.db" if settings.queue == SQLITE else settings.queue
+    file = _FILES.get(settings.queue)
+    return settings.state_dir / file if file else settings.queue
 
 
 @asynccontextmanager

@@ -12,6 +12,7 @@ from dispatcher.api.errors import error_reply
 from dispatcher.config.schema import Config
 from dispatcher.model.errors import StorageError
 from dispatcher.service import systemd
+from dispatcher.service.leadership import leaders_seat
 from dispatcher.service.listener import listen
 
 log = structlog.get_logger()
@@ -40,17 +41,14 @@ class Standby:
         await self._listener.aclose()
 
     async def until_vacant(self) -> None:
-        from dispatcher.queue.sql.postgres.lease import LeaseRow
-
-        settings = self._config().dispatch
-        row = LeaseRow(settings.queue, settings.lease_s)
+        row = leaders_seat(self._config())
         try:
             while True:
                 await asyncio.sleep(POLL_INTERVAL_S)
                 try:
                     if not await row.is_held():
                         return
-                    self._explain(f"another dispatcher holds the lease on {row.name}")
+                    self._explain(row.occupied)
                 except StorageError as error:
                     self._explain(str(error))
         finally:

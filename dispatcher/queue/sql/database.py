@@ -79,9 +79,7 @@ class Database:
 
     def when_deposed(self, listener: Callable[[], None]) -> None:
         if self._lease:
-            self._lease.lost.add_done_callback(
-                lambda lost: None if lost.cancelled() else listener()
-            )
+            self._lease.when_deposed(listener)
 
     async def transact(self, work: Callable[[sa.Connection], T]) -> T:
         """Run `work` in one transaction, which is on disk when this returns.
@@ -110,10 +108,10 @@ class Database:
                 await lease.give_up()
 
 
-def require_psycopg() -> None:
+def require_psycopg(place: str = "Dispatch.Queue") -> None:
     if find_spec("psycopg") is None:
         raise InvalidInput(
-            "Dispatch.Queue: PostgreSQL needs psycopg: pip install 'crunch-dispatch[postgres]'"
+            f"{place}: PostgreSQL needs psycopg: pip install 'crunch-dispatch[postgres]'"
         )
 
 

@@ -85,7 +85,7 @@ class Trial:
         )
         self._order = Order(
             instance_type,
-            {**cloud.settings.resource_tags, **self._scheme.at_create(self._record)},
+            {**cloud.settings.resource_tags, **self._scheme.at_create(self._record, secret)},
             self._record.token,
             secret,
             public_key,

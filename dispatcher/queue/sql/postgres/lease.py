@@ -5,6 +5,7 @@ commits by itself, so a holder that freezes keeps no lock on the row.
 """
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Self
@@ -45,15 +46,19 @@ _GIVE_UP = f"UPDATE settings SET value = {_EPOCH}::text || ' 0' WHERE {_OURS}"
 class LeaseRow:
     """Asks about the lease, and connects whenever it must."""
 
+    held = HELD
+    what = "the lease on"
+
     def __init__(self, url: str, lease_s: float) -> None:
         self.name = name_of(url)
+        self.occupied = f"another dispatcher holds {self.what} {self.name}"
         self.lease_s = lease_s
         self._url = url
         self._thread = ThreadPoolExecutor(1, "lease")
         self._connection: Connection | None = None
 
     async def is_held(self) -> bool:
-        return await self.ask(HELD) is not None
+        return await self.ask(self.held) is not None
 
     async def ask(self, statement: str, **values: object) -> Any:
         """The first value of the answer, or None."""
@@ -83,6 +88,10 @@ class LeaseRow:
 class Lease:
     """The event loop drives the renewals, so a dispatcher whose loop hangs is replaced."""
 
+    renew = _RENEW
+    release = _GIVE_UP
+    loss = "another has taken over"
+
     def __init__(self, row: LeaseRow, term: Term) -> None:
         self.term = term
         self._row = row
@@ -96,11 +105,17 @@ class Lease:
             asked_at = uptime_s()
             epoch = await row.ask(_TAKE, lease_s=lease_s, least=least_epoch)
             if epoch is None:
-                raise Occupied(f"another dispatcher holds the lease on {row.name}")
+                raise Occupied(row.occupied)
         except BaseException:
             row.close()
             raise
         return cls(row, Term(epoch, asked_at + lease_s * ACT_FOR))
+
+    def require_lead(self) -> None:
+        self.term.require()
+
+    def when_deposed(self, listener: Callable[[], None]) -> None:
+        self.lost.add_done_callback(lambda lost: None if lost.cancelled() else listener())
 
     async def give_up(self) -> None:
         """Spares a standby the wait."""
@@ -109,7 +124,7 @@ class Lease:
         self.lost.cancel()
         try:
             with suppress(StorageError):
-                await self._row.ask(_GIVE_UP, epoch=self.term.epoch)
+                await self._row.ask(self.release, epoch=self.term.epoch)
         finally:
             self._row.close()
 
@@ -121,7 +136,7 @@ class Lease:
                 return
             asked_at = uptime_s()
             try:
-                renewed = await self._row.ask(_RENEW, lease_s=lease_s, epoch=self.term.epoch)
+                renewed = await self._row.ask(self.renew, lease_s=lease_s, epoch=self.term.epoch)
             except StorageError as error:
                 if not failing:
                     log.warning("cannot renew the lease; will keep trying", error=str(error))
@@ -131,7 +146,7 @@ class Lease:
             if renewed:
                 self.term.ends_at = asked_at + lease_s * ACT_FOR
             else:
-                self.term.yield_to_successor()
+                self.term.end(self.loss)
 
     async def _until_lost(self) -> None:
         # Another thread may end the term, and the loop's timers do not count a suspension.
