@@ -7,6 +7,7 @@ from enum import StrEnum
 from dispatcher.model.files import Collected, Input, Output
 from dispatcher.model.hooks import Hooks
 from dispatcher.model.resources import Resources
+from dispatcher.model.tes import Task
 
 ADMIN = "admin"
 
@@ -48,6 +49,13 @@ class Step:
     command: tuple[str, ...]
     env: Mapping[str, str] = field(default_factory=dict)
     image: str | None = None
+    workdir: str | None = None
+    """None for the work directory, and "" for the image's own."""
+    stdin: str | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+    """These three are absolute paths, as the command sees them."""
+    ignore_error: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,8 +90,23 @@ class Spec:
     network: str = "default"
     ulimits: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     """By name: soft and hard, with -1 for no limit."""
+    volumes: tuple[str, ...] = ()
+    """Absolute paths of directories that start empty, and that all steps share."""
+    tes: Task | None = None
     supervisor: bool = False
     """It submits other containers, and waits for them."""
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    """A step that ran. Its part of each log begins where that of the step before it ends."""
+
+    exit_code: int | None
+    start_s: float
+    end_s: float
+    """These two count from the attempt's start."""
+    stdout_end: int
+    stderr_end: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +125,8 @@ class Result:
     peak_ram_bytes: int | None = None
     cpu_s: float | None = None
     image_digest: str | None = None
+    steps: tuple[StepResult, ...] = ()
+    """May be empty if there is only one."""
 
     @property
     def blames_the_node(self) -> bool:

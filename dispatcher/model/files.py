@@ -22,6 +22,8 @@ class Output:
     path: str
     url: str
     optional: bool = False
+    path_prefix: str | None = None
+    """For a path with wildcards: what is cut from each match, before the rest is added to `url`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +34,8 @@ class Collected:
     url: str
     files: int
     size_bytes: int
+    listing: tuple[tuple[str, int], ...] = ()
+    """For an absolute `path`: its first files, each with its name below `url` and its size."""
 
 
 def with_own_paths(text: str) -> str:
