@@ -19,7 +19,7 @@ from dispatcher.api.streams import send_encoded_items, send_items
 from dispatcher.model.container import Container, State
 from dispatcher.model.errors import InvalidInput, NotFound
 from dispatcher.model.instance import Intent
-from dispatcher.model.instance_type import InstanceType
+from dispatcher.model.instance_type import in_arvados_form
 from dispatcher.model.resources import CENTI
 from dispatcher.scheduler.scheduler import Scheduler
 from dispatcher.worker.states import WorkerState
@@ -148,27 +148,8 @@ def _shared_part(container: Container, scheduler: Scheduler) -> Json:
             "GPUs": need.gpus,
             "GPUVRAM": 0,
         },
-        "instance_types": [_instance_type(kind) for kind in scheduler.eligible(container)],
+        "instance_types": [in_arvados_form(kind) for kind in scheduler.eligible(container)],
         "first_seen_at": timestamp(container.created_at),
-    }
-
-
-def _instance_type(kind: InstanceType) -> Json:
-    return {
-        "ProviderType": kind.provider_type,
-        "VCPUs": kind.vcpus,
-        "RAM": kind.ram_bytes,
-        "IncludedScratch": kind.included_scratch_bytes,
-        "AddedScratch": kind.added_scratch_bytes,
-        "Price": kind.price,
-        "Preemptible": kind.preemptible,
-        "GPU": {
-            "Stack": kind.gpu.stack,
-            "DriverVersion": kind.gpu.driver_version,
-            "HardwareTarget": kind.gpu.hardware_target,
-            "DeviceCount": kind.gpu.device_count,
-            "VRAM": kind.gpu.vram_bytes,
-        },
     }
 
 

@@ -58,7 +58,7 @@ class Instance:
 @dataclass(frozen=True, slots=True)
 class Order:
     instance_type: InstanceType
-    tags: Tags
+    tags: Tags = field(repr=False)
     token: str
     """Unique to this order, in hex: fit for an idempotency key or a name."""
     secret: str = field(repr=False)
@@ -69,6 +69,11 @@ class Order:
     """The container engine that the instance must have, or None for any."""
     orphan_timeout_s: float = 0.0
     """0 means that it never powers itself off."""
+
+    @property
+    def for_arvados(self) -> bool:
+        """It is tagged as arvados-dispatch-cloud's are, so that one must be able to take it."""
+        return f"{self.settings.tag_key_prefix}InstanceSecret" in self.tags
 
 
 class CloudError(DispatchError):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from dispatcher.model.resources import CENTI, Resources
 
@@ -50,3 +51,22 @@ class InstanceType:
             ram_bytes = self.usable_ram_bytes * 100 // USABLE_RAM_PERCENT
         scratch_bytes = self.included_scratch_bytes + self.added_scratch_bytes
         return Resources(self.vcpus * CENTI, ram_bytes, scratch_bytes, self.gpu.device_count)
+
+
+def in_arvados_form(kind: InstanceType) -> dict[str, Any]:
+    return {
+        "ProviderType": kind.provider_type,
+        "VCPUs": kind.vcpus,
+        "RAM": kind.ram_bytes,
+        "IncludedScratch": kind.included_scratch_bytes,
+        "AddedScratch": kind.added_scratch_bytes,
+        "Price": kind.price,
+        "Preemptible": kind.preemptible,
+        "GPU": {
+            "Stack": kind.gpu.stack,
+            "DriverVersion": kind.gpu.driver_version,
+            "HardwareTarget": kind.gpu.hardware_target,
+            "DeviceCount": kind.gpu.device_count,
+            "VRAM": kind.gpu.vram_bytes,
+        },
+    }

@@ -186,7 +186,7 @@ class Buyer:
         over_quota = quota is not None and quota[0] < len(fleet.workers)
         if over_quota or worker.state is SHUTDOWN or self.refusal(worker.instance_type):
             return None
-        tags = {**fleet.settings.resource_tags, **fleet.tags.at_create(record)}
+        tags = {**fleet.settings.resource_tags, **fleet.tags.at_create(record, secret)}
         order = Order(
             instance_type=worker.instance_type,
             tags=tags,

@@ -8,6 +8,7 @@ from typing import Protocol
 from dispatcher.drivers.protocol import Endpoint
 from dispatcher.model.container import Result, Spec, Stream
 from dispatcher.model.errors import DispatchError
+from dispatcher.model.instance import InstanceRecord
 
 
 class NodeError(DispatchError):
@@ -77,6 +78,8 @@ class Target:
     endpoint: Endpoint
     secret_sha256: str
     pinned_host_key: str | None
+    record: Callable[[], InstanceRecord] | None = field(default=None, compare=False)
+    """For a runner that must be told the instance's type and prices."""
 
 
 class Duplex(Protocol):

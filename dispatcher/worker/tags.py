@@ -27,9 +27,11 @@ class TagScheme:
             f"{self.prefix}IdleBehavior": record.intent.value,
         }
 
-    def at_create(self, record: InstanceRecord) -> Tags:
-        token = {f"{self.prefix}InstanceSecretHash": record.token}
-        return {**self.ownership, **self.changeable(record), **token}
+    def at_create(self, record: InstanceRecord, secret: str) -> Tags:
+        return {**self.ownership, **self.changeable(record), **self._proof(secret)}
+
+    def _proof(self, secret: str) -> Tags:
+        return {f"{self.prefix}InstanceSecretHash": token_of(secret)}
 
     def token(self, tags: Tags) -> str:
         return tags.get(f"{self.prefix}InstanceSecretHash", "")
@@ -42,6 +44,21 @@ class TagScheme:
             return Intent(tags.get(f"{self.prefix}IdleBehavior", ""))
         except ValueError:
             return Intent.RUN
+
+
+class ArvadosTags(TagScheme):
+    """As arvados-dispatch-cloud has them. It needs the secret itself to trust a host."""
+
+    def _proof(self, secret: str) -> Tags:
+        return {f"{self.prefix}InstanceSecret": secret}
+
+    def token(self, tags: Tags) -> str:
+        secret = tags.get(f"{self.prefix}InstanceSecret")
+        return token_of(secret) if secret else ""
+
+
+def arvados_set_id(root_token: str) -> str:
+    return hashlib.md5(root_token.encode(), usedforsecurity=False).hexdigest()
 
 
 def bears(tags: Tags, wanted: Tags) -> bool:

@@ -208,7 +208,12 @@ class Worker:
         secret_sha256 = self.fleet.tags.token(instance.tags)
         record = self.record
         target = Target(
-            instance.id, record.cloud, instance.endpoint, secret_sha256, record.host_key
+            instance.id,
+            record.cloud,
+            instance.endpoint,
+            secret_sha256,
+            record.host_key,
+            lambda: self.record,
         )
         self._node = self.context.connect(target, self)
         self.probe_soon()

@@ -107,7 +107,7 @@ def test_the_dump_masks_each_clouds_credentials(driver, key):
 def test_the_sample_tags_are_as_long_as_the_pools():
     config = configured("static", TagKeyPrefix="Lab", ResourceTags={"Team": "x"})
     record = InstanceRecord(token_of("secret"), "sky", "small", 0, 0, intent=Intent.DRAIN)
-    real = {"Team": "x", **TagScheme("Lab", "f" * 32).at_create(record)}
+    real = {"Team": "x", **TagScheme("Lab", "f" * 32).at_create(record, "secret")}
     sample = setup_of(config, "sky").tags
     assert {key: len(sample[key]) for key in sample} == {key: len(real[key]) for key in real}
 

@@ -11,8 +11,11 @@ class StubCloud(ModelCloud):
 
     def launch(self, order):
         machine = super().launch(order)
-        self._servers[machine.id] = StubServer(machine)
+        self._servers[machine.id] = self.serve(machine)
         return machine
+
+    def serve(self, machine):
+        return StubServer(machine)
 
     def endpoint(self, machine):
         return self._servers[machine.id].endpoint

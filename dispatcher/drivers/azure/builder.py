@@ -43,11 +43,10 @@ class Builder:
 
     async def _build_in_any_zone(self, order: Order) -> Ref:
         product = (order.instance_type.provider_type, order.instance_type.preemptible)
-        owner = names.owner_mark(order.tags, order.settings.tag_key_prefix)
         zones = self._zones.in_order(self._given.zones, product)
         while True:
             zone = zones.pop(0)
-            vm = self._manager.ref(Kind.VM, names.vm_name(owner, order.token, zone))
+            vm = self._manager.ref(Kind.VM, names.vm_name(order, zone))
             try:
                 with self._working_on(vm.name):
                     await self._build_in(zone, order, vm)

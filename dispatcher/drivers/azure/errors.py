@@ -67,7 +67,7 @@ def steady(message: str) -> str:
     """One line, less what differs from one try to the next."""
     message = " ".join(message.split())
     message = re.split(r"Trace ID|Additional details|Correlation ID|Tracking ID", message)[0]
-    message = names.STEM.sub("NAME", message)
+    message = names.ARVADOS_STEM.sub("NAME", names.STEM.sub("NAME", message))
     message = re.sub(r" at 0x[0-9a-f]+", "", message)
     return "".join(filter(str.isprintable, message[:_DETAIL_MAX])).rstrip(". ")
 

@@ -5,12 +5,14 @@ import re
 from enum import StrEnum
 from typing import NamedTuple
 
-from dispatcher.drivers.protocol import Tags
+from dispatcher.drivers.protocol import Order, Tags
 
 STEM = re.compile(r"crunch-(?P<owner>[0-9a-f]{8})-[0-9a-f]{1,32}-\d+")
 """A VM's name, with which the name of each of its parts starts."""
 NIC_SUFFIX, ADDRESS_SUFFIX, ROOT_SUFFIX, SCRATCH_SUFFIX = "-nic", "-ip", "-os", "-scratch"
-_PART = re.compile(rf"({STEM.pattern})-(nic|ip|os|scratch)")
+ARVADOS_STEM = re.compile(r"compute-(?P<set_id>[0-9a-z-]+)-[0-9a-z]{15}")
+"""arvados-dispatch-cloud finds a VM's address only if its NIC is named so."""
+_PART = re.compile(rf"({STEM.pattern}|{ARVADOS_STEM.pattern})-(nic|ip|os|scratch)")
 
 
 class Kind(StrEnum):
@@ -49,13 +51,22 @@ def parse(resource_id: str) -> Ref | None:
     return Ref(match[1], match[2], kind, match[4])
 
 
-def owner_mark(tags: Tags, prefix: str) -> str:
-    """Stands for the instance set in a name, since a VM's request cannot tag its disks."""
-    return hashlib.sha256(tags.get(f"{prefix}InstanceSetID", "").encode()).hexdigest()[:8]
+def vm_name(order: Order, zone: str) -> str:
+    set_id = order.tags.get(f"{order.settings.tag_key_prefix}InstanceSetID", "")
+    if order.for_arvados:
+        return f"compute-{set_id}-{_digest(order.token + zone)[:15]}"
+    return f"crunch-{_digest(set_id)[:8]}-{order.token[:32]}-{zone or 0}"
 
 
-def vm_name(owner: str, token: str, zone: str) -> str:
-    return f"crunch-{owner}-{token[:32]}-{zone or 0}"
+def is_of_set(name: str, set_id: str) -> bool:
+    """A VM's name stands for its instance set, since its request cannot tag its disks."""
+    if match := ARVADOS_STEM.fullmatch(name):
+        return match["set_id"] == set_id
+    return name.startswith(f"crunch-{_digest(set_id)[:8]}-")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def vm_name_of(part_name: str) -> str | None:

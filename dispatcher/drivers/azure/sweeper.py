@@ -81,14 +81,14 @@ class Sweeper:
                 log.info("deleted a dangling resource", id=part.id)
 
     def _is_ours(self, part: Any, tags: Tags) -> bool:
-        if names.vm_name_of(part.name) is None:
+        vm_name = names.vm_name_of(part.name)
+        if vm_name is None:
             return False
         if names.bears(part.tags, tags):
             return True
         set_tag = f"{self._tag_prefix}InstanceSetID"
         tagged = set_tag.lower() in map(str.lower, part.tags or {})
-        marked = part.name.startswith(f"crunch-{names.owner_mark(tags, self._tag_prefix)}-")
-        return marked and not tagged and set(tags) == {set_tag}
+        return not tagged and set(tags) == {set_tag} and names.is_of_set(vm_name, tags[set_tag])
 
 
 def _is_loose(ref: Ref, part: Any) -> bool:

@@ -7,6 +7,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Literal
 
+from dispatcher.drivers.first_boot import arvados
 from dispatcher.drivers.protocol import Endpoint, Order
 
 HOME = "/var/lib/crunch-dispatch"
@@ -15,6 +16,8 @@ METADATA_URL = "http://169.254.169.254"
 
 def script(order: Order, *, user: str, spot_notice: Literal["ec2", "azure"] | None = None) -> str:
     """It holds the order's secret, so it must never be logged."""
+    if order.for_arvados:
+        return arvados.script(order, user)
     settings = order.settings
     watched = spot_notice and order.instance_type.preemptible
     values = {

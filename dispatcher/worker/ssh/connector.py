@@ -20,24 +20,20 @@ from dispatcher.worker.node import (
     Target,
 )
 from dispatcher.worker.ssh import commands, wire
-from dispatcher.worker.ssh.bastion import Bastions
 from dispatcher.worker.ssh.channel import Reply, RunnerChannel, StderrLog
 from dispatcher.worker.ssh.confinement import describe_confinement
-from dispatcher.worker.ssh.link import Link, SessionRefused, open_link
+from dispatcher.worker.ssh.host import Access, Host
+from dispatcher.worker.ssh.link import Link, SessionRefused
 from dispatcher.worker.ssh.registries import describe_registries
 from dispatcher.worker.ssh.sessions import Session
 from dispatcher.worker.ssh.shared_call import SharedCall
 from dispatcher.worker.ssh.streams import SessionStream, SshDuplex, Turns
-from dispatcher.worker.timing import Gate
 
 COMMAND_NOT_FOUND = 127
 FIRST_BOOT_UNFINISHED = 75
-HANDSHAKES_AT_ONCE = 64
-"""Thousands at once, as after a restart, would share the CPU until they all timed out."""
-SLOW_HANDSHAKE_S = 1.0
 
 
-class SshConnector:
+class SshConnector(Access):
     def __init__(
         self,
         key: asyncssh.SSHKey,
@@ -45,12 +41,8 @@ class SshConnector:
         epoch: int | None = None,
         require_lead: Callable[[], None] = lambda: None,
     ) -> None:
+        super().__init__(key, config, require_lead)
         self.epoch = epoch
-        self.require_lead = require_lead
-        self.key = key
-        self.config = config
-        self.bastions = Bastions(key, lambda: config().dispatch.timeout_connect_s)
-        self.handshakes = Gate(HANDSHAKES_AT_ONCE, SLOW_HANDSHAKE_S)
         self.runner = bundle.build()
         self.runner_digest = hashlib.sha256(self.runner).hexdigest()
 
@@ -58,25 +50,16 @@ class SshConnector:
         return SshNode(self, target, events)
 
 
-class SshNode:
+class SshNode(Host):
     """Calls share two sessions, the runner's and a boot probe. Streams take turns at others."""
 
     def __init__(self, connector: SshConnector, target: Target, events: NodeEvents) -> None:
+        super().__init__(connector, target, events)
         self._connector = connector
-        self._target = target
-        self._events = events
-        self._host_key = target.endpoint.host_key or target.pinned_host_key
         self._stderr_log = StderrLog(target.instance_id)
-        self._link: Link | None = None
         self._serving: tuple[Link, RunnerChannel] | None = None
-        self._closed = False
         self._turns = Turns()
-        self._connect = SharedCall(self._open_link)
         self._serve = SharedCall(self._open_channel)
-        self._probe = SharedCall(self._run_boot_probe)
-
-    async def boot_probe(self) -> None:
-        await self._probe()
 
     async def report(self, held: bool = False) -> Report:
         return wire.read_report((await self._request("list", held=held)).fields)
@@ -140,25 +123,8 @@ class SshNode:
         return SessionStream(session)
 
     def close(self) -> None:
-        self._closed = True
-        for call in (self._connect, self._serve, self._probe):
-            call.close()
-        if self._link is not None:
-            self._link.close()
-        self._connector.bastions.use(self, None)
-
-    @property
-    def _timeout_s(self) -> float:
-        return self._connector.config().dispatch.timeout_request_s
-
-    def _tell(self, listener: Callable[..., None], *args: object) -> None:
-        # Deferred, so that replies and events keep their order, and so that asyncssh does not
-        # take a listener's bug for a fault of the connection.
-        asyncio.get_running_loop().call_soon(self._tell_now, listener, *args)
-
-    def _tell_now(self, listener: Callable[..., None], *args: object) -> None:
-        if not self._closed:
-            listener(*args)
+        self._serve.close()
+        super().close()
 
     async def _request(self, op: str, **fields: object) -> Reply:
         serving = self._serving
@@ -176,34 +142,6 @@ class SshNode:
             problem = f"the runner did not answer '{op}' within {timeout_s:g}s"
             link.give_up(channel, problem)
             raise NodeError(problem) from None
-
-    async def _live_link(self) -> Link:
-        return self._link if self._link and self._link.alive else await self._connect()
-
-    async def _open_link(self) -> Link:
-        async with self._connector.handshakes.turn():
-            bastion = self._connector.config().clouds[self._target.cloud].bastion
-            self._link = await open_link(
-                self._target.endpoint,
-                self._connector.key,
-                host_key=self._host_key,
-                secret_sha256=self._target.secret_sha256,
-                connect_timeout_s=self._connector.config().dispatch.timeout_connect_s,
-                command_timeout_s=self._timeout_s,
-                bastion=self._connector.bastions.use(self, bastion),
-            )
-        self._host_key = self._link.host_key
-        self._tell(self._events.connected, self._host_key)
-        return self._link
-
-    async def _run_boot_probe(self) -> None:
-        command = self._connector.config().clouds[self._target.cloud].boot_probe_command or "true"
-        link = await self._live_link()
-        session = await link.run(f"the boot probe `{command}`", command, self._timeout_s)
-        if session.exit_status != 0 or session.problem:
-            output = wire.last_words(session.stdout)
-            printed = f"; it printed: {output}" if output else ""
-            raise NodeError(f"the boot probe `{command}` failed: {session.explain_end()}{printed}")
 
     async def _open_channel(self) -> tuple[Link, RunnerChannel]:
         link = await self._live_link()

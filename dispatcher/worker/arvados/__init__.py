@@ -1,0 +1,1 @@
+"""Nodes that run Arvados's own crunch-run."""

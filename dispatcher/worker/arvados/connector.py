@@ -1,0 +1,209 @@
+"""A node that runs Arvados's crunch-run, with one SSH command for each call."""
+
+import asyncio
+import secrets
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import asyncssh
+
+from dispatcher.config.schema import Config
+from dispatcher.drivers.first_boot.arvados import adapt_endpoint
+from dispatcher.model.container import Stream
+from dispatcher.worker.arvados import messages
+from dispatcher.worker.arvados.commands import WATCH, Commands, finished, read_open
+from dispatcher.worker.arvados.runner import Runner
+from dispatcher.worker.arvados.watch import ExitWatch
+from dispatcher.worker.node import (
+    AttemptStatus,
+    Duplex,
+    Job,
+    Node,
+    NodeError,
+    NodeEvents,
+    Phase,
+    Report,
+    Target,
+)
+from dispatcher.worker.ssh.host import Access, Host
+from dispatcher.worker.ssh.shared_call import SharedCall
+from dispatcher.worker.timing import Gate
+
+COMMANDS_AT_ONCE = 4
+KILLS_AT_ONCE = 3
+"""A kill takes up to a second, and must not hold up probes. sshd allows 10 sessions in all."""
+UPLOADS_AT_ONCE = 4
+"""Each has a copy of the whole binary in its buffer."""
+SLOW_UPLOAD_S = 20.0
+SLOWEST_BYTES_PER_S = 2**20
+
+
+class ArvadosConnector(Access):
+    def __init__(
+        self,
+        key: asyncssh.SSHKey,
+        config: Callable[[], Config],
+        runner: Runner,
+        require_lead: Callable[[], None] = lambda: None,
+    ) -> None:
+        super().__init__(key, config, require_lead)
+        self.runner = runner
+        self.term = secrets.token_hex(8)
+        self.uploads = Gate(UPLOADS_AT_ONCE, SLOW_UPLOAD_S)
+
+    def __call__(self, target: Target, events: NodeEvents) -> Node:
+        return ArvadosNode(self, replace(target, endpoint=adapt_endpoint(target.endpoint)), events)
+
+
+class ArvadosNode(Host):
+    def __init__(self, connector: ArvadosConnector, target: Target, events: NodeEvents) -> None:
+        super().__init__(connector, target, events)
+        self._connector = connector
+        self._commands = Commands(
+            target.instance_id, connector.term, connector.runner.command, target.endpoint.sudo
+        )
+        self._command_turns = asyncio.Semaphore(COMMANDS_AT_ONCE)
+        self._kill_turns = asyncio.Semaphore(KILLS_AT_ONCE)
+        self._deployed = False
+        self._deploy = SharedCall(self._upload_if_missing)
+        self._uuids: dict[str, str] = {}
+        """By attempt, for those that were seen running."""
+        self._watch: ExitWatch | None = None
+        self._live_watch = SharedCall(self._open_watch)
+        self._background: set[asyncio.Task[None]] = set()
+
+    async def report(self, held: bool = False) -> Report:
+        prices = messages.prices(self._target.record()) if self._target.record else b""
+        return await self._list(self._commands.survey(bool(prices)), prices)
+
+    async def start(self, job: Job) -> AttemptStatus:
+        config, uuid = self._connector.config(), job.container_uuid
+        command = self._commands.start(job.attempt_id, uuid, messages.arguments(config))
+        stdin = messages.detach(config, self._connector.runner, self._target, uuid)
+        opened = read_open(await self._drive("crunch-run --detach", command, stdin))
+        started = opened.get(uuid) == job.attempt_id
+        status = AttemptStatus(job.attempt_id, uuid, Phase.RUNNING if started else Phase.REVOKED)
+        self._note([status])
+        return status
+
+    async def revoke(self, attempt_id: str) -> AttemptStatus:
+        foreign = self._commands.foreign_uuid(attempt_id)
+        command = self._commands.survey() if foreign else self._commands.revoke(attempt_id)
+        for status in (await self._list(command)).attempts:
+            # A start that found this process in its way has given it a marker, and so a new id.
+            if status.attempt_id == attempt_id or status.container_uuid == foreign:
+                return replace(status, attempt_id=attempt_id)
+        if foreign:
+            return finished(attempt_id, foreign)
+        return AttemptStatus(attempt_id, "", Phase.REVOKED)
+
+    async def kill(self, attempt_id: str) -> None:
+        if attempt_id not in self._uuids:
+            await self.report()
+        if uuid := self._uuids.get(attempt_id):
+            command = self._commands.kill(attempt_id, uuid)
+            await self._drive("crunch-run --kill", command, turns=self._kill_turns)
+
+    async def read_log(self, attempt_id: str, stream: Stream, offset: int) -> bytes:
+        """The runner gives its logs to Arvados."""
+        return b""
+
+    async def forget(self, attempt_id: str) -> None:
+        if not self._commands.foreign_uuid(attempt_id):
+            await self._drive("forgetting an attempt", self._commands.forget(attempt_id))
+        self._uuids.pop(attempt_id, None)
+        if self._watch:
+            self._watch.discard(attempt_id)
+
+    async def open_stream(self, role: str) -> Duplex:
+        raise NodeError("Arvados's runner takes no visits from us; use `arvados-client shell`")
+
+    def close(self) -> None:
+        self._deploy.close()
+        self._live_watch.close()
+        for task in self._background:
+            task.cancel()
+        super().close()
+
+    async def _list(self, command: str, stdin: bytes = b"") -> Report:
+        stdout = await self._drive("crunch-run --list", command, stdin)
+        report = self._commands.read_report(stdout, self._connector.config().cluster_id)
+        self._note(report.attempts)
+        return report
+
+    async def _drive(
+        self, purpose: str, command: str, stdin: bytes = b"", turns: asyncio.Semaphore | None = None
+    ) -> bytes:
+        if not self._deployed:
+            await self._deploy()
+        turns, timeout_s = turns or self._command_turns, self._timeout_s
+        try:
+            await asyncio.wait_for(turns.acquire(), timeout_s)
+        except TimeoutError:
+            raise NodeError(f"{purpose} waited {timeout_s:g}s behind other commands") from None
+        try:
+            return await self._run(purpose, command, stdin, timeout_s)
+        except NodeError:
+            self._deployed = False  # An image may mount its scratch disk over /tmp as it boots.
+            raise
+        finally:
+            turns.release()
+
+    async def _run(self, purpose: str, command: str, stdin: bytes, timeout_s: float) -> bytes:
+        link = await self._live_link()
+        self._connector.require_lead()
+        session = await link.run(purpose, command, timeout_s, stdin)
+        if session.exit_status != 0 or session.problem:
+            raise NodeError(f"{purpose} failed: {session.explain_end()}")
+        return session.stdout
+
+    async def _upload_if_missing(self) -> None:
+        if binary := self._connector.runner.binary:
+            link = await self._live_link()
+            checksum = self._commands.checksum(binary)
+            found = await link.run("looking for the runner", checksum, self._timeout_s)
+            if f"{binary.md5}  {binary.path}\n".encode() not in found.stdout:
+                purpose, upload = f"uploading {binary.path}", self._commands.upload(binary)
+                timeout_s = self._timeout_s + len(binary.content) / SLOWEST_BYTES_PER_S
+                async with self._connector.uploads.turn():
+                    await self._run(purpose, upload, binary.content, timeout_s)
+        self._deployed = True
+
+    # Exits, sooner than the next probe. Where any of this fails, that probe finds them.
+
+    def _note(self, statuses: Sequence[AttemptStatus]) -> None:
+        running = {s.attempt_id: s.container_uuid for s in statuses if s.phase is Phase.RUNNING}
+        if running:
+            self._uuids |= running
+            self._spawn(self._watch_for(running))
+
+    async def _watch_for(self, running: dict[str, str]) -> None:
+        with suppress(NodeError):
+            watch = await self._live_watch()
+            for attempt_id, uuid in running.items():
+                watch.add(attempt_id, uuid)
+
+    async def _open_watch(self) -> ExitWatch:
+        if self._watch is None or self._watch.ended.is_set():
+            link = await self._live_link()
+            watch = ExitWatch(lambda attempt_id: self._spawn(self._confirm_exit(attempt_id)))
+            try:
+                await asyncio.wait_for(link.begin(watch, WATCH), self._timeout_s)
+            except (NodeError, TimeoutError):
+                watch.abort("given up")
+                raise NodeError("cannot watch for exits") from None
+            self._watch = watch
+        return self._watch
+
+    async def _confirm_exit(self, attempt_id: str) -> None:
+        with suppress(NodeError):
+            status = await self.revoke(attempt_id)
+            if status.result:
+                self._tell(self._events.exited, status)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
