@@ -32,7 +32,7 @@ STALL_S = 30
 ATTEMPTS = 50
 
 
-def stress_config(base_dir):
+def stress_settings():
     cloud_vms = {
         "BootProbeCommand": BOOT_PROBE,
         "InitialQuotaEstimate": 8,
@@ -72,13 +72,12 @@ def stress_config(base_dir):
         "TimeoutConnect": "500ms",
         "TimeoutRequest": "500ms",
     }
-    data = {"Containers": containers, "Dispatch": dispatch, "InstanceTypes": types}
-    return parse_config(data, base_dir)
+    return {"Containers": containers, "Dispatch": dispatch, "InstanceTypes": types}
 
 
 @contextlib.asynccontextmanager
 async def dispatcher(cloud, logs, rng, directory):
-    config = stress_config(directory)
+    config = parse_config(stress_settings(), directory)
     key = asyncssh.generate_private_key("ssh-ed25519")
     common = {"rng": rng, "clock": time.time}
     async with contextlib.AsyncExitStack() as stack:

@@ -68,18 +68,18 @@ class Inheritance:
     async def _decide(self, run: Run) -> None:
         """Only the server's word, taken after the runner was seen, may end it."""
         uuid, attempts = run.container_uuid, self._attempts
-        while True:
+        while run.stage is not Stage.OVER:
             state = await self._context.until_stored(partial(self._queue.state_of, uuid))
             has_rival = uuid in attempts.by_container
-            wanted = state is State.RUNNING or (state is State.LOCKED and not has_rival)
-            if not wanted or run.stage is Stage.OVER:
-                attempts.evict(run)
+            if state is not State.RUNNING and (state is not State.LOCKED or has_rival):
                 break
             claimant = None if has_rival else self._queue.unfinished.get(uuid)
             if claimant and await attempts.take_over(run, claimant, self._need(claimant)):
-                break
+                attempts.stranger_left(uuid)
+                return
             # Another token has locked it, or we cannot tell which of two runners is at work.
             await asyncio.sleep(run.worker.settings.probe_interval_s)
+        attempts.evict(run)
         attempts.stranger_left(uuid)
 
     async def _watch_orphans(self) -> None:

@@ -1,6 +1,5 @@
 """A dispatcher with a queue of its own, in SQLite or PostgreSQL."""
 
-import secrets
 import time
 from contextlib import AsyncExitStack
 
@@ -9,10 +8,10 @@ from dispatcher.config.schema import Config
 from dispatcher.model.container import State
 from dispatcher.model.errors import Occupied
 from dispatcher.queue.protocol import Restoration
-from dispatcher.queue.sql.instances import SqlRecords
 from dispatcher.queue.sql.queue import SqlQueue
 from dispatcher.service import succession
 from dispatcher.service.base import BaseService
+from dispatcher.service.instance_set import records_in
 from dispatcher.service.leadership import may_have_standby
 from dispatcher.service.queue_database import open_database
 from dispatcher.service.retention import Retention
@@ -36,7 +35,7 @@ class Service(BaseService):
             except Occupied:
                 await succession.check_standbys_key(config, database)
                 raise
-        records = await SqlRecords.open(database, secrets.token_hex(16))
+        records = await records_in(database, config)
         self.queue = await SqlQueue.open(
             database,
             cluster_id=config.cluster_id,

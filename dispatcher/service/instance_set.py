@@ -4,23 +4,32 @@ import secrets
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 
+from dispatcher.config.queue import ARVADOS
 from dispatcher.config.schema import Config
 from dispatcher.model.errors import Conflict
+from dispatcher.queue.sql.database import Database
 from dispatcher.queue.sql.instances import SqlRecords
 from dispatcher.service import state_dir
 from dispatcher.service.queue_database import database_place, open_database
+from dispatcher.worker.tags import arvados_set_id
 
 
 def has_database(config: Config) -> bool:
     place = database_place(config)
-    return isinstance(place, str) or place.exists()
+    return config.dispatch.queue == ARVADOS or isinstance(place, str) or place.exists()
 
 
 @asynccontextmanager
 async def open_records(config: Config) -> AsyncIterator[SqlRecords]:
-    """Chooses the set's id, if the state directory has none yet."""
     async with open_database(config) as database:
-        yield await SqlRecords.open(database, secrets.token_hex(16))
+        yield await records_in(database, config)
+
+
+async def records_in(database: Database, config: Config) -> SqlRecords:
+    """Chooses the set's id, if the database has none yet. Arvados's follows from its token."""
+    if config.dispatch.queue == ARVADOS:
+        return SqlRecords(database, arvados_set_id(config.system_root_token))
+    return await SqlRecords.open(database, secrets.token_hex(16))
 
 
 def trial_id(set_id: str) -> str:

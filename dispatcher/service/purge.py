@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 
-from dispatcher.config.queue import SQLITE
+from dispatcher.config.queue import ARVADOS, SQLITE
 from dispatcher.config.schema import LOOPBACK, STATIC, Config
 from dispatcher.drivers.protocol import Stocked, location_of
 from dispatcher.model.errors import Conflict, DispatchError, InvalidInput, Occupied
@@ -14,6 +14,7 @@ from dispatcher.model.instance import InstanceRecord
 from dispatcher.service import instance_set, state_dir, succession
 from dispatcher.service.clearance import Clearance, Item
 from dispatcher.service.cloud_access import chosen_clouds, open_cloud
+from dispatcher.service.leadership import lead_arvados
 from dispatcher.service.queue_database import open_database
 from dispatcher.worker.tags import TagScheme
 
@@ -143,7 +144,9 @@ async def _lead(stack: AsyncExitStack, config: Config) -> None:
     directory = config.dispatch.state_dir
     try:
         stack.enter_context(state_dir.lead(directory))
-        if config.dispatch.queue != SQLITE:
+        if config.dispatch.queue == ARVADOS:
+            await stack.enter_async_context(lead_arvados(config))
+        elif config.dispatch.queue != SQLITE:
             database = await stack.enter_async_context(open_database(config))
             await database.lead(config.dispatch.lease_s)
     except Occupied as error:

@@ -54,10 +54,7 @@ class Retention:
             containers = await self._delete_containers(cutoff, needs)
         finally:
             unsubscribe()
-        instances = 0
-        delete = partial(expiry.delete_instances, cutoff=cutoff)
-        while deleted := await self._database.transact(delete):
-            instances += deleted
+        instances = await delete_instances(self._database, cutoff)
         if containers or instances:
             log.info("deleted old records", containers=containers, instances=instances)
 
@@ -85,6 +82,13 @@ class Retention:
             doomed = [container for container in doomed if container.submission not in spared]
             self._queue.set_finished_counts(await transact(partial(expiry.delete, doomed=doomed)))
         return len(doomed)
+
+
+async def delete_instances(database: Database, cutoff: float) -> int:
+    count = 0
+    while deleted := await database.transact(partial(expiry.delete_instances, cutoff=cutoff)):
+        count += deleted
+    return count
 
 
 class _Needs:
