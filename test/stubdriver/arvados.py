@@ -91,7 +91,7 @@ class ArvadosServer(StubServer):
         return 0
 
     def _can_run(self, script):
-        deployed = re.findall(r"sudo -n (\S+~(\w+))", script)
+        deployed = re.findall(r"sudo -n '([^']+~(\w+))'", script)
         return self.machine.has_runner and all(self._files.get(p) == md5 for p, md5 in deployed)
 
     def _play(self, name, stdin, term, attempt=None, uuid=None):

@@ -11,7 +11,7 @@ import asyncssh
 
 from dispatcher.config.schema import Config
 from dispatcher.drivers.first_boot.arvados import adapt_endpoint
-from dispatcher.model.container import Stream
+from dispatcher.model.container import Outcome, Result, Stream
 from dispatcher.worker.arvados import messages
 from dispatcher.worker.arvados.commands import WATCH, Commands, finished, read_open
 from dispatcher.worker.arvados.runner import Runner
@@ -38,6 +38,10 @@ UPLOADS_AT_ONCE = 4
 """Each has a copy of the whole binary in its buffer."""
 SLOW_UPLOAD_S = 20.0
 SLOWEST_BYTES_PER_S = 2**20
+
+
+class CommandFailed(NodeError):
+    """It ran to its end, and said so."""
 
 
 class ArvadosConnector(Access):
@@ -70,6 +74,7 @@ class ArvadosNode(Host):
         self._deploy = SharedCall(self._upload_if_missing)
         self._uuids: dict[str, str] = {}
         """By attempt, for those that were seen running."""
+        self._failed_starts: dict[str, Result] = {}
         self._watch: ExitWatch | None = None
         self._live_watch = SharedCall(self._open_watch)
         self._background: set[asyncio.Task[None]] = set()
@@ -82,7 +87,13 @@ class ArvadosNode(Host):
         config, uuid = self._connector.config(), job.container_uuid
         command = self._commands.start(job.attempt_id, uuid, messages.arguments(config))
         stdin = messages.detach(config, self._connector.runner, self._target, uuid)
-        opened = read_open(await self._drive("crunch-run --detach", command, stdin))
+        try:
+            opened = read_open(await self._drive("crunch-run --detach", command, stdin))
+        except CommandFailed as error:
+            # Only a listing can prove that nothing runs. If it does, the node is to blame.
+            failure = Result(Outcome.START_FAILED, message=str(error), node_fault=True)
+            self._failed_starts[job.attempt_id] = failure
+            raise
         started = opened.get(uuid) == job.attempt_id
         status = AttemptStatus(job.attempt_id, uuid, Phase.RUNNING if started else Phase.REVOKED)
         self._note([status])
@@ -114,6 +125,7 @@ class ArvadosNode(Host):
         if not self._commands.foreign_uuid(attempt_id):
             await self._drive("forgetting an attempt", self._commands.forget(attempt_id))
         self._uuids.pop(attempt_id, None)
+        self._failed_starts.pop(attempt_id, None)
         if self._watch:
             self._watch.discard(attempt_id)
 
@@ -131,7 +143,11 @@ class ArvadosNode(Host):
         stdout = await self._drive("crunch-run --list", command, stdin)
         report = self._commands.read_report(stdout, self._connector.config().cluster_id)
         self._note(report.attempts)
-        return report
+        return replace(report, attempts=[*map(self._with_blame, report.attempts)])
+
+    def _with_blame(self, status: AttemptStatus) -> AttemptStatus:
+        failure = self._failed_starts.get(status.attempt_id)
+        return replace(status, result=failure) if failure and status.result else status
 
     async def _drive(
         self, purpose: str, command: str, stdin: bytes = b"", turns: asyncio.Semaphore | None = None
@@ -156,7 +172,8 @@ class ArvadosNode(Host):
         self._connector.require_lead()
         session = await link.run(purpose, command, timeout_s, stdin)
         if session.exit_status != 0 or session.problem:
-            raise NodeError(f"{purpose} failed: {session.explain_end()}")
+            kind = NodeError if session.problem else CommandFailed
+            raise kind(f"{purpose} failed: {session.explain_end()}")
         return session.stdout
 
     async def _upload_if_missing(self) -> None:
