@@ -5,13 +5,17 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dispatcher.config.clouds import cloud_of, clouds_in, is_ignored_by, path_of
+from dispatcher.config import arvados
+from dispatcher.config.clouds import cloud_of, clouds_in, is_ignored_by, is_inert, path_of
 from dispatcher.config.fields import Mark, Section, is_zero_or_less
 from dispatcher.config.instance_types import instance_types
+from dispatcher.config.queue import ARVADOS
 from dispatcher.config.schema import LOOPBACK, STATIC, CloudSettings, ClusterSettings, TypeSettings
 from dispatcher.config.validation import KeyPath, Problem, suggestion
 from dispatcher.model.instance_type import DEFAULT_CLOUD, USABLE_RAM_PERCENT
 from dispatcher.model.units import format_duration, format_size
+
+NO_EFFECT = "has no effect"
 
 _TOKEN_LENGTH_MIN = 32
 _TYPE_NAME_MAX = 200
@@ -25,6 +29,16 @@ def errors_in(settings: ClusterSettings) -> Iterator[Problem]:
             cause = "a name is up to 63 letters, digits, - and _, and starts with a letter or digit"
             yield Problem(("Dispatch", "Clouds", name), cause)
     clouds = clouds_in(settings)
+    # Arvados's runner is never sent KILL, so KillGrace means nothing to it.
+    on_arvados = settings.dispatch.queue == ARVADOS
+    yield from arvados.errors_in(settings) if on_arvados else _errors_in_grace(settings, clouds)
+    for name, entry in settings.instance_types.items():
+        yield from _errors_in_type(name, entry, clouds)
+
+
+def _errors_in_grace(
+    settings: ClusterSettings, clouds: dict[str, CloudSettings]
+) -> Iterator[Problem]:
     grace_s = settings.dispatch.kill_grace_s
     for name, cloud in clouds.items():
         if grace_s >= (term_s := cloud.timeout_term_s):
@@ -34,12 +48,15 @@ def errors_in(settings: ClusterSettings) -> Iterator[Problem]:
                 f"KillGrace ({format_duration(grace_s)}) must be below TimeoutTERM "
                 f"({format_duration(term_s)}), or an instance is drained before KILL is tried",
             )
-    for name, entry in settings.instance_types.items():
-        yield from _errors_in_type(name, entry, clouds)
 
 
 def warnings_in(settings: ClusterSettings, data: Mapping[str, Any]) -> Iterator[Problem]:
-    yield from _without_effect(settings, data, ())
+    yield from _without_effect(settings, settings, data, ())
+    if settings.dispatch.queue == ARVADOS:
+        yield from arvados.gaps_in(settings)
+    elif settings.controller_url and "queue" not in settings.dispatch.model_fields_set:
+        cause = "is sqlite, so this cluster's containers are not run; for those, give --arvados"
+        yield Problem(("Dispatch", "Queue"), cause)
     if 0 < len(settings.management_token) < _TOKEN_LENGTH_MIN:
         yield Problem(("ManagementToken",), f"is shorter than {_TOKEN_LENGTH_MIN} characters")
     if not settings.tls.certificate and not _is_loopback(settings.dispatch.listen[0]):
@@ -80,25 +97,27 @@ def _errors_in_type(
         yield Problem((*path, "Preemptible"), "a static host is not a spot instance")
 
 
-def _without_effect(section: Section, data: Mapping[str, Any], above: KeyPath) -> Iterator[Problem]:
+def _without_effect(
+    settings: ClusterSettings, section: Section, data: Mapping[str, Any], above: KeyPath
+) -> Iterator[Problem]:
     driver = getattr(section, "driver", "")
     for name, field in type(section).model_fields.items():
         key = str(field.alias)
         if (given := data.get(key)) is None:
             continue
         path, value = (*above, key), getattr(section, name)
-        if Mark.INERT in field.metadata:
-            yield Problem(path, "has no effect here")
+        if is_inert(settings, field.metadata):
+            yield Problem(path, f"{NO_EFFECT} here")
         elif is_ignored_by(driver, field.metadata):
-            yield Problem(path, f"has no effect with the {driver} driver")
+            yield Problem(path, f"{NO_EFFECT} with the {driver} driver")
         elif Mark.ZERO_IS_DEFAULT in field.metadata and is_zero_or_less(given):
             default = format_duration(value) if isinstance(value, float) else value
             yield Problem(path, f"zero or less means the default, {default}")
         elif isinstance(value, Section):
-            yield from _without_effect(value, given, path)
+            yield from _without_effect(settings, value, given, path)
         elif name == "clouds":
             for cloud, body in zip(value, given.values(), strict=True):
-                yield from _without_effect(value[cloud], body, (*path, cloud))
+                yield from _without_effect(settings, value[cloud], body, (*path, cloud))
 
 
 def _is_loopback(host: str) -> bool:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from dispatcher.config.fields import Mark
+from dispatcher.config.queue import ARVADOS
 from dispatcher.config.schema import LOOPBACK, STATIC, CloudSettings, ClusterSettings, TypeSettings
 from dispatcher.config.validation import KeyPath
 from dispatcher.model.instance_type import DEFAULT_CLOUD
@@ -28,6 +29,12 @@ def place_of(cloud: str) -> str:
 def cloud_of(entry: TypeSettings, clouds: dict[str, CloudSettings]) -> str:
     """The name may be of no cloud, which the checks report."""
     return entry.cloud or (next(iter(clouds)) if len(clouds) == 1 else DEFAULT_CLOUD)
+
+
+def is_inert(settings: ClusterSettings, marks: list[Any]) -> bool:
+    """Whether a key of Arvados's has no effect with this config's queue."""
+    arvados = settings.dispatch.queue == ARVADOS
+    return Mark.UNUSED in marks or (Mark.ARVADOS_ONLY in marks and not arvados)
 
 
 def is_ignored_by(driver: str, marks: list[Any]) -> bool:

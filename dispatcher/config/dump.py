@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from dispatcher.config.clouds import is_ignored_by
+from dispatcher.config.clouds import is_ignored_by, is_inert
 from dispatcher.config.fields import ESTIMATED, Mark, Section
 from dispatcher.config.schema import (
     LOCAL_CLUSTER,
@@ -28,9 +28,10 @@ def dump_config(
     Only a driver knows which of its parameters are safe to show.
     """
     plain = config.model_dump(mode="json", include=set(ClusterSettings.model_fields))
-    body = _dump_section(config, plain)
+    body = _dump_section(config, config, plain)
     clouds = {
-        name: _dump_cloud(cloud, public_parameters(cloud)) for name, cloud in config.clouds.items()
+        name: _dump_cloud(config, cloud, public_parameters(cloud))
+        for name, cloud in config.clouds.items()
     }
     if DEFAULT_CLOUD in clouds:
         body["Containers"]["CloudVMs"] = clouds.pop(DEFAULT_CLOUD)
@@ -41,8 +42,8 @@ def dump_config(
     return body if config.cluster_id == LOCAL_CLUSTER else {"Clusters": {config.cluster_id: body}}
 
 
-def _dump_cloud(cloud: CloudSettings, public: Collection[str]) -> dict[str, Any]:
-    dump = _dump_section(cloud, cloud.model_dump(mode="json"))
+def _dump_cloud(config: Config, cloud: CloudSettings, public: Collection[str]) -> dict[str, Any]:
+    dump = _dump_section(config, cloud, cloud.model_dump(mode="json"))
     if parameters := dump.pop("DriverParameters", None):
         dump["DriverParameters"] = {
             key: value if key in public else MASK for key, value in parameters.items()
@@ -50,15 +51,15 @@ def _dump_cloud(cloud: CloudSettings, public: Collection[str]) -> dict[str, Any]
     return dump
 
 
-def _dump_section(section: Section, plain: Mapping[str, Any]) -> dict[str, Any]:
+def _dump_section(config: Config, section: Section, plain: Mapping[str, Any]) -> dict[str, Any]:
     dump: dict[str, Any] = {}
     driver = getattr(section, "driver", "")
     for name, field in type(section).model_fields.items():
-        idle = Mark.INERT in field.metadata or is_ignored_by(driver, field.metadata)
+        idle = is_inert(config, field.metadata) or is_ignored_by(driver, field.metadata)
         if field.alias is None or (idle and name not in section.model_fields_set):
             continue
         if isinstance(value := getattr(section, name), Section):
-            dump[field.alias] = _dump_section(value, plain[name])
+            dump[field.alias] = _dump_section(config, value, plain[name])
         else:
             dump[field.alias] = MASK if value and Mark.SECRET in field.metadata else plain[name]
     return dump

@@ -35,7 +35,8 @@ class Mark(Enum):
     """Annotations on a field."""
 
     SECRET = "masked in the dump"
-    INERT = "accepted for Arvados's sake, with no effect"
+    UNUSED = "accepted for Arvados's sake, with no effect"
+    ARVADOS_ONLY = "no effect without the Arvados queue"
     CLOUD_ONLY = "no effect on loopback"
     VM_ONLY = "no effect on static hosts"
     ZERO_IS_DEFAULT = "zero or less keeps the default, as in Arvados"

@@ -8,30 +8,27 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from dispatcher.config import arvados
 from dispatcher.config.advice import ADD_A_TOKEN
-from dispatcher.config.checks import errors_in, warnings_in
+from dispatcher.config.checks import NO_EFFECT, errors_in, warnings_in
 from dispatcher.config.clouds import clouds_in
+from dispatcher.config.driver_keys import keys_of_other_drivers
 from dispatcher.config.instance_types import instance_types
+from dispatcher.config.paths import ArvadosFile, read_config
+from dispatcher.config.queue import ARVADOS
 from dispatcher.config.schema import LOCAL_CLUSTER, ClusterSettings, Config
 from dispatcher.config.validation import PROBLEMS_MAX, KeyPath, Problem, keys_of, problems_in
 from dispatcher.config.yaml_text import load_text_scalars
 from dispatcher.model.errors import InvalidInput
 
-CONFIG_MAX_BYTES = 4 * 2**20
+_SHARED_SECTIONS = ("Services", "API", "PostgreSQL")
 
 
 def load_config(path: Path | None) -> Config:
     """With no path, the defaults. Raises InvalidInput."""
     if path is None:
         return parse_config({}, Path())
-    try:
-        with path.open("rb") as file:
-            raw = file.read(CONFIG_MAX_BYTES + 1)
-    except OSError as error:
-        raise InvalidInput(f"{path}: cannot read the config: {error.strerror}") from None
-    if len(raw) > CONFIG_MAX_BYTES:
-        raise InvalidInput(f"{path}: a config may be at most {CONFIG_MAX_BYTES // 2**20}MiB")
-    document = load_text_scalars(raw, str(path))
+    document = load_text_scalars(read_config(path), str(path))
     data = {} if document.data is None else document.data
     return _Parser(path.absolute().parent, path, document.line_of).parse(data)
 
@@ -57,9 +54,22 @@ class _Parser:
             warnings += self._texts(beside)
             self.above = ("Clusters", cluster_id)
             data = data["Clusters"][cluster_id] or {}
-        settings, unknown = self._validate(data)
+        on_arvados = self._is_for_arvados(data)
+        whole = arvados.with_defaults(data, cluster_id) if on_arvados else data
+        foreign = keys_of_other_drivers(whole) if self.above else []
+        for problem in foreign:
+            whole = _without(whole, problem.path)
+        settings, unknown = self._validate(whole)
         self._refuse(list(errors_in(settings)))
-        warnings += self._texts([*unknown, *warnings_in(settings, data)])
+        if not on_arvados:
+            unknown = [problem for problem in unknown if problem.path[0] not in _SHARED_SECTIONS]
+        remarks = list(warnings_in(settings, data))
+        inert = [problem for problem in remarks if problem.cause.startswith(NO_EFFECT)]
+        ignored = sorted(problem.place() for problem in (*unknown, *foreign, *inert))
+        if on_arvados:
+            unknown = [problem for problem in unknown if _looks_like_a_slip(problem)]
+            remarks = [problem for problem in remarks if problem not in inert]
+        warnings += self._texts([*unknown, *remarks])
         if self.source and not settings.management_token:
             cause = f"is unset, so nobody gets in. {ADD_A_TOKEN}"
             warnings += self._texts([Problem(("ManagementToken",), cause)])
@@ -71,9 +81,19 @@ class _Parser:
             base_dir=self.base_dir.absolute(),
             locate=self._locate,
             warnings=tuple(warnings),
+            ignored=tuple(ignored),
             types=instance_types(settings),
             clouds=clouds_in(settings),
         )
+
+    def _is_for_arvados(self, data: Any) -> bool:
+        queue = arvados.value_at(data, "Dispatch", "Queue")
+        named = str(queue).strip().lower() == ARVADOS
+        if not isinstance(self.source, ArvadosFile):
+            return named
+        if queue is not None and not named:
+            self._refuse([Problem(("Dispatch", "Queue"), "names another queue than --arvados")])
+        return True
 
     def _locate(self, problem: str) -> str:
         if self.source is None:
@@ -111,7 +131,9 @@ class _Parser:
 
     def _is_for_others(self, problem: Problem) -> bool:
         """Every Arvados service reads the same file, so most of its keys are not ours."""
-        return bool(self.above) and problem.unknown_key and problem.path[0] != "Dispatch"
+        if not problem.unknown_key or problem.path[0] == "Dispatch":
+            return False
+        return bool(self.above) or problem.path[0] in _SHARED_SECTIONS
 
     def _refuse(self, problems: list[Problem]) -> None:
         if problems:
@@ -128,6 +150,11 @@ class _Parser:
         return [
             f"{self.source}{f':{line}' if line else ''}: {text}" for line, text in sorted(lines)
         ]
+
+
+def _looks_like_a_slip(unknown: Problem) -> bool:
+    wrong_case = unknown.cause.lower().endswith(f"did you mean {unknown.path[-1]}?".lower())
+    return wrong_case or arvados.is_only_ours(unknown.path)
 
 
 def _with_clusters_hint(problem: Problem) -> Problem:

@@ -1,4 +1,4 @@
-"""`Dispatch.Queue`: `sqlite`, or the URL of a PostgreSQL database, which may hold a password."""
+"""`Dispatch.Queue`: `sqlite`, `arvados`, or the URL of a PostgreSQL database, with its password."""
 
 import re
 from typing import Annotated
@@ -29,18 +29,18 @@ def public_url(url: str) -> str:
 
 def _checked(value: object) -> str:
     text = str(value).strip()
-    if text.lower() == SQLITE:
-        return SQLITE
+    if text.lower() in (SQLITE, ARVADOS):
+        return text.lower()
     if not _URL.fullmatch(text):
         raise ValueError(
-            "must be sqlite, or like postgresql://USER:PASSWORD@HOST:5432/DATABASE; "
+            "must be sqlite, arvados, or like postgresql://USER:PASSWORD@HOST:5432/DATABASE; "
             "in a password, write @ as %40, / as %2F, ? as %3F, % as %25 and a space as %20"
         )
     return f"postgresql://{text.partition('://')[2]}"
 
 
 def _masked(queue: str) -> str:
-    if queue == SQLITE or (public := public_url(queue)) == queue:
+    if queue in (SQLITE, ARVADOS) or (public := public_url(queue)) == queue:
         return queue
     return f"{public} (the rest is not shown)"
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from crunch_run import log_cap
+from dispatcher.config.arvados_sections import ApiSettings, PostgresSettings, ServiceSettings
 from dispatcher.config.engines import Mounts, NodeText
 from dispatcher.config.fields import (
     Address,
@@ -163,23 +164,23 @@ class CloudSettings(Section):
         alias="InitialQuotaEstimate",
         description="A first guess at the cloud's quota; 0 for MaxInstances.",
     )
-    enable: Annotated[bool, Mark.INERT] = Field(
+    enable: Annotated[bool, Mark.UNUSED] = Field(
         default=False, alias="Enable", description="Arvados's switch for cloud dispatch."
     )
-    deploy_runner_binary: Annotated[str, Mark.INERT] = Field(
+    deploy_runner_binary: Annotated[str, Mark.ARVADOS_ONLY] = Field(
         default="/proc/self/exe",
         alias="DeployRunnerBinary",
         description="The file to upload as Arvados's runner.",
     )
-    deploy_runner_directory: Annotated[str, Mark.INERT] = Field(
+    deploy_runner_directory: Annotated[str, Mark.ARVADOS_ONLY] = Field(
         default="/tmp/arvados-crunch-run",
         alias="DeployRunnerDirectory",
         description="Where Arvados's runner is uploaded.",
     )
-    poll_interval_s: Annotated[Duration, Mark.INERT] = Field(
+    poll_interval_s: Annotated[Timer, Mark.ARVADOS_ONLY] = Field(
         default=10.0, alias="PollInterval", description="Time between polls of Arvados's queue."
     )
-    supervisor_fraction: Annotated[float, Mark.INERT] = Field(
+    supervisor_fraction: Annotated[float, Mark.ARVADOS_ONLY] = Field(
         default=0.5,
         alias="SupervisorFraction",
         ge=0,
@@ -229,22 +230,22 @@ class ContainerSettings(Section):
         alias="MaxDispatchAttempts",
         description="Attempts for a container whose instances fail.",
     )
-    stale_lock_timeout_s: Annotated[Duration, Mark.INERT] = Field(
+    stale_lock_timeout_s: Annotated[Duration, Mark.ARVADOS_ONLY] = Field(
         default=60.0,
         alias="StaleLockTimeout",
         description="When to release old locks in Arvados's queue.",
     )
-    crunch_run_command: Annotated[str, Mark.INERT] = Field(
+    crunch_run_command: Annotated[str, Mark.ARVADOS_ONLY] = Field(
         default="crunch-run",
         alias="CrunchRunCommand",
         description="Arvados's runner, if none is uploaded.",
     )
-    crunch_run_arguments_list: Annotated[tuple[str, ...], Mark.INERT] = Field(
+    crunch_run_arguments_list: Annotated[tuple[str, ...], Mark.ARVADOS_ONLY] = Field(
         default=(),
         alias="CrunchRunArgumentsList",
         description="More arguments for Arvados's runner.",
     )
-    local_keep_blob_buffers_per_vcpu: Annotated[Count, Mark.INERT] = Field(
+    local_keep_blob_buffers_per_vcpu: Annotated[Count, Mark.ARVADOS_ONLY] = Field(
         default=0, alias="LocalKeepBlobBuffersPerVCPU", description="Buffers for Arvados's storage."
     )
 
@@ -323,7 +324,7 @@ class TlsSettings(Section):
     key: PemFile = Field(
         default=None, alias="Key", description="A file with the certificate's private key."
     )
-    insecure: Annotated[bool, Mark.INERT] = Field(
+    insecure: Annotated[bool, Mark.ARVADOS_ONLY] = Field(
         default=False,
         alias="Insecure",
         description="Do not check the certificate of Arvados's API.",
@@ -366,7 +367,7 @@ class DispatchSettings(Section):
         description="Holds the queue, the logs, the SSH key and loopback instances.",
     )
     queue: QueuePlace = Field(
-        default="sqlite", alias="Queue", repr=False, description="Or a postgresql:// URL."
+        default="sqlite", alias="Queue", repr=False, description="Or arvados, or a PostgreSQL URL."
     )
     lease_s: Duration = Field(
         default=10.0,
@@ -506,18 +507,22 @@ class ClusterSettings(Section):
     tls: TlsSettings = Field(
         default_factory=TlsSettings, alias="TLS", description="HTTPS for the API."
     )
-    system_root_token: Annotated[str, Mark.INERT, Mark.SECRET] = Field(
+    system_root_token: Annotated[str, Mark.ARVADOS_ONLY, Mark.SECRET] = Field(
         default="", alias="SystemRootToken", repr=False, description="The token for Arvados's API."
     )
-    services: Annotated[dict[str, Any], Mark.INERT, Mark.SECRET] = Field(
-        default={}, alias="Services", repr=False, description="The addresses of Arvados's services."
+    services: Annotated[ServiceSettings, Mark.ARVADOS_ONLY] = Field(
+        default_factory=ServiceSettings, alias="Services", description="Arvados's addresses."
     )
-    api: Annotated[dict[str, Any], Mark.INERT, Mark.SECRET] = Field(
-        default={}, alias="API", repr=False, description="The limits of Arvados's API."
+    api: Annotated[ApiSettings, Mark.ARVADOS_ONLY] = Field(
+        default_factory=ApiSettings, alias="API", description="The limits of Arvados's API."
     )
-    postgresql: Annotated[dict[str, Any], Mark.INERT, Mark.SECRET] = Field(
-        default={}, alias="PostgreSQL", repr=False, description="Arvados's database."
+    postgresql: Annotated[PostgresSettings, Mark.ARVADOS_ONLY] = Field(
+        default_factory=PostgresSettings, alias="PostgreSQL", description="Arvados's database."
     )
+
+    @property
+    def controller_url(self) -> str:
+        return self.services.controller.external_url.rstrip("/")
 
 
 class Config(ClusterSettings):
@@ -530,5 +535,6 @@ class Config(ClusterSettings):
         repr=False, description="Puts the file and the line before a problem's `place: cause`."
     )
     warnings: tuple[str, ...] = Field(description="What the admin should be told about it.")
+    ignored: tuple[str, ...] = Field(description="The keys in the file that have no effect.")
     types: Mapping[str, InstanceType] = Field(description="With the host's and preemptible ones.")
     clouds: Mapping[str, CloudSettings] = Field(repr=False, description="Each cloud, by name.")

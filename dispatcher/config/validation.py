@@ -52,13 +52,17 @@ class Problem(NamedTuple):
     unknown_key: bool = False
 
     def text(self, place: str = "") -> str:
+        place = self.place(place)
+        return f"{place}: {self.cause}" if place else self.cause
+
+    def place(self, place: str = "") -> str:
         for index, step in enumerate(self.path, 1):
             if isinstance(step, int):
                 place += f"[{step}]"
             else:
                 key = _shown(step, self.unknown_key and index == len(self.path))
                 place += f".{key}" if place else key
-        return f"{place}: {self.cause}" if place else self.cause
+        return place
 
 
 def validate(model: type[Model], data: object, place: str = "", base_dir: Path = Path()) -> Model:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from dispatcher.config.driver_keys import EC2_KEYS
 from dispatcher.config.fields import Mark, Section
 from dispatcher.config.validation import Duration, suggestion
 
@@ -23,20 +24,6 @@ ENVIRONMENTS = {
     ),
 }
 _ALIASES = {"azurecloud": "AzurePublicCloud", "azureusgovernment": "AzureUSGovernmentCloud"}
-_EC2_KEYS = frozenset(
-    [
-        "AccessKeyID",
-        "SecretAccessKey",
-        "Region",
-        "SecurityGroupIDs",
-        "SubnetID",
-        "EBSVolumeType",
-        "EBSPrice",
-        "IAMInstanceProfile",
-        "SpotPriceUpdateInterval",
-        "InstanceTypeQuotaGroups",
-    ]
-)
 _RESERVED_USER = re.compile(
     r"a|actuser|adm|admin[12]?|administrator|aspnet|backup|console|david|guest|john|owner|root"
     r"|server|sql|support|support_388945a0|sys|test[123]?|user[1-5]?"
@@ -112,7 +99,7 @@ class Parameters(Section):
         """Arvados's dump of its config has both drivers' keys in one map."""
         if not isinstance(data, Mapping) or "AccessKeyID" not in data:
             return data
-        return {key: value for key, value in data.items() if key not in _EC2_KEYS}
+        return {key: value for key, value in data.items() if key not in EC2_KEYS}
 
     @field_validator("environment")
     @classmethod
