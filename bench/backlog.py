@@ -22,8 +22,9 @@ import psutil
 
 from bench.fleet import Rig
 from bench.harness import COMMAND, until
-from dispatcher.cli.client import CONTAINERS, SUBMISSIONS, Client, is_final
-from dispatcher.cli.discovery import locator
+from dispatcher.client.api import CONTAINERS, SUBMISSIONS, ApiClient
+from dispatcher.client.discovery import locator
+from dispatcher.client.replies import is_final
 from dispatcher.model.errors import NotFound
 from test.stubdriver import remote
 
@@ -34,7 +35,7 @@ SLOTS = 2
 @dataclass
 class Dispatcher:
     process: psutil.Process
-    client: Client
+    client: ApiClient
     start_s: float
 
     def get_s(self, path: str) -> float:
@@ -103,7 +104,7 @@ def running(config: Path, leave_work: bool = False) -> Iterator[Dispatcher]:
     try:
         until((config.parent / "state" / "url").exists, timeout_s=120, every_s=0.005)
         start_s = time.perf_counter() - began
-        dispatcher = Dispatcher(psutil.Process(process.pid), Client(locator(config)), start_s)
+        dispatcher = Dispatcher(psutil.Process(process.pid), ApiClient(locator(config)), start_s)
         try:
             yield dispatcher
         except BaseException:
@@ -119,7 +120,7 @@ def running(config: Path, leave_work: bool = False) -> Iterator[Dispatcher]:
 
 def through_the_api(config: Path, size: int) -> None:
     body = [{"name": "nap", "command": ["sleep", f"600.{index}"]} for index in range(size)]
-    assert len(Client(locator(config)).submit(body)) == size
+    assert len(ApiClient(locator(config)).submit(body)) == size
 
 
 def through_the_cli(config: Path, size: int) -> None:
@@ -191,7 +192,7 @@ def among_workers(size: int, workers: int) -> None:
             restarted_at = time.monotonic()
             with rig.dispatcher({}) as process:
                 rig.await_adoption(restarted_at)
-                dispatcher = Dispatcher(process, Client(locator(rig.config)), start_s=0)
+                dispatcher = Dispatcher(process, ApiClient(locator(rig.config)), start_s=0)
                 submit_s = timed(partial(through_the_api, rig.config, size))
                 show("submitted through the API", f"{submit_s:.1f} s", "under 20 s")
                 show_reads(dispatcher)
@@ -221,7 +222,7 @@ def multiply_history(config: Path, total: int) -> None:
             db.execute(statement, {"last": last, "total": total})
 
 
-def run_all(client: Client, count: int) -> list[str]:
+def run_all(client: ApiClient, count: int) -> list[str]:
     made = client.submit([{"command": ["true"]}] * count)
     wanted = {"submission": made[0]["submission"], "state": "Queued,Locked,Running", "limit": 1}
     until(lambda: not client.page(**wanted)["total"], every_s=0.02)

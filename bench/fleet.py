@@ -25,8 +25,8 @@ from typing import Any
 import psutil
 
 from bench.harness import COMMAND, until
-from dispatcher.cli.client import Client
-from dispatcher.cli.discovery import locator
+from dispatcher.client.api import ApiClient
+from dispatcher.client.discovery import locator
 from dispatcher.drivers.registry import GROUP
 from test.stubdriver import remote
 from test.stubdriver.server import BOOT_PROBE
@@ -89,7 +89,7 @@ class Rig:
     def fill(self) -> None:
         count = self.vms * CONTAINERS_EACH
         with self.dispatcher({"Patience": 0}, MaxCloudOpsPerSecond=0):
-            client = Client(locator(self.config))
+            client = ApiClient(locator(self.config))
             for _ in range(CONTAINERS_EACH):
                 client.submit([{"command": ["sleep", "86400"]}] * self.vms)
             until(lambda: client.page(state="Running", limit=1)["total"] == count, every_s=0.5)
@@ -97,7 +97,7 @@ class Rig:
     def await_adoption(self, since: float) -> None:
         # The stub is asked first: a listing of every instance would slow what is being timed.
         until(lambda: self.ask_stub("count_probed", since) == self.vms, every_s=0.2)
-        client = Client(locator(self.config))
+        client = ApiClient(locator(self.config))
         until(lambda: sum(i["state"] == "running" for i in client.instances()) == self.vms)
 
 

@@ -14,8 +14,9 @@ from typing import Any
 
 import psutil
 
-from dispatcher.cli.client import SUBMISSIONS, Client, Json, is_final
-from dispatcher.cli.discovery import locator
+from dispatcher.client.api import SUBMISSIONS, ApiClient
+from dispatcher.client.discovery import locator
+from dispatcher.client.replies import Json, is_final
 from dispatcher.model.errors import NotFound
 
 COMMAND = [sys.executable, "-m", "dispatcher"]
@@ -49,7 +50,7 @@ class Server:
     folder: Path
     config: Path
     pid: int
-    client: Client
+    client: ApiClient
 
     def finished(self, uuid: str, every_s: float = 0.05) -> Json:
         until(lambda: is_final(self.client.get(uuid)), every_s=every_s)
@@ -80,7 +81,7 @@ class Server:
         ]
 
 
-def _kill_instances(client: Client) -> int:
+def _kill_instances(client: ApiClient) -> int:
     instances = client.instances()
     for instance in instances:
         if instance["id"] and instance["state"] != "shutdown":
@@ -101,7 +102,7 @@ def serve(leave_instances: bool = False, **settings: Any) -> Iterator[Server]:
         process = subprocess.Popen([*COMMAND, "serve", "--config", str(config)])
         try:
             until((folder / "state" / "url").exists, timeout_s=30)
-            client = Client(locator(config))
+            client = ApiClient(locator(config))
             try:
                 yield Server(folder, config, process.pid, client)
             finally:

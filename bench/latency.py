@@ -10,7 +10,7 @@ import sys
 import time
 
 from bench.harness import Server, serve
-from dispatcher.cli.client import Json
+from dispatcher.client.replies import Json
 
 ROUNDS = 200
 TARGETS_MS = {"submit to start": 10, "gap in a slot": 5, "link in a chain": 15}

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from bench.harness import serve
-from dispatcher.cli.client import Client
-from dispatcher.cli.discovery import locator
+from dispatcher.client.api import ApiClient
+from dispatcher.client.discovery import locator
 
 SIZE = 2**30
 
@@ -21,7 +21,7 @@ def main() -> None:
         began = time.monotonic()
         command = ["head", "-c", str(SIZE), "/dev/zero"]
         uuid = server.client.submit({"command": command})[0]["uuid"]
-        log = Client(locator(server.config)).log(uuid, "stdout", attempt=1, follow=True)
+        log = ApiClient(locator(server.config)).log(uuid, "stdout", attempt=1, follow=True)
         followed = thread.submit(sum, map(len, log))
         delays_ms = []
         while not followed.done():

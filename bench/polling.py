@@ -11,7 +11,8 @@ from urllib.parse import urlsplit
 
 from bench.backlog import Dispatcher, run_all, running, show, site
 from bench.harness import cpu_s
-from dispatcher.cli.client import CONTAINERS, Server
+from dispatcher.client.api import CONTAINERS
+from dispatcher.client.transport import Server
 
 CONNECTIONS = 32
 

@@ -6,14 +6,15 @@ import time
 from pathlib import Path
 
 from bench.harness import until
-from dispatcher.cli.client import Client, is_final
+from dispatcher.client.api import ApiClient
+from dispatcher.client.replies import is_final
 from test.support.pair import running_pair
 from test.support.postgres import running_postgres
 
 LIMIT_S = 15
 
 
-def start_time(client: Client) -> float:
+def start_time(client: ApiClient) -> float:
     [container] = client.submit({"command": ["date", "+%s.%N"]})
     until(lambda: is_final(client.get(container["uuid"])), timeout_s=60)
     return float(b"".join(client.log(container["uuid"], "stdout", attempt=1)))

@@ -24,8 +24,9 @@ import psutil
 
 from bench.harness import Server, serve
 from crunch_run.teardown import end_everything
-from dispatcher.cli.client import Client, Json
-from dispatcher.cli.discovery import locator
+from dispatcher.client.api import ApiClient
+from dispatcher.client.discovery import locator
+from dispatcher.client.replies import Json
 from dispatcher.worker.ssh.dial import CIPHERS
 from test.support.sshd import Sshd
 
@@ -48,7 +49,7 @@ def measure(server: Server, container: Json) -> tuple[Measure, Json]:
     resident, cpu_s = process.memory_info().rss, sum(process.cpu_times()[:2])
 
     def watch() -> None:
-        client = Client(locator(server.config))
+        client = ApiClient(locator(server.config))
         while not over.wait(0.05):
             asked_at = time.monotonic()
             client.instances()

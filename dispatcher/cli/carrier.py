@@ -15,11 +15,12 @@ from pathlib import Path
 from crunch_run.protocol import Refused
 from crunch_run.staging import patterns
 from crunch_run.staging.listing import Item, Listing, look_at
-from dispatcher.cli.client import Client, Unreachable
 from dispatcher.cli.file_urls import OwnPath, inputs_of, own_files, with_urls
 from dispatcher.cli.jobs import Job
 from dispatcher.cli.signals import Interrupted
 from dispatcher.cli.terminal import complain
+from dispatcher.client.api import ApiClient
+from dispatcher.client.errors import Unreachable
 from dispatcher.model.errors import DispatchError, InvalidInput, NotFound
 from dispatcher.model.files import with_own_paths
 from dispatcher.storage.sharing import shared_mark
@@ -29,7 +30,7 @@ TRANSFERS = "/api/v1/transfers"
 
 
 @contextmanager
-def carrying(client: Client, job: Job) -> Iterator[Job]:
+def carrying(client: ApiClient, job: Job) -> Iterator[Job]:
     """Run the job that this yields to its end within the block."""
     carrier = Carrier(client, job)
     try:
@@ -54,7 +55,7 @@ def carrying(client: Client, job: Job) -> Iterator[Job]:
 
 
 class Carrier:
-    def __init__(self, client: Client, job: Job) -> None:
+    def __init__(self, client: ApiClient, job: Job) -> None:
         self._client = client
         self._id = secrets.token_hex(16)
         self._route = f"{TRANSFERS}/{self._id}"
@@ -141,7 +142,7 @@ class Carrier:
         return f"transfer://{self._id}{url}"
 
 
-def _shared_roots(client: Client, outputs: Sequence[str]) -> list[str]:
+def _shared_roots(client: ApiClient, outputs: Sequence[str]) -> list[str]:
     return [
         root["path"]
         for root in client.call("GET", f"{TRANSFERS}/roots")["items"]

@@ -11,14 +11,11 @@ import aiohttp
 
 from crunch_run import frames
 from crunch_run.inside.peer import CHUNK_BYTES, SILENCE_S, WINDOW_BYTES
-from dispatcher.cli.client import (
-    CONNECT_TIMEOUT_S,
-    CONTAINERS,
-    Client,
-    Json,
-    Unreachable,
-)
 from dispatcher.cli.signals import Background
+from dispatcher.client.api import CONTAINERS, ApiClient
+from dispatcher.client.errors import Unreachable
+from dispatcher.client.replies import Json
+from dispatcher.client.transport import CONNECT_TIMEOUT_S
 from dispatcher.model.errors import Conflict, DispatchError
 
 CLOSE_WAIT_S = 0.5
@@ -29,7 +26,7 @@ T = TypeVar("T")
 class Conversation:
     """Within `with`, one thread may write while another reads."""
 
-    def __init__(self, client: Client, uuid: str, action: str, opening: Json) -> None:
+    def __init__(self, client: ApiClient, uuid: str, action: str, opening: Json) -> None:
         self._server = client.server()
         self._url = f"{self._server.url.rstrip('/')}{CONTAINERS}/{uuid}/{action}"
         self._opening = opening

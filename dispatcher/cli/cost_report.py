@@ -5,8 +5,8 @@ import io
 from collections.abc import Callable
 from typing import Any
 
-from dispatcher.cli.client import Json
 from dispatcher.cli.terminal import safe, table
+from dispatcher.client.replies import Json
 from dispatcher.model.units import format_size
 
 OVERHEADS = {

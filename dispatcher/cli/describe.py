@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 from datetime import datetime
 
-from dispatcher.cli.client import Json, is_final, succeeded
 from dispatcher.cli.terminal import table
+from dispatcher.client.replies import Json, is_final, succeeded
 from dispatcher.model.files import with_own_paths
 from dispatcher.model.units import format_duration, format_size
 

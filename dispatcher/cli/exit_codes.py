@@ -1,6 +1,6 @@
 """The exit codes that scripts rely on."""
 
-from dispatcher.cli.client import Json
+from dispatcher.client.replies import Json
 
 FAILED = 1
 BAD_INPUT = 2

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from dispatcher.cli import describe
 from dispatcher.cli.batch import template
-from dispatcher.cli.client import Client, Json, succeeded
+from dispatcher.client.api import ApiClient
+from dispatcher.client.replies import Json, succeeded
 from dispatcher.model.errors import DispatchError
 from dispatcher.model.units import format_size
 
@@ -21,7 +22,7 @@ LINE_LENGTH = 200
 OUTPUTS_SHOWN = 10
 
 
-def summary(client: Client, containers: Sequence[Json]) -> list[str]:
+def summary(client: ApiClient, containers: Sequence[Json]) -> list[str]:
     failed = [container for container in containers if not succeeded(container)]
     notes = _notes([c for c in containers if succeeded(c) and c["message"]])
     if not failed:
@@ -91,7 +92,7 @@ def command_line(config: Path | None, *words: str) -> str:
     return shlex.join(["crunch-dispatch", *words, *(["--config", str(config)] if config else [])])
 
 
-def _grouped(client: Client, failed: Sequence[Json]) -> list[list[Json]]:
+def _grouped(client: ApiClient, failed: Sequence[Json]) -> list[list[Json]]:
     groups: dict[Hashable, list[Json]] = {}
     for index, c in enumerate(failed):
         last_words = None
@@ -109,7 +110,7 @@ def _shape(text: str, container: Json) -> str:
     return " ".join(word for word in text.split() if not re.search(r"[\d/]", word))
 
 
-def _end_of_stderr(client: Client, container: Json) -> list[str]:
+def _end_of_stderr(client: ApiClient, container: Json) -> list[str]:
     attempts, tail = container["attempts"], b""
     if describe.lacks_its_program(container):
         return []

@@ -8,9 +8,12 @@ from contextlib import suppress
 from functools import partial
 
 from crunch_run.inside.peer import CHUNK_BYTES
-from dispatcher.cli.client import RETRY_PAUSE_MAX_S, Client, Unreachable, is_final
 from dispatcher.cli.conversation import Conversation
 from dispatcher.cli.signals import Background
+from dispatcher.client.api import ApiClient
+from dispatcher.client.errors import Unreachable
+from dispatcher.client.replies import is_final
+from dispatcher.client.transport import RETRY_PAUSE_MAX_S
 from dispatcher.model.errors import Conflict, DispatchError
 
 POLL_S = 0.1
@@ -25,7 +28,7 @@ def read_stdin(wait_s: float | None = None) -> bytes | None:
 
 
 class Feeder:
-    def __init__(self, client: Client, uuid: str) -> None:
+    def __init__(self, client: ApiClient, uuid: str) -> None:
         self._client = client
         self._uuid = uuid
         self._unconfirmed = bytearray()

@@ -8,8 +8,8 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from crunch_run.staging import patterns
-from dispatcher.cli.client import Json
 from dispatcher.cli.jobs import Job
+from dispatcher.client.replies import Json
 from dispatcher.model.errors import InvalidInput
 
 FIELDS = ("inputs", "outputs")

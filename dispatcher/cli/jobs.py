@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from dispatcher.cli.batch import template
 from dispatcher.cli.batch.rows import Row, in_rows
-from dispatcher.cli.client import Client, Json
 from dispatcher.cli.selection import find
+from dispatcher.client.api import ApiClient
+from dispatcher.client.replies import Json
 from dispatcher.model.errors import InvalidInput
 from dispatcher.model.files import with_own_paths
 
@@ -34,7 +35,7 @@ class Job:
     limits: Json = field(default_factory=dict)
     copies: "Copies | None" = None
 
-    def submit(self, client: Client) -> list[Json]:
+    def submit(self, client: ApiClient) -> list[Json]:
         uuids = {key: [find(client, n)["uuid"] for n in ns] for key, ns in self.parents.items()}
         try:
             return client.submit(self.with_parents(uuids), **self.limits)

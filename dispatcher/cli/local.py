@@ -11,14 +11,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from dispatcher.cli.client import Client, Server
 from dispatcher.cli.signals import first_signal_deferred
 from dispatcher.cli.terminal import complain
+from dispatcher.client.api import ApiClient
+from dispatcher.client.transport import Server
 from dispatcher.model.errors import DispatchError, InvalidInput
 
 
 @contextmanager
-def local_dispatcher(config: Path | None) -> Iterator[Client]:
+def local_dispatcher(config: Path | None) -> Iterator[ApiClient]:
     # -P keeps a folder named `dispatcher` in the user's directory from being imported.
     argv = [sys.executable, "-P", "-m", "dispatcher.cli.local_service"]
     child = subprocess.Popen(
@@ -33,7 +34,7 @@ def local_dispatcher(config: Path | None) -> Iterator[Client]:
         if "url" not in greeting:
             kind = InvalidInput if greeting.get("bad_input") else DispatchError
             raise kind(*greeting.get("errors", ["the local dispatcher did not start"]))
-        yield Client(lambda: Server(greeting["url"], greeting["token"]), patience_s=0)
+        yield ApiClient(lambda: Server(greeting["url"], greeting["token"]), patience_s=0)
     finally:
         with first_signal_deferred():
             for line in child.communicate()[0].splitlines():

@@ -7,9 +7,9 @@ import sys
 import click
 
 from dispatcher.cli import exit_codes
-from dispatcher.cli.client import Denied, Unreachable
 from dispatcher.cli.signals import Interrupted, raise_on_signals
 from dispatcher.cli.terminal import complain
+from dispatcher.client.errors import Denied, Unreachable
 from dispatcher.model.errors import DispatchError, InvalidInput
 
 MODULE_OF_COMMAND = {

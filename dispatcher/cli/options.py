@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import click
 
-from dispatcher.cli.client import Client
-from dispatcher.cli.discovery import locator
 from dispatcher.cli.terminal import complain
+from dispatcher.client.api import ApiClient
+from dispatcher.client.discovery import locator
 from dispatcher.model.units import parse_duration
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -85,5 +85,5 @@ container_options = stacked(
 )
 
 
-def connect(config: Path | None, patience_s: float = 10) -> Client:
-    return Client(locator(config), patience_s, on_outage=complain)
+def connect(config: Path | None, patience_s: float = 10) -> ApiClient:
+    return ApiClient(locator(config), patience_s, on_outage=complain)

@@ -1,55 +1,28 @@
 """Copies containers' logs to our own stdout and stderr."""
 
 import re
-from collections.abc import Iterator
 
 from dispatcher.cli import describe
-from dispatcher.cli.client import Client, Json, is_final
 from dispatcher.cli.terminal import STDERR, STDOUT, complain, tell, write
+from dispatcher.client.api import ApiClient
+from dispatcher.client.following import follow
+from dispatcher.client.replies import Json
 
 DESCRIPTORS = {"stdout": STDOUT, "stderr": STDERR}
 _ENGINES_REFUSAL = re.compile(rb"Error\b.*(unable to start container|OCI runtime)")
 
 
-def follow_attempt(client: Client, uuid: str, stream: str, attempt: int) -> Iterator[bytes]:
-    """Yield the log until that attempt, or the container, is over."""
-    offset = 0
-    while True:
-        # A server that is stopping may end a stream early. Only a read that began after the
-        # attempt was over is known to be whole.
-        container = client.get(uuid)
-        attempts = container["attempts"][attempt - 1 :]
-        if not attempts and is_final(container):
-            return
-        over = bool(attempts and attempts[0]["outcome"])
-        for chunk in client.log(uuid, stream, attempt, offset=offset, follow=not over):
-            offset += len(chunk)
-            yield chunk
-        if over:
-            return
+def announce_retry(ended: Json) -> None:
+    if ended["started_at"]:
+        complain(f"attempt {ended['number']} ended ({describe.ending(ended)}); trying again")
 
 
-def follow(
-    client: Client, uuid: str, stream: str, first: int = 1, announce: bool = False
-) -> Iterator[tuple[int, bytes]]:
-    """Yield the log of attempt `first` and of each later one, with its number."""
-    attempt = first
-    while True:
-        for chunk in follow_attempt(client, uuid, stream, attempt):
-            yield attempt, chunk
-        container = client.get(uuid)
-        if is_final(container) and len(container["attempts"]) <= attempt:
-            return
-        ended = container["attempts"][attempt - 1]
-        if announce and ended["started_at"]:
-            complain(f"attempt {attempt} ended ({describe.ending(ended)}); trying again")
-        attempt += 1
-
-
-def copy_live(client: Client, uuid: str, stream: str) -> None:
+def copy_live(client: ApiClient, uuid: str, stream: str) -> None:
     """What may be an engine's words on a missing program is held until we know."""
     held, begun = b"", stream != "stderr"
-    for _, chunk in follow(client, uuid, stream, announce=stream == "stderr"):
+    for _, chunk in follow(
+        client, uuid, stream, on_retry=announce_retry if stream == "stderr" else None
+    ):
         if begun or not _ENGINES_REFUSAL.match(chunk):
             write(DESCRIPTORS[stream], held + chunk)
             held, begun = b"", True
@@ -59,7 +32,7 @@ def copy_live(client: Client, uuid: str, stream: str) -> None:
         write(DESCRIPTORS[stream], held)
 
 
-def copy_stored(client: Client, container: Json) -> None:
+def copy_stored(client: ApiClient, container: Json) -> None:
     """Write the last attempt's output in one piece, under a heading on stderr if there is any."""
     if not container["attempts"] or describe.lacks_its_program(container):
         return

@@ -7,7 +7,8 @@ from contextlib import suppress
 
 import click
 
-from dispatcher.cli.client import Client, Json, is_final
+from dispatcher.client.api import ApiClient
+from dispatcher.client.replies import Json, is_final
 from dispatcher.model.errors import Conflict, InvalidInput, NotFound
 
 UNFINISHED = "Queued,Locked,Running"
@@ -15,7 +16,7 @@ WORTH_A_LISTING = 50
 CANCELS_AT_ONCE = 8
 
 
-def find(client: Client, reference: str) -> Json:
+def find(client: ApiClient, reference: str) -> Json:
     """By uuid, or by a name that only one container has."""
     if not reference:
         raise InvalidInput("a container's uuid or name cannot be empty")
@@ -35,7 +36,7 @@ def find(client: Client, reference: str) -> Json:
     return dict(page["items"][0])
 
 
-def find_running(client: Client, reference: str) -> str:
+def find_running(client: ApiClient, reference: str) -> str:
     """The uuid. Earlier containers of the same name do not count, if one is running."""
     running = client.page(name=reference, state="Running", limit=2)["items"] if reference else []
     container = running[0] if len(running) == 1 else find(client, reference)
@@ -46,7 +47,7 @@ def find_running(client: Client, reference: str) -> str:
 
 
 def select(
-    client: Client, references: Sequence[str], submission: str | None, everything: bool
+    client: ApiClient, references: Sequence[str], submission: str | None, everything: bool
 ) -> list[Json]:
     if [bool(references), submission is not None, everything].count(True) != 1:
         raise click.UsageError("Give containers, or --submission, or --all.")
@@ -59,7 +60,7 @@ def select(
     return found
 
 
-def _find_all(client: Client, references: Sequence[str]) -> list[Json]:
+def _find_all(client: ApiClient, references: Sequence[str]) -> list[Json]:
     listed: dict[str, Json] = {}
     found: dict[str, Json] = {}
     for reference in references:
@@ -71,7 +72,7 @@ def _find_all(client: Client, references: Sequence[str]) -> list[Json]:
     return list(found.values())
 
 
-def refresh(client: Client, containers: Iterable[Json]) -> list[Json]:
+def refresh(client: ApiClient, containers: Iterable[Json]) -> list[Json]:
     by_submission: defaultdict[str, list[str]] = defaultdict(list)
     for container in containers:
         by_submission[container["submission"]].append(container["uuid"])
@@ -85,7 +86,7 @@ def refresh(client: Client, containers: Iterable[Json]) -> list[Json]:
     return fresh
 
 
-def cancel_all(client: Client, containers: Sequence[Json]) -> list[Json]:
+def cancel_all(client: ApiClient, containers: Sequence[Json]) -> list[Json]:
     def cancel(container: Json) -> Json:
         return container if is_final(container) else client.cancel(container["uuid"])
 

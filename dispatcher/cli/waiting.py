@@ -4,18 +4,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dispatcher.cli import describe, exit_codes, failures
-from dispatcher.cli.client import Client, Json, is_final, succeeded
 from dispatcher.cli.progress import showing_progress
 from dispatcher.cli.selection import UNFINISHED
 from dispatcher.cli.signals import Background
 from dispatcher.cli.terminal import complain, print_json, print_lines
 from dispatcher.cli.watch import Watch
+from dispatcher.client.api import ApiClient
+from dispatcher.client.replies import Json, is_final, succeeded
 
 RECENT_SUBMISSIONS = 100
 
 
 def wait_and_report(
-    client: Client,
+    client: ApiClient,
     containers: Sequence[Json],
     timeout_s: float | None,
     config: Path | None,
@@ -41,7 +42,7 @@ def wait_and_report(
     return 0 if all_well else exit_codes.FAILED
 
 
-def current_work(client: Client) -> list[Json]:
+def current_work(client: ApiClient) -> list[Json]:
     """The whole of every unfinished submission and of the newest, so no early failure hides."""
     ids = dict.fromkeys(c["submission"] for c in client.containers(state=UNFINISHED))
     recent = client.submission_page(limit=RECENT_SUBMISSIONS)["items"]

@@ -3,14 +3,15 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from dispatcher.cli.client import Client, Json, is_final, succeeded
 from dispatcher.cli.selection import refresh
+from dispatcher.client.api import ApiClient
+from dispatcher.client.replies import Json, is_final, succeeded
 
 
 class Watch:
     """One thread iterates; others may read."""
 
-    def __init__(self, client: Client, containers: Sequence[Json]) -> None:
+    def __init__(self, client: ApiClient, containers: Sequence[Json]) -> None:
         self.client = client
         self._latest = {container["uuid"]: container for container in containers}
         submissions = {container["submission"] for container in containers}

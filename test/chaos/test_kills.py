@@ -16,8 +16,8 @@ from urllib.request import ProxyHandler, Request, build_opener
 import psutil
 import pytest
 
-from dispatcher.cli.client import Client
-from dispatcher.cli.discovery import locator
+from dispatcher.client.api import ApiClient
+from dispatcher.client.discovery import locator
 from test.chaos.havoc import START_UP_SHARE, Havoc
 from test.cli.conftest import until
 
@@ -126,7 +126,7 @@ def test_no_container_is_lost_doubled_or_overlapped_under_kill_9(tmp_path):
         for n in range(CONTAINERS)
     ]
     havoc = Havoc(write_config(tmp_path), SEED)
-    submitter, client = Submitter(havoc.state), Client(locator(havoc.config))
+    submitter, client = Submitter(havoc.state), ApiClient(locator(havoc.config))
     try:
         acknowledged = run_under_fire(havoc, submitter, jobs, rng)
         until(lambda: not client.page(state="Queued,Locked,Running", limit=1)["total"], 300)

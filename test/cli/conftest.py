@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from dispatcher.cli.client import Client
-from dispatcher.cli.discovery import locator
 from dispatcher.cli.selection import cancel_all
+from dispatcher.client.api import ApiClient
+from dispatcher.client.discovery import locator
 
 COMMAND = [sys.executable, "-m", "dispatcher"]
 CONFIG = """
@@ -74,7 +74,7 @@ class Daemon:
 
     @property
     def client(self):
-        return Client(locator(self.config))
+        return ApiClient(locator(self.config))
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,10 @@ from contextlib import contextmanager
 
 import pytest
 
-from dispatcher.cli.client import Client, Denied, Server, Unreachable
 from dispatcher.cli.watch import Watch
+from dispatcher.client.api import ApiClient
+from dispatcher.client.errors import Denied, Unreachable
+from dispatcher.client.transport import Server
 from dispatcher.model.errors import DispatchError
 
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
@@ -43,7 +45,7 @@ def scripted(*replies, patience_s=20):
     listener = socket.create_server(("127.0.0.1", 0))
     server = Server(f"http://127.0.0.1:{listener.getsockname()[1]}", "secret")
     threading.Thread(target=serve, daemon=True).start()
-    yield Client(lambda: server, patience_s), requests
+    yield ApiClient(lambda: server, patience_s), requests
 
 
 def test_a_submit_with_no_whole_answer_is_repeated_under_the_same_key():

@@ -1,7 +1,8 @@
 import pytest
 
-from dispatcher.cli.client import Denied, Server
-from dispatcher.cli.discovery import locator
+from dispatcher.client.discovery import locator
+from dispatcher.client.errors import Denied
+from dispatcher.client.transport import Server
 from dispatcher.config.load import load_config
 from dispatcher.config.paths import default_state_dir
 from dispatcher.model.errors import InvalidInput

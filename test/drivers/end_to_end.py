@@ -11,8 +11,9 @@ import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
-from dispatcher.cli.client import Client, is_final
-from dispatcher.cli.discovery import locator
+from dispatcher.client.api import ApiClient
+from dispatcher.client.discovery import locator
+from dispatcher.client.replies import is_final
 from test.cli.conftest import until
 from test.drivers.forked import finish, fork
 
@@ -61,7 +62,7 @@ def serving(config_body, folder, env):
     try:
         until(lambda: url.exists() or not process.is_alive())
         assert process.is_alive(), "serve did not start"
-        yield Client(locator(config))
+        yield ApiClient(locator(config))
     except BaseException as error:
         error.add_note(f"The log of serve:\n{log.read_text()[-6000:]}")
         raise

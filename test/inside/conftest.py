@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from dispatcher.cli.client import is_final
 from dispatcher.cli.selection import cancel_all
+from dispatcher.client.replies import is_final
 from test.cli.conftest import Daemon, start, until
 from test.support.engines import ENGINES
 

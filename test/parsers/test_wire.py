@@ -17,7 +17,7 @@ from crunch_run.job import parse_job
 from crunch_run.protocol import Refused
 from crunch_run.staging import archive
 from crunch_run.teardown import end_everything
-from dispatcher.cli.client import _parse_container_events
+from dispatcher.client.replies import parse_container_events
 from dispatcher.model.container import Spec, Step
 from dispatcher.model.errors import DispatchError
 from dispatcher.model.resources import Resources
@@ -182,7 +182,7 @@ def test_a_torn_line_of_a_pidfile_spoils_no_other(tmp_path_factory, writes):
 )
 def test_events_survive_any_cut(events, ending, step):
     text = "".join(f": hi\n\nevent: {k}\ndata: {json.dumps({'name': n})}\n\n" for k, n in events)
-    heard = _parse_container_events(iter(cut(text.replace("\n", ending).encode(), step)))
+    heard = parse_container_events(iter(cut(text.replace("\n", ending).encode(), step)))
     assert list(heard) == [{"name": name} for kind, name in events if kind == "container"]
 
 
@@ -190,4 +190,4 @@ def test_events_survive_any_cut(events, ending, step):
 @example([b"event: container\ndata:", b"[" * 5000, b"\n"])
 def test_garbled_events_are_a_clean_error(chunks):
     with suppress(DispatchError):
-        assert all(isinstance(event, dict) for event in _parse_container_events(iter(chunks)))
+        assert all(isinstance(event, dict) for event in parse_container_events(iter(chunks)))

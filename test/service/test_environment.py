@@ -1,7 +1,7 @@
 import os
 import signal
 
-from dispatcher.cli.client import is_final
+from dispatcher.client.replies import is_final
 from test.cli.conftest import until
 
 

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from dispatcher.cli.client import is_final
+from dispatcher.client.replies import is_final
 from dispatcher.model.errors import InvalidInput
 from test.cli.conftest import until
 from test.crunch_run.images.front import Front

@@ -8,8 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dispatcher.cli.client import Client, Server, Unreachable, is_final
-from dispatcher.cli.leader import Role
+from dispatcher.client.api import ApiClient
+from dispatcher.client.errors import Unreachable
+from dispatcher.client.leader import Role
+from dispatcher.client.replies import is_final
+from dispatcher.client.transport import Server
 from test.cli.conftest import cli, gate, start, until
 from test.support.pair import TOKEN, running_pair
 
@@ -43,7 +46,7 @@ def all_succeed(client, containers):
 def test_a_standby_says_why_and_purge_is_refused(pair):
     leader, standby = pair.settled()
     with pytest.raises(Unreachable, match="standing by: another dispatcher holds the lease"):
-        Client(lambda: Server(standby.url, TOKEN), patience_s=0).instances()
+        ApiClient(lambda: Server(standby.url, TOKEN), patience_s=0).instances()
     elsewhere = json.loads(leader.config.read_text())
     elsewhere["Dispatch"]["StateDir"] = "elsewhere"
     config = leader.config.with_name("elsewhere.json")

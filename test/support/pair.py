@@ -9,9 +9,9 @@ import sys
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from dispatcher.cli.client import Client
-from dispatcher.cli.discovery import TOKEN_VARIABLE, URL_VARIABLE, locator
-from dispatcher.cli.leader import Role, ask_roles
+from dispatcher.client.api import ApiClient
+from dispatcher.client.discovery import TOKEN_VARIABLE, URL_VARIABLE, locator
+from dispatcher.client.leader import Role, ask_roles
 from test.cli.conftest import until
 
 TOKEN = "0123456789abcdef0123456789abcdef"
@@ -54,7 +54,7 @@ class Pair:
         urls = ",".join(member.url for member in members)
         self.environment = {URL_VARIABLE: urls, TOKEN_VARIABLE: TOKEN}
         with mock.patch.dict(os.environ, self.environment):
-            self.client = Client(locator(None), patience_s=60)
+            self.client = ApiClient(locator(None), patience_s=60)
 
     def settled(self):
         """The leader and the standby, once there is one of each."""

@@ -7,12 +7,13 @@ from pathlib import Path
 import click
 
 from dispatcher.cli import describe, options
-from dispatcher.cli.client import PAGE_SIZE, is_final
 from dispatcher.cli.commands.submissions import cancel_submission, list_submissions
 from dispatcher.cli.jobs import with_option_names
 from dispatcher.cli.selection import cancel_all, find, select
 from dispatcher.cli.terminal import print_json, print_lines, tell
 from dispatcher.cli.waiting import current_work, wait_and_report
+from dispatcher.client.api import PAGE_SIZE
+from dispatcher.client.replies import is_final
 from dispatcher.model.errors import InvalidInput
 
 

@@ -17,11 +17,12 @@ from crunch_run import frames
 from crunch_run.inside import copying
 from crunch_run.protocol import Refused
 from dispatcher.cli import exit_codes, options
-from dispatcher.cli.client import Client, Json
 from dispatcher.cli.conversation import Conversation
 from dispatcher.cli.selection import find_running
 from dispatcher.cli.signals import Background
 from dispatcher.cli.terminal import complain, print_json, print_lines
+from dispatcher.client.api import ApiClient
+from dispatcher.client.replies import Json
 from dispatcher.model.errors import DispatchError, InvalidInput
 
 
@@ -90,7 +91,7 @@ def _own_name(path: str) -> str:
     return "" if name in (".", "..") else name
 
 
-def _copy_out(client: Client, uuid: str, source: str, destination: str) -> Iterator[Json]:
+def _copy_out(client: ApiClient, uuid: str, source: str, destination: str) -> Iterator[Json]:
     # The name is ours to choose: the node has no say in what appears here.
     if os.path.isdir(destination):
         parent, name = destination, _own_name(source)
@@ -103,7 +104,7 @@ def _copy_out(client: Client, uuid: str, source: str, destination: str) -> Itera
         yield from copying.receive(root, [name] if name else [], _reader(conversation))
 
 
-def _copy_in(client: Client, uuid: str, source: str, destination: str) -> Iterator[Json]:
+def _copy_in(client: ApiClient, uuid: str, source: str, destination: str) -> Iterator[Json]:
     os.stat(source)
     parent, name = os.path.split(os.path.realpath(source))
     opening = {"direction": "in", "path": destination, "name": _own_name(source)}

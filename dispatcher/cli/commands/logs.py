@@ -9,10 +9,11 @@ from threading import Lock
 import click
 
 from dispatcher.cli import describe, options, output
-from dispatcher.cli.client import is_final
 from dispatcher.cli.selection import find
 from dispatcher.cli.signals import Background
 from dispatcher.cli.terminal import STDOUT, complain, print_json, write
+from dispatcher.client import following
+from dispatcher.client.replies import is_final
 from dispatcher.model.errors import NotFound
 
 _one_line_at_a_time = Lock()
@@ -49,8 +50,9 @@ def logs(
 
     def read(name: str) -> Iterable[tuple[int, bytes]]:
         if follow and not attempt:
-            return output.follow(client, uuid, name, number, announce=name == "stderr")
-        reader = partial(output.follow_attempt, client) if follow else client.log
+            on_retry = output.announce_retry if name == "stderr" else None
+            return following.follow(client, uuid, name, number, on_retry)
+        reader = partial(following.follow_attempt, client) if follow else client.log
         return ((number, chunk) for chunk in reader(uuid, name, number))
 
     def copy(name: str) -> None:

@@ -12,7 +12,6 @@ import click
 
 from dispatcher.cli import describe, exit_codes, failures, options, output
 from dispatcher.cli.batch.job import prepare_job
-from dispatcher.cli.client import Client, Unreachable, succeeded
 from dispatcher.cli.commands.submissions import announce
 from dispatcher.cli.file_urls import has_own_files
 from dispatcher.cli.jobs import Job
@@ -21,6 +20,9 @@ from dispatcher.cli.progress import showing_progress
 from dispatcher.cli.signals import Background, Interrupted, first_signal_deferred
 from dispatcher.cli.terminal import complain, print_json, tell
 from dispatcher.cli.watch import Watch
+from dispatcher.client.api import ApiClient
+from dispatcher.client.errors import Unreachable
+from dispatcher.client.replies import succeeded
 from dispatcher.model.errors import DispatchError, InvalidInput
 
 LAST_WORDS_S = 15
@@ -126,7 +128,7 @@ def _prepared(file: str | None, command: list[str], fields: dict[str, Any], as_j
     return job
 
 
-def _with_its_files(client: Client, job: Job, local: bool) -> AbstractContextManager[Job]:
+def _with_its_files(client: ApiClient, job: Job, local: bool) -> AbstractContextManager[Job]:
     if local or not has_own_files(job):
         return nullcontext(job)
     from dispatcher.cli.carrier import carrying
@@ -134,7 +136,7 @@ def _with_its_files(client: Client, job: Job, local: bool) -> AbstractContextMan
     return carrying(client, job)
 
 
-def _run_to_end(client: Client, job: Job, local: bool, quiet: bool) -> Watch:
+def _run_to_end(client: ApiClient, job: Job, local: bool, quiet: bool) -> Watch:
     watch = Watch(client, [])
     threads = Background()
     try:

@@ -6,10 +6,11 @@ from pathlib import Path
 import click
 
 from dispatcher.cli import describe, failures, options
-from dispatcher.cli.client import PAGE_SIZE, Client, Json
 from dispatcher.cli.jobs import with_option_names
 from dispatcher.cli.terminal import print_json, print_lines, tell
 from dispatcher.cli.waiting import wait_and_report
+from dispatcher.client.api import PAGE_SIZE, ApiClient
+from dispatcher.client.replies import Json
 from dispatcher.model.errors import InvalidInput
 
 
@@ -58,7 +59,7 @@ def announce(containers: list[Json], config: Path | None, as_json: bool) -> None
         tell(f"submitted {describe.count(len(containers))}; to wait: {wait}")
 
 
-def list_submissions(client: Client, limit: int, as_json: bool) -> None:
+def list_submissions(client: ApiClient, limit: int, as_json: bool) -> None:
     items: list[Json] = []
     cursor = None
     while True:
@@ -76,7 +77,7 @@ def list_submissions(client: Client, limit: int, as_json: bool) -> None:
         tell(f"the newest {len(items):,}; --limit 0 lists all")
 
 
-def cancel_submission(client: Client, submission: str, as_json: bool) -> None:
+def cancel_submission(client: ApiClient, submission: str, as_json: bool) -> None:
     now = client.cancel_submission(submission)
     if as_json:
         print_json({"items": list(client.containers(submission=submission))})

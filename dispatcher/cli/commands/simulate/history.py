@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from dispatcher.cli import describe
-from dispatcher.cli.client import Json, is_final
 from dispatcher.cli.commands.simulate.workload import Workload
+from dispatcher.client.replies import Json, is_final
 from dispatcher.model.errors import InvalidInput
 from dispatcher.model.resources import CENTI, Resources
 from dispatcher.simulation.replay import Task

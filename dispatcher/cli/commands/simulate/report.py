@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 
 from dispatcher.cli import describe
-from dispatcher.cli.client import Json
 from dispatcher.cli.terminal import table
+from dispatcher.client.replies import Json
 from dispatcher.model.container import Outcome
 from dispatcher.simulation.planning.comparison import Trial
 from dispatcher.simulation.planning.figures import Figures

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from dispatcher.cli.client import Denied, Server, Unreachable
-from dispatcher.cli.leader import Role, ask_roles, await_leader
+from dispatcher.client.errors import Denied, Unreachable
+from dispatcher.client.leader import Role, ask_roles, await_leader
+from dispatcher.client.transport import Server
 from dispatcher.config.advice import ADD_A_TOKEN
 from dispatcher.config.paths import default_state_dir
 from dispatcher.model.errors import InvalidInput
@@ -15,9 +16,11 @@ URL_VARIABLE = "CRUNCH_DISPATCH_URL"
 TOKEN_VARIABLE = "CRUNCH_DISPATCH_TOKEN"
 
 
-def locator(config: Path | None) -> Callable[[], Server]:
-    url = os.environ.get(URL_VARIABLE, "").strip()
-    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+def locator(config: Path | None, url: str = "", token: str = "") -> Callable[[], Server]:
+    """`url` and `token` take the place of the environment's."""
+    source = "url" if url else URL_VARIABLE
+    url = (url or os.environ.get(URL_VARIABLE, "")).strip()
+    token = (token or os.environ.get(TOKEN_VARIABLE, "")).strip()
     state_dir = default_state_dir()
     if config and not (url and token):
         state_dir, configured = _read_config(config)
@@ -26,11 +29,11 @@ def locator(config: Path | None) -> Callable[[], Server]:
     urls = list(dict.fromkeys(filter(None, map(str.strip, url.split(",")))))
     if url:
         for each in urls or [url]:
-            _check_url(each)
+            _check_url(each, source)
         url = urls[0] if len(urls) == 1 else url
         # A generated token goes only to the server that made it.
         if not token and url.rstrip("/") != _read(state_dir / "url"):
-            raise Denied(f"{URL_VARIABLE} is set, so set {TOKEN_VARIABLE} too.")
+            raise Denied(f"{source} is set, so set {TOKEN_VARIABLE} too.")
 
     def locate() -> Server:
         server = Server(url or _read(state_dir / "url"), token or _read(state_dir / "token"))
@@ -77,7 +80,7 @@ def _read(path: Path) -> str:
         ) from None
 
 
-def _check_url(url: str) -> None:
+def _check_url(url: str, source: str) -> None:
     try:
         parts = urlsplit(url)
         host = (parts.hostname or "").encode("idna")
@@ -86,7 +89,7 @@ def _check_url(url: str) -> None:
         valid = False
     if not (valid and url.isascii() and url.isprintable()) or any(mark in url for mark in " @,"):
         raise InvalidInput(
-            f"{URL_VARIABLE}: must look like http://127.0.0.1:9006, or several with commas"
+            f"{source}: must look like http://127.0.0.1:9006, or several with commas"
         )
 
 

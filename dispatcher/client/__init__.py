@@ -1,0 +1,1 @@
+"""The HTTP client behind both the commands and `crunch_dispatch`."""
