@@ -53,6 +53,8 @@ class Ledger:
         """The unfinished submissions that have limits."""
         self.counts = Counter(finished)
         self.counts.update(container.state for container in self.unfinished.values())
+        self.open_counts = Counter((c.submission, c.state) for c in self.unfinished.values())
+        """Of unfinished containers, by submission and state."""
         self.dependents: dict[str, list[Dependent]] = {}
         for uuid, container in self.unfinished.items():
             # Had a finished dependency failed it, that commit would have ended this container.
@@ -73,14 +75,22 @@ class Ledger:
             self.dependents.setdefault(parent, []).extend(children)
         for uuid, container in overlay.changed.items():
             if before := self.unfinished.get(uuid):
-                self.counts[before.state] -= 1
+                self._uncount(before)
             self.counts[container.state] += 1
             if container.state.final:
                 self.unfinished.pop(uuid, None)
                 self.dependents.pop(uuid, None)
             else:
                 self.unfinished[uuid] = container
+                self.open_counts[container.submission, container.state] += 1
         return tuple((overlay.changed | self._throttle(overlay.changed.values())).values())
+
+    def _uncount(self, container: Container) -> None:
+        self.counts[container.state] -= 1
+        key = container.submission, container.state
+        self.open_counts[key] -= 1
+        if not self.open_counts[key]:
+            del self.open_counts[key]
 
     def _throttle(self, changed: Iterable[Container]) -> dict[str, Container]:
         """Set `throttle` wherever these changes move it, and return those containers."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
+import sqlalchemy as sa
 import structlog
 
 from dispatcher.model.container import ADMIN, Attempt, Container, Outcome, Result, Spec, State
@@ -20,7 +21,8 @@ from dispatcher.queue.sql import listing, rows, submissions
 from dispatcher.queue.sql.database import Database
 from dispatcher.queue.sql.history import History
 from dispatcher.queue.sql.listing import Page
-from dispatcher.queue.sql.submissions import SubmissionPage
+from dispatcher.queue.sql.submissions import OpenCounts, SubmissionPage
+from dispatcher.queue.sql.task_search import TaskSearch
 from dispatcher.queue.submission import Request, admit
 
 __all__ = ["Page", "SqlQueue"]
@@ -56,6 +58,7 @@ class SqlQueue:
         self.max_attempts = max_attempts
         self.fits: lifecycle.Fits = lambda container: True
         self.history = History(database)
+        self.tasks = TaskSearch(database)
         self._database = database
         self._ledger = ledger
         self._cluster_id = cluster_id
@@ -161,10 +164,15 @@ class SqlQueue:
         return await self._admit(request, dependencies.outside_references(specs))
 
     async def submission(self, submission: str) -> Standing:
-        return await self._database.transact(lambda c: submissions.one(c, submission))
+        return await self._with_counts(lambda c, counts: submissions.one(c, counts, submission))
 
     async def submissions(self, limit: int = 100, cursor: str | None = None) -> SubmissionPage:
-        return await self._database.transact(lambda c: submissions.page(c, limit, cursor))
+        return await self._with_counts(lambda c, counts: submissions.page(c, counts, limit, cursor))
+
+    async def _with_counts(self, read: Callable[[sa.Connection, OpenCounts], T]) -> T:
+        """Memory has the counts that a walk of the rows would give, but only between batches."""
+        async with self.between_batches:
+            return await self._database.transact(lambda c: read(c, self._ledger.open_counts))
 
     async def cancel_submission(self, submission: str, reason: str) -> Standing:
         await self._write(lambda overlay: overlay.cancel_submission(submission, reason))
@@ -179,8 +187,8 @@ class SqlQueue:
         idempotency_key: str | None = None,
     ) -> list[Container]:
         """Submit copies of an ended submission's containers that did not succeed, once only."""
-        old, originals, specs = await self._database.transact(
-            lambda connection: submissions.plan_rerun(connection, submission, amendment)
+        old, originals, specs = await self._with_counts(
+            lambda c, counts: submissions.plan_rerun(c, counts, submission, amendment)
         )
         if not originals:
             return []

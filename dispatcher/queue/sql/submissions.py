@@ -12,7 +12,10 @@ from dispatcher.model.errors import Conflict, NotFound
 from dispatcher.model.submission import Limits, Standing, Submission
 from dispatcher.queue import rerun
 from dispatcher.queue.sql import listing, rows
-from dispatcher.queue.sql.tables import containers, submissions
+from dispatcher.queue.sql.tables import submissions
+
+OpenCounts = Counter[tuple[str, State]]
+"""Unfinished containers by submission and state, as of the transaction."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,28 +25,30 @@ class SubmissionPage:
     next: str | None
 
 
-def one(connection: sa.Connection, submission: str) -> Standing:
+def one(connection: sa.Connection, counts: OpenCounts, submission: str) -> Standing:
     found = connection.execute(submissions.select().where(submissions.c.id == submission)).all()
     if not found:
         raise NotFound(f"there is no submission {submission!r}")
-    return _standings(connection, found)[0]
+    return _standings(connection, counts, found)[0]
 
 
-def page(connection: sa.Connection, limit: int, cursor: str | None) -> SubmissionPage:
+def page(
+    connection: sa.Connection, counts: OpenCounts, limit: int, cursor: str | None
+) -> SubmissionPage:
     before = listing.position(limit, cursor)
     query = submissions.select().order_by(submissions.c.sequence.desc()).limit(limit + 1)
     if before is not None:
         query = query.where(submissions.c.sequence < before)
     found = connection.execute(query).all()
     following = str(found[limit - 1].sequence) if len(found) > limit else None
-    return SubmissionPage(_standings(connection, found[:limit]), following)
+    return SubmissionPage(_standings(connection, counts, found[:limit]), following)
 
 
 def plan_rerun(
-    connection: sa.Connection, submission: str, amendment: rerun.Amendment
+    connection: sa.Connection, counts: OpenCounts, submission: str, amendment: rerun.Amendment
 ) -> tuple[Submission, list[Container], list[Spec]]:
     """The containers that did not succeed, and the specs of their copies."""
-    standing = one(connection, submission)
+    standing = one(connection, counts, submission)
     if standing.unfinished:
         raise Conflict(
             f"submission {submission} has not ended ({standing.running:,} running, "
@@ -85,14 +90,9 @@ def _rerun_of(connection: sa.Connection, submission: str) -> str | None:
     return receipt.submission if receipt else None
 
 
-def _standings(connection: sa.Connection, found: Sequence[sa.Row[Any]]) -> list[Standing]:
-    group = containers.c.submission, containers.c.state
-    query = (
-        sa.select(*group, sa.func.count())
-        .where(containers.c.submission.in_([row.id for row in found]), rows.UNFINISHED)
-        .group_by(*group)
-    )
-    counts = Counter({(id_, state): count for id_, state, count in connection.execute(query)})
+def _standings(
+    connection: sa.Connection, counts: OpenCounts, found: Sequence[sa.Row[Any]]
+) -> list[Standing]:
     standings = []
     for row in found:
         queued = counts[row.id, State.QUEUED]
