@@ -1,10 +1,12 @@
 """The HTTP application."""
 
 from collections.abc import Callable
+from functools import partial
 
 from aiohttp import web
 
 from dispatcher.api import (
+    arvados,
     check,
     containers,
     cost,
@@ -21,10 +23,13 @@ from dispatcher.api import logs as log_routes
 from dispatcher.api.auth import require_token
 from dispatcher.api.bodies import BODY_BYTES_MAX
 from dispatcher.api.census import CENSUS, Census
+from dispatcher.api.core import CORE, Cluster, Core
 from dispatcher.api.errors import errors_as_json
 from dispatcher.api.lookups import LOOKUPS, Lookups
 from dispatcher.api.parts import PARTS, Parts
 from dispatcher.api.streams import STREAMS, Streams
+from dispatcher.api.tes.routes import routes as tes_routes
+from dispatcher.api.traffic import TRAFFIC, Traffic
 from dispatcher.api.watches import WATCHES, Watches
 from dispatcher.queue.sql.queue import SqlQueue
 from dispatcher.scheduler.scheduler import Scheduler
@@ -36,24 +41,46 @@ def make_app(
     *, queue: SqlQueue, scheduler: Scheduler, pool: Pool, logs: Logs, token: Callable[[], str]
 ) -> web.Application:
     """Run it with `handler_cancellation=True`, and with no access log: a URL may hold the token."""
-    app = web.Application(
-        middlewares=[errors_as_json, require_token(token)], client_max_size=BODY_BYTES_MAX
-    )
+    app = _common_app(Core(queue, scheduler, pool, queue.cancel), token)
     app[PARTS] = Parts(queue, scheduler, pool, logs)
     app[STREAMS] = Streams()
     app[WATCHES] = Watches(queue)
     app[LOOKUPS] = Lookups(queue)
-    app[CENSUS] = Census(queue)
-    for module in (containers, log_routes, instances, events, management, metrics):
+    for module in (containers, log_routes, events):
         app.add_routes(module.routes)
     app.add_routes(submissions.routes)
     app.add_routes(cost.routes)
     app.add_routes(check.routes)
     app.add_routes(interactive.routes)
     app.add_routes(openapi.routes)
+    app.add_routes(tes_routes)
     transfers.add_to(app)
-    app.on_response_prepare.append(_add_safety_headers)
     app.on_shutdown.append(_end_long_requests)
+    return app
+
+
+def make_management_app(
+    *, queue: Cluster, scheduler: Scheduler, pool: Pool, token: Callable[[], str]
+) -> web.Application:
+    """For Arvados's queue. Run it as `make_app`'s."""
+    kill = partial(arvados.kill_runner, scheduler)
+    app = _common_app(Core(queue, scheduler, pool, kill, cluster=queue), token)
+    app.add_routes(arvados.routes)
+    return app
+
+
+def _common_app(core: Core, token: Callable[[], str]) -> web.Application:
+    traffic = Traffic()
+    app = web.Application(
+        middlewares=[traffic.measure, errors_as_json, require_token(token)],
+        client_max_size=BODY_BYTES_MAX,
+    )
+    app[CORE] = core
+    app[CENSUS] = Census(core.queue)
+    app[TRAFFIC] = traffic
+    for module in (instances, management, metrics):
+        app.add_routes(module.routes)
+    app.on_response_prepare.extend([_add_safety_headers, traffic.note_status])
     return app
 
 

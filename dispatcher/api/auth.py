@@ -9,6 +9,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from dispatcher.api.errors import error_reply
+from dispatcher.api.tes.paths import is_tes
+from dispatcher.model.container import ADMIN
 
 HEALTH_PATH = "/_health/ping"
 _MANAGEMENT_PREFIXES = ("/arvados/", "//arvados/", "/metrics")
@@ -27,12 +29,19 @@ def require_token(token: Callable[[], str]) -> Middleware:
         if not offered:
             reply = error_reply(401, "no token: send the header `Authorization: Bearer TOKEN`")
             reply.headers["WWW-Authenticate"] = "Bearer"
+            if is_tes(request.path):
+                reply.headers.add("WWW-Authenticate", 'Basic realm="crunch-dispatch"')
             return reply
         if not any(_same(candidate, _encode(expected)) for candidate in offered):
             return error_reply(403, "wrong token")
         return await handler(request)
 
     return check
+
+
+def caller(request: web.Request) -> str:
+    """Whose token let it in. There is one token, and Basic's user name proves nothing."""
+    return ADMIN
 
 
 def _offered_tokens(request: web.Request) -> list[bytes]:
@@ -43,12 +52,20 @@ def _offered_tokens(request: web.Request) -> list[bytes]:
         offered += map(_encode, request.query.getall("api_token", ()))
         if scheme == "oauth2":
             offered.append(_encode(credentials))
-        # A browser adds these two by itself, whichever site asks it to send the request.
-        if request.method in ("GET", "HEAD") or not _from_another_origin(request):
+        if not _may_be_forged(request):
             offered.append(_from_base64(request.cookies.get("arvados_api_token", "")))
-            if scheme == "basic":
-                offered.append(_from_base64(credentials).partition(b":")[2])
+    if scheme == "basic" and _takes_basic(request.path) and not _may_be_forged(request):
+        offered.append(_from_base64(credentials).partition(b":")[2])
     return [candidate for candidate in offered if candidate]
+
+
+def _takes_basic(path: str) -> bool:
+    return path.startswith(_MANAGEMENT_PREFIXES) or is_tes(path)
+
+
+def _may_be_forged(request: web.Request) -> bool:
+    """A browser adds cookies and Basic by itself, whichever site asks it to send the request."""
+    return request.method not in ("GET", "HEAD") and _from_another_origin(request)
 
 
 def _from_another_origin(request: web.Request) -> bool:

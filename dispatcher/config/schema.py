@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
@@ -37,6 +37,7 @@ from dispatcher.config.paths import default_state_dir
 from dispatcher.config.queue import QueuePlace
 from dispatcher.config.registries import Registries
 from dispatcher.config.storage import S3Settings, StorageRoot, TransferSettings
+from dispatcher.config.tes import TesSettings
 from dispatcher.config.validation import Duration, Size
 from dispatcher.model.instance_type import InstanceType
 
@@ -474,6 +475,9 @@ class DispatchSettings(Section):
     spot: SpotSettings = Field(
         default_factory=SpotSettings, alias="Spot", description="When to give up on spot instances."
     )
+    tes: TesSettings = Field(
+        default_factory=TesSettings, alias="TES", description="Rules for the tasks of TES clients."
+    )
     clouds: dict[str, CloudSettings] = Field(
         default={}, alias="Clouds", description="More clouds by name, with the keys of CloudVMs."
     )
@@ -525,11 +529,18 @@ class ClusterSettings(Section):
         return self.services.controller.external_url.rstrip("/")
 
 
+class Stamp(NamedTuple):
+    sha256: str
+    changed_at: float
+    read_at: float
+
+
 class Config(ClusterSettings):
     """The settings, and what follows from them. Only `dispatcher.config.load` makes one."""
 
     cluster_id: str = Field(description="The key under Clusters, or `local`.")
     source: Path | None = Field(description="The file that this came from.")
+    stamp: Stamp | None = Field(description="Which version of that file it was.")
     base_dir: Path = Field(description="Where relative paths start.")
     locate: Callable[[str], str] = Field(
         repr=False, description="Puts the file and the line before a problem's `place: cause`."

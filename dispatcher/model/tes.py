@@ -8,5 +8,5 @@ from typing import Any
 @dataclass(frozen=True, slots=True)
 class Task:
     document: Mapping[str, Any]
-    """As it was submitted, less what the spec holds: name, tags, commands and inline contents."""
+    """As it was submitted, less the contents of inputs, which the spec holds in the same order."""
     warnings: tuple[str, ...] = ()

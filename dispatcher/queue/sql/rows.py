@@ -13,6 +13,7 @@ from dispatcher.queue import codec
 from dispatcher.queue.ledger import Ledger, Recalled, Receipt, RequestKey
 from dispatcher.queue.limits import Limited
 from dispatcher.queue.protocol import Restoration
+from dispatcher.queue.sql import task_terms
 from dispatcher.queue.sql.schema import Damaged
 from dispatcher.queue.sql.tables import (
     containers,
@@ -150,6 +151,7 @@ def _store_containers(
         connection.execute(_INSERT, added)
     _for_each(connection, _MOVE, moved)
     _for_each(connection, _RESPECIFY, respecified)
+    task_terms.store(connection, changes)
 
 
 def _for_each(connection: sa.Connection, sql: str, rows: Sequence[tuple[object, ...]]) -> None:

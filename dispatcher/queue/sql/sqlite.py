@@ -166,7 +166,8 @@ def _damage(connection: sqlite3.Connection) -> str | None:
 def _read_the_ends(connection: sa.Connection) -> None:
     """Walk each table and index from its root to its first and its last entry."""
     for table in metadata.tables.values():
-        trees = [("*", "NOT INDEXED", ["rowid"])]
+        has_rowid = table.dialect_options["sqlite"]["with_rowid"]
+        trees = [("*", "NOT INDEXED", ["rowid"] if has_rowid else table.primary_key.columns.keys())]
         trees += [("1", f"INDEXED BY {i.name}", i.columns.keys()) for i in table.indexes]
         for (columns, tree, keys), direction in product(trees, ("ASC", "DESC")):
             order = ", ".join(f"{key} {direction}" for key in keys)

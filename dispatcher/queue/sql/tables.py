@@ -3,6 +3,10 @@
 import sqlalchemy as sa
 
 
+def escaped(text: str) -> str:
+    return text.encode("unicode_escape").decode("ascii")
+
+
 class AnyText(sa.TypeDecorator[str]):
     """Text kept with backslash escapes, as databases refuse lone surrogates and some refuse NUL."""
 
@@ -10,7 +14,7 @@ class AnyText(sa.TypeDecorator[str]):
     cache_ok = True
 
     def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> str | None:
-        return value and value.encode("unicode_escape").decode("ascii")
+        return value and escaped(value)
 
     def process_result_value(self, value: str | None, dialect: sa.Dialect) -> str | None:
         return value and value.encode("ascii").decode("unicode_escape")
@@ -64,6 +68,18 @@ submissions = sa.Table(
     sa.Column("failed", sa.Integer, nullable=False),
     sa.Column("cancelled", sa.Integer, nullable=False),
     sa.Index("submissions_by_id", "id", unique=True),
+)
+
+task_terms = sa.Table(
+    "task_terms",
+    metadata,
+    sa.Column("block", sa.BigInteger, primary_key=True, autoincrement=False),
+    # A range of terms is those with one prefix only if they are sorted by their bytes.
+    sa.Column(
+        "term", sa.Text().with_variant(sa.Text(collation="C"), "postgresql"), primary_key=True
+    ),
+    sa.Column("sequence", sa.BigInteger, primary_key=True, autoincrement=False),
+    sqlite_with_rowid=False,
 )
 
 # Counting the rows instead would take longer with every container that was ever run.

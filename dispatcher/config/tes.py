@@ -1,0 +1,70 @@
+"""`Dispatch.TES`: what the admin adds to tasks whose clients cannot ask for it."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from dispatcher.config.fields import Count, Interval, Section
+from dispatcher.config.validation import Size
+
+
+def _ram(size_bytes: int) -> int:
+    if size_bytes < 2**20:
+        raise ValueError("must be at least 1MiB; a number with no unit is in bytes")
+    return size_bytes
+
+
+class TaskRule(Section):
+    user: str = Field(default="*", alias="User", description="A pattern for who submits.")
+    name: str = Field(default="*", alias="Name", description="A pattern for the task's name.")
+    tags: dict[str, str] = Field(
+        default={}, alias="Tags", description="Tags that it must have, each with a pattern."
+    )
+    preemptible: bool | None = Field(
+        default=None, alias="Preemptible", description="Whether it runs on spot instances."
+    )
+    gpus: Count | None = Field(default=None, alias="GPUs", description="How many it gets.")
+    timeout: Interval | None = Field(
+        default=None, alias="Timeout", description="How long an attempt may run."
+    )
+    ram_max: Annotated[Size, AfterValidator(_ram)] | None = Field(
+        default=None, alias="RAMMax", description="How far its RAM is doubled after `oom`."
+    )
+
+    @model_validator(mode="after")
+    def _supplies_something(self) -> Self:
+        if not self.supplies:
+            raise ValueError("must set one of Preemptible, GPUs, Timeout and RAMMax")
+        return self
+
+    @property
+    def supplies(self) -> dict[str, object]:
+        """By the names of a container's fields."""
+        return {
+            name: value for name, value in self if name not in _CONDITIONS and value is not None
+        }
+
+    def matches(self, user: str, name: str, tags: Mapping[str, str]) -> bool:
+        return (
+            fnmatchcase(user, self.user)
+            and fnmatchcase(name, self.name)
+            and all(key in tags and fnmatchcase(tags[key], want) for key, want in self.tags.items())
+        )
+
+
+_CONDITIONS = ("user", "name", "tags")
+
+
+class TesSettings(Section):
+    rules: tuple[TaskRule, ...] = Field(
+        default=(), alias="Rules", description="For each setting, the first that matches counts."
+    )
+
+    def supplied(self, user: str, name: str, tags: Mapping[str, str]) -> dict[str, object]:
+        settings: dict[str, object] = {}
+        for rule in self.rules:
+            if rule.matches(user, name, tags):
+                settings = rule.supplies | settings
+        return settings
