@@ -89,11 +89,10 @@ class Commands:
         return self._script("start", script, attempt_id, uuid)
 
     def kill(self, attempt_id: str, uuid: str) -> str:
-        """Spares a later attempt, and a stranger who has been given a dead runner's pid."""
+        """Spares a later attempt. --kill trusts a recorded pid, so --list first drops dead ones."""
         script = (
             '[ "$(ls "$1/open" | grep -F ".$4")" = "$3" ] || exit 0; '
-            f"listed=$({self._runner} --list) || exit; "
-            f'if echo "$listed" | grep -qxF "$4"; then {self._runner} --kill 15 "$4" || true; fi'
+            f'{self._runner} --list >/dev/null || exit; {self._runner} --kill 15 "$4" || true'
         )
         marker = "" if self.foreign_uuid(attempt_id) else f"{attempt_id}.{uuid}"
         return self._script("kill", script, marker, uuid)

@@ -32,7 +32,7 @@ def configure(folder, cloud=None, containers=None, **cluster):
     }
     path = folder / "config.yml"
     path.write_text(json.dumps({"Clusters": {CLUSTER: settings | cluster}}))
-    return load_config(path).model_copy(update={"controller_url": "https://api.invalid:8443/"})
+    return load_config(path)
 
 
 def target(endpoint, secret=SECRET, record=RECORD):
