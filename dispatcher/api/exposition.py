@@ -5,31 +5,15 @@ made for Arvados need the names as they are.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterable, Mapping
 
 from prometheus_client.utils import floatToGoString
 
 from dispatcher.api.replies import Json
-from dispatcher.model.stats import Samples
+from dispatcher.model.stats import Family, Samples
 
 QUANTILES = (0.5, 0.9, 0.95, 0.99)
 _ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
-
-
-@dataclass(frozen=True, slots=True)
-class Family:
-    name: str
-    kind: Literal["gauge", "counter", "summary"]
-    help: str
-    labels: tuple[str, ...]
-    values: Mapping[tuple[str, ...], float | Samples]
-    """By the labels' values."""
-
-    def series(self) -> Iterator[tuple[dict[str, str], float | Samples]]:
-        for key, value in self.values.items():
-            yield dict(zip(self.labels, key, strict=True)), value
 
 
 def as_text(families: Iterable[Family]) -> str:
@@ -58,6 +42,7 @@ def as_json(families: Iterable[Family]) -> list[Json]:
             "metric": [_metric(family.kind, labels, value) for labels, value in family.series()],
         }
         for family in families
+        if family.values
     ]
 
 

@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from dispatcher.api.parts import PARTS
+from dispatcher.api.core import CORE
 from dispatcher.api.replies import instance_reply
 from dispatcher.api.streams import send_items
 
@@ -11,5 +11,5 @@ routes = web.RouteTableDef()
 
 @routes.get("/api/v1/instances", allow_head=False)
 async def list_instances(request: web.Request) -> web.StreamResponse:
-    views = sorted(request.app[PARTS].pool.views(), key=lambda view: view.created_at)
+    views = sorted(request.app[CORE].pool.views(), key=lambda view: view.created_at)
     return await send_items(request, map(instance_reply, views))

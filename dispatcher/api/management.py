@@ -12,8 +12,8 @@ from dispatcher.api.auth import HEALTH_PATH
 from dispatcher.api.bodies import read_form
 from dispatcher.api.census import likeness_of
 from dispatcher.api.containers import CANCELLED_BY_REQUEST
+from dispatcher.api.core import CORE, Core
 from dispatcher.api.pacing import paced
-from dispatcher.api.parts import PARTS
 from dispatcher.api.replies import Json, timestamp
 from dispatcher.api.streams import send_encoded_items, send_items
 from dispatcher.model.container import Container, State
@@ -34,40 +34,43 @@ routes = web.RouteTableDef()
 
 @routes.get(HEALTH_PATH)
 async def health(request: web.Request) -> web.Response:
-    if problems := request.app[PARTS].scheduler.problems():
+    core = request.app[CORE]
+    if problems := [
+        *filter(None, [core.cluster and core.cluster.problem, *core.scheduler.problems()])
+    ]:
         return web.json_response({"health": "ERROR", "error": "; ".join(problems)})
     return web.json_response({"health": "OK"})
 
 
 @routes.get(f"{_PREFIX}/containers", allow_head=False)
 async def list_containers(request: web.Request) -> web.StreamResponse:
-    parts = request.app[PARTS]
+    core = request.app[CORE]
     # The queue is in order of submission, so only the ranks need the sort, which cannot pause.
     ranks: dict[tuple[int, int], list[Container]] = {}
-    async for container in paced(list(parts.queue.unfinished.values())):
+    async for container in paced(list(core.queue.unfinished.values())):
         rank = _STATE_ORDER[container.state], -container.spec.priority
         ranks.setdefault(rank, []).append(container)
     ordered = (container for rank in sorted(ranks) for container in ranks[rank])
-    return await send_encoded_items(request, _entries(ordered, parts.scheduler))
+    return await send_encoded_items(request, _entries(ordered, core))
 
 
 @routes.get(f"{_PREFIX}/container")
 async def show_container(request: web.Request) -> web.Response:
-    parts = request.app[PARTS]
+    core = request.app[CORE]
     uuid = request.query.get("container_uuid", "")
-    if (container := parts.queue.unfinished.get(uuid)) is None:
+    if (container := core.queue.unfinished.get(uuid)) is None:
         raise NotFound(f"container_uuid: {uuid!r} is not in the queue")
-    return web.json_response(text=next(_entries([container], parts.scheduler)))
+    return web.json_response(text=next(_entries([container], core)))
 
 
 @routes.post(f"{_PREFIX}/containers/kill")
 async def kill_container(request: web.Request) -> web.Response:
-    queue = request.app[PARTS].queue
+    core = request.app[CORE]
     uuid, reason = await _subject_and_reason(request, "container_uuid")
-    container = queue.unfinished.get(uuid)
+    container = core.queue.unfinished.get(uuid)
     if container is None or container.open_attempt is None:
         raise NotFound(f"container_uuid: {uuid!r} is not on an instance")
-    await queue.cancel(uuid, reason or CANCELLED_BY_REQUEST)
+    await core.kill(uuid, reason or CANCELLED_BY_REQUEST)
     return web.Response()
 
 
@@ -75,7 +78,7 @@ async def kill_container(request: web.Request) -> web.Response:
 @routes.get(f"/{_PREFIX}/instances", allow_head=False)
 @routes.get(f"{_PREFIX}/instances", allow_head=False)
 async def list_instances(request: web.Request) -> web.StreamResponse:
-    views = request.app[PARTS].pool.views()
+    views = request.app[CORE].pool.views()
     ordered = sorted(views, key=lambda view: (view.instance_id or "", view.instance_type.name))
     return await send_items(request, map(_instance, ordered))
 
@@ -83,14 +86,14 @@ async def list_instances(request: web.Request) -> web.StreamResponse:
 @routes.post(_PREFIX + "/instances/{intent:hold|drain|run}")
 async def set_intent(request: web.Request) -> web.Response:
     instance_id, _ = await _subject_and_reason(request, "instance_id")
-    await request.app[PARTS].pool.set_intent(instance_id, Intent(request.match_info["intent"]))
+    await request.app[CORE].pool.set_intent(instance_id, Intent(request.match_info["intent"]))
     return web.Response()
 
 
 @routes.post(f"{_PREFIX}/instances/kill")
 async def kill_instance(request: web.Request) -> web.Response:
     instance_id, reason = await _subject_and_reason(request, "instance_id")
-    await request.app[PARTS].pool.kill(instance_id, reason or "killed by request")
+    await request.app[CORE].pool.kill(instance_id, reason or "killed by request")
     return web.Response()
 
 
@@ -101,7 +104,22 @@ async def _subject_and_reason(request: web.Request, key: str) -> tuple[str, str]
     return form[key], requests.parse(requests.Cancellation, {"reason": form.get("reason")}).reason
 
 
-def _entries(containers: Iterable[Container], scheduler: Scheduler) -> Iterator[str]:
+def _entries(containers: Iterable[Container], core: Core) -> Iterator[str]:
+    if core.cluster is None:
+        yield from _own_entries(containers, core.scheduler)
+        return
+    for container in containers:
+        entry = _shared_part(container, core.scheduler)
+        # It may have left the queue since the reply began.
+        if record := core.cluster.record(container.uuid):
+            entry["container"] = record
+            entry["first_seen_at"] = timestamp(core.cluster.first_seen_at(container.uuid))
+            running = record["state"] == State.RUNNING
+            entry["scheduling_status"] = "" if running else core.scheduler.status(container)
+            yield json.dumps(entry)
+
+
+def _own_entries(containers: Iterable[Container], scheduler: Scheduler) -> Iterator[str]:
     """As JSON. Neighbours mostly differ in uuid and status alone, so the rest is encoded once."""
     for _, alike in groupby(containers, _all_that_is_shared):
         shared = ""

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from importlib import metadata
 from itertools import product
@@ -11,12 +12,16 @@ from itertools import product
 from aiohttp import web
 
 from dispatcher.api.census import CENSUS, Census
-from dispatcher.api.exposition import Family, as_json, as_text
+from dispatcher.api.core import CORE, Core
+from dispatcher.api.exposition import as_json, as_text
 from dispatcher.api.pacing import paced
-from dispatcher.api.parts import PARTS, Parts
+from dispatcher.api.traffic import TRAFFIC
+from dispatcher.config.schema import Config
+from dispatcher.drivers.protocol import Metered
 from dispatcher.model.container import State
 from dispatcher.model.instance import Intent
-from dispatcher.model.stats import PoolStats, Samples
+from dispatcher.model.stats import Family, PoolStats, Samples
+from dispatcher.worker.pool import Pool
 from dispatcher.worker.states import WorkerState
 from dispatcher.worker.views import WorkerView
 
@@ -41,25 +46,30 @@ async def json_metrics(request: web.Request) -> web.Response:
 
 
 async def _collect(app: web.Application) -> list[Family]:
-    parts = app[PARTS]
-    views = parts.pool.views()
-    families = [
-        *await _queue(parts, app[CENSUS]),
-        *_scheduling(parts),
-        *_fleet(views, parts.scheduler.config.types),
-        *_probes(views, parts.pool.stats),
-        *_lifecycle(parts.pool.stats),
-        _version(),
-    ]
+    families = [*await dispatch_metrics(app[CORE], app[CENSUS]), *app[TRAFFIC].families()]
     return sorted(families, key=lambda family: family.name)
 
 
-async def _queue(parts: Parts, census: Census) -> list[Family]:
+async def dispatch_metrics(core: Core, census: Census) -> list[Family]:
+    views = core.pool.views()
+    return [
+        *await _queue(core, census),
+        *_scheduling(core),
+        *_fleet(views, core.scheduler.config.types),
+        *_probes(views, core.pool.stats),
+        *_lifecycle(core.pool.stats),
+        *_drivers(core.pool),
+        *_config(core.scheduler.config),
+        _version(),
+    ]
+
+
+async def _queue(core: Core, census: Census) -> list[Family]:
     entries: Counter[tuple[str, ...]] = Counter()
     oldest = census.oldest_waiting()
     running = 0
     async for container, size in paced(census.groups()):
-        eligible = parts.scheduler.eligible(container)
+        eligible = core.scheduler.eligible(container)
         entries[container.state, eligible[0].name if eligible else ""] += size
         running += size if container.state is State.RUNNING else 0
     return [
@@ -79,20 +89,21 @@ async def _queue(parts: Parts, census: Census) -> list[Family]:
     ]
 
 
-def _scheduling(parts: Parts) -> Iterator[Family]:
-    for_boot, over_quota = parts.scheduler.waiting_counts()
+def _scheduling(core: Core) -> Iterator[Family]:
+    for_boot, over_quota = core.scheduler.waiting_counts()
     yield _gauge("containers_allocated_not_started", "Containers that wait for a boot.", for_boot)
     yield _gauge(
         "containers_not_allocated_over_quota", "Containers that a quota holds back.", over_quota
     )
-    yield _gauge("at_quota", "1 while a quota stops new instances.", int(parts.pool.at_quota))
-    # Both describe back-pressure from an Arvados controller, which our own queue never gives.
-    yield _gauge("last_503_time", "When the queue last answered 503; 0 for never.", 0)
-    yield _gauge("max_concurrent_containers", "The limit that 503s have set; 0 for none.", 0)
+    yield _gauge("at_quota", "1 while a quota stops new instances.", int(core.pool.at_quota))
+    last_503 = core.cluster.last_503_time if core.cluster else 0
+    limit = core.scheduler.max_concurrent
+    yield _gauge("last_503_time", "When the queue last answered 503; 0 for never.", last_503)
+    yield _gauge("max_concurrent_containers", "The limit that 503s have set; 0 for none.", limit)
     yield _summary(
         "containers_time_from_queue_to_crunch_run_seconds",
         "Time from a container's submission to its start.",
-        parts.scheduler.time_to_start_s,
+        core.scheduler.time_to_start_s,
     )
 
 
@@ -186,6 +197,29 @@ def _lifecycle(stats: PoolStats) -> Iterator[Family]:
         "Time from the first destroy call until the instance is gone.",
         stats.time_to_disappear_s,
     )
+
+
+def _drivers(pool: Pool) -> Iterable[Family]:
+    """Clouds with one driver add up."""
+    merged: dict[str, Family] = {}
+    for fleet in pool.fleets.values():
+        for family in fleet.driver.metrics() if isinstance(fleet.driver, Metered) else ():
+            earlier = merged[family.name].values if family.name in merged else {}
+            sums = Counter(earlier)
+            sums.update(family.values)
+            merged[family.name] = replace(family, values=sums)
+    return [replace(family, name=_PREFIX + name) for name, family in merged.items()]
+
+
+def _config(config: Config) -> Iterator[Family]:
+    """Arvados's health check compares these among its services."""
+    if stamp := config.stamp:
+        for name, text, at in (
+            ("source", "When the config file was changed.", stamp.changed_at),
+            ("load", "When the config file was read.", stamp.read_at),
+        ):
+            name = f"arvados_config_{name}_timestamp_seconds"
+            yield Family(name, "gauge", text, ("sha256",), {(stamp.sha256,): at})
 
 
 @cache

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ import click
 from dispatcher.cli.terminal import complain
 from dispatcher.client.api import ApiClient
 from dispatcher.client.discovery import locator
+from dispatcher.config.paths import arvados_file
 from dispatcher.model.units import parse_duration
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -27,8 +29,27 @@ def stacked(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return decorate
 
 
-config_option = click.option(
-    "--config", type=click.Path(path_type=Path), metavar="FILE", help="The server's config file."
+def _note(context: click.Context, option: click.Parameter, value: object) -> None:
+    context.meta[f"{__name__}.{option.name}"] = value
+
+
+def _config_path(context: click.Context, _: click.Parameter, path: Path | None) -> Path | None:
+    theirs = context.meta.get(f"{__name__}.arvados_config")
+    if theirs and path:
+        raise click.UsageError("Give --config or -config, not both.")
+    if theirs or context.meta.get(f"{__name__}.arvados"):
+        return arvados_file(theirs or path)
+    return path
+
+
+_file = partial(click.option, type=click.Path(path_type=Path), metavar="FILE")
+_BEFORE_CONFIG: dict[str, Any] = {"is_eager": True, "expose_value": False, "callback": _note}
+config_option = stacked(
+    _file("--config", callback=_config_path, help="The server's config file."),
+    click.option(
+        "--arvados", is_flag=True, help="Use the queue of an Arvados cluster.", **_BEFORE_CONFIG
+    ),
+    _file("-config", "arvados_config", hidden=True, **_BEFORE_CONFIG),
 )
 common_options = stacked(
     config_option, click.option("--json", "as_json", is_flag=True, help="Print JSON.")

@@ -9,7 +9,7 @@ from dispatcher.client.errors import Denied, Unreachable
 from dispatcher.client.leader import Role, ask_roles, await_leader
 from dispatcher.client.transport import Server
 from dispatcher.config.advice import ADD_A_TOKEN
-from dispatcher.config.paths import default_state_dir
+from dispatcher.config.paths import ArvadosFile, default_state_dir, read_config
 from dispatcher.model.errors import InvalidInput
 
 URL_VARIABLE = "CRUNCH_DISPATCH_URL"
@@ -23,7 +23,9 @@ def locator(config: Path | None, url: str = "", token: str = "") -> Callable[[],
     token = (token or os.environ.get(TOKEN_VARIABLE, "")).strip()
     state_dir = default_state_dir()
     if config and not (url and token):
-        state_dir, configured = _read_config(config)
+        state_dir, configured, internal_urls = _read_config(config)
+        if not url and internal_urls and not os.access(state_dir / "url", os.R_OK):
+            url, source = ",".join(each.rstrip("/") for each in internal_urls), "InternalURLs"
         if not (token := token or configured):
             raise Denied(f"{config} has no ManagementToken, so nobody gets in. {ADD_A_TOKEN}")
     urls = list(dict.fromkeys(filter(None, map(str.strip, url.split(",")))))
@@ -93,22 +95,23 @@ def _check_url(url: str, source: str) -> None:
         )
 
 
-def _read_config(path: Path) -> tuple[Path, str]:
-    """Pick out the state directory and token. The whole schema takes too long to import."""
-    from dispatcher.config.yaml_text import FILE_MAX_BYTES, load_text_scalars
+def _read_config(path: Path) -> tuple[Path, str, list[str]]:
+    """Pick out the state directory, token and InternalURLs. The schema is slow to import."""
+    from dispatcher.config.yaml_text import load_text_scalars
 
-    try:
-        with path.open("rb") as file:
-            body = load_text_scalars(file.read(FILE_MAX_BYTES + 1), str(path)).data or {}
-    except OSError as error:
-        raise InvalidInput(f"{path}: cannot read the config: {error.strerror}") from None
+    body, cluster_id = load_text_scalars(read_config(path), str(path)).data or {}, "local"
     try:
         if "Clusters" in body:
-            (body,) = body["Clusters"].values()
-        given = (body.get("Dispatch") or {}).get("StateDir")
-        state_dir = os.path.expanduser((given or str(default_state_dir())).removeprefix("file://"))
+            ((cluster_id, body),) = body["Clusters"].items()
+        ours, internal_urls = body.get("Dispatch") or {}, []
+        on_arvados = isinstance(path, ArvadosFile) or str(ours.get("Queue")).lower() == "arvados"
+        if on_arvados:
+            service = (body.get("Services") or {}).get("DispatchCloud") or {}
+            internal_urls = [url for url in service.get("InternalURLs") or () if url != "SAMPLE"]
+        given = ours.get("StateDir") or str(default_state_dir(cluster_id if on_arvados else ""))
+        state_dir = os.path.expanduser(given.removeprefix("file://"))
         token = (body.get("ManagementToken") or "").strip()
-        return Path(os.path.abspath(path.parent / state_dir)), token
+        return Path(os.path.abspath(path.parent / state_dir)), token, internal_urls
     except (AttributeError, TypeError, ValueError):
         raise InvalidInput(
             f"{path}: not a valid config. `crunch-dispatch config check --config {path}` says why."

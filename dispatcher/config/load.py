@@ -1,6 +1,8 @@
 """From a file, or from none, to a Config."""
 
+import hashlib
 import re
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +18,7 @@ from dispatcher.config.driver_keys import keys_of_other_drivers
 from dispatcher.config.instance_types import instance_types
 from dispatcher.config.paths import ArvadosFile, read_config
 from dispatcher.config.queue import ARVADOS
-from dispatcher.config.schema import LOCAL_CLUSTER, ClusterSettings, Config
+from dispatcher.config.schema import LOCAL_CLUSTER, ClusterSettings, Config, Stamp
 from dispatcher.config.validation import PROBLEMS_MAX, KeyPath, Problem, keys_of, problems_in
 from dispatcher.config.yaml_text import load_text_scalars
 from dispatcher.model.errors import InvalidInput
@@ -28,9 +30,13 @@ def load_config(path: Path | None) -> Config:
     """With no path, the defaults. Raises InvalidInput."""
     if path is None:
         return parse_config({}, Path())
-    document = load_text_scalars(read_config(path), str(path))
+    raw, now = read_config(path), time.time()
+    stamp = Stamp(
+        hashlib.sha256(raw).hexdigest(), path.stat().st_mtime if path.exists() else now, now
+    )
+    document = load_text_scalars(raw, str(path))
     data = {} if document.data is None else document.data
-    return _Parser(path.absolute().parent, path, document.line_of).parse(data)
+    return _Parser(path.absolute().parent, path, document.line_of, stamp).parse(data)
 
 
 def parse_config(data: Mapping[str, Any], base_dir: Path) -> Config:
@@ -43,15 +49,18 @@ class _Parser:
     base_dir: Path
     source: Path | None = None
     line_of: Callable[[KeyPath], int | None] = lambda path: None
+    stamp: Stamp | None = None
     above: KeyPath = ()
     """Where the cluster's body is in the file. Not empty in a whole Arvados file."""
 
     def parse(self, data: Any) -> Config:
-        cluster_id, warnings = LOCAL_CLUSTER, []
+        cluster_id, beside, warnings = LOCAL_CLUSTER, [], []
         if isinstance(data, Mapping) and "Clusters" in data:
             cluster_id = self._only_cluster(data)
             beside = [Problem((key,), "unknown key", True) for key in data if key != "Clusters"]
-            warnings += self._texts(beside)
+            warnings += self._texts(
+                [found for found in beside if found.path != ("AutoReloadConfig",)]
+            )
             self.above = ("Clusters", cluster_id)
             data = data["Clusters"][cluster_id] or {}
         on_arvados = self._is_for_arvados(data)
@@ -65,7 +74,7 @@ class _Parser:
             unknown = [problem for problem in unknown if problem.path[0] not in _SHARED_SECTIONS]
         remarks = list(warnings_in(settings, data))
         inert = [problem for problem in remarks if problem.cause.startswith(NO_EFFECT)]
-        ignored = sorted(problem.place() for problem in (*unknown, *foreign, *inert))
+        ignored = sorted(problem.place() for problem in (*unknown, *foreign, *inert, *beside))
         if on_arvados:
             unknown = [problem for problem in unknown if _looks_like_a_slip(problem)]
             remarks = [problem for problem in remarks if problem not in inert]
@@ -78,6 +87,7 @@ class _Parser:
             _fields_set=settings.model_fields_set,
             cluster_id=cluster_id,
             source=self.source and self.source.absolute(),
+            stamp=self.stamp,
             base_dir=self.base_dir.absolute(),
             locate=self._locate,
             warnings=tuple(warnings),

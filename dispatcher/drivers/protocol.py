@@ -9,6 +9,7 @@ from typing import Protocol, runtime_checkable
 from dispatcher.config.schema import CloudSettings
 from dispatcher.model.errors import DispatchError
 from dispatcher.model.instance_type import Gpu, InstanceType
+from dispatcher.model.stats import Family
 
 Tags = Mapping[str, str]
 
@@ -141,6 +142,12 @@ class Stocked(Protocol):
 
     def stock(self) -> Mapping[str, int]:
         """How many machines there are, by the name of their type."""
+
+
+@runtime_checkable
+class Metered(Protocol):
+    def metrics(self) -> Sequence[Family]:
+        """The driver's own gauges and counters. Their names get `arvados_dispatchcloud_`."""
 
 
 @runtime_checkable

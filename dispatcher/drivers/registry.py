@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from typing import cast
 
 from dispatcher.config.clouds import place_of
+from dispatcher.config.queue import ARVADOS
 from dispatcher.config.schema import CloudSettings, Config
 from dispatcher.config.secrets import public_keys
 from dispatcher.config.validation import suggestion
@@ -15,16 +16,21 @@ GROUP = "crunch_dispatch.drivers"
 BUILT_IN = ("azure", "ec2", "loopback", "openstack", "static")
 
 
-def check_drivers(config: Config) -> None:
-    """Raises InvalidInput with the problems of every cloud. Needs no SDK and no connection."""
+def check_drivers(config: Config) -> list[str]:
+    """Raises InvalidInput with the problems of every cloud. Needs no SDK and no connection.
+
+    An Arvados cluster runs with a type that its cloud refuses, so there those are only returned.
+    """
     problems: list[str] = []
     for cloud, settings in config.clouds.items():
         try:
             _plugin(settings.driver, place_of(cloud)).check(setup_of(config, cloud))
         except InvalidInput as error:
             problems += error.problems
-    if problems:
-        raise InvalidInput(*map(config.locate, problems))
+    lenient = config.dispatch.queue == ARVADOS
+    if fatal := [text for text in problems if not (lenient and text.startswith("InstanceTypes."))]:
+        raise InvalidInput(*map(config.locate, fatal))
+    return [config.locate(text) for text in problems]
 
 
 def open_driver(config: Config, cloud: str) -> Driver:

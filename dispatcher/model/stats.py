@@ -1,7 +1,9 @@
 """Running figures that the metrics route reads."""
 
 from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 
 @dataclass(slots=True)
@@ -16,6 +18,21 @@ class Samples:
         self.count += 1
         self.total += value
         self.recent.append(value)
+
+
+@dataclass(frozen=True, slots=True)
+class Family:
+    name: str
+    kind: Literal["gauge", "counter", "summary"]
+    help: str
+    labels: tuple[str, ...]
+    values: Mapping[tuple[str, ...], float | Samples]
+    """By the labels' values."""
+
+    def series(self) -> Iterator[tuple[dict[str, str], float | Samples]]:
+        """With the labels in order of their names, as Go's client writes them."""
+        for key, value in self.values.items():
+            yield dict(sorted(zip(self.labels, key, strict=True))), value
 
 
 @dataclass(slots=True)

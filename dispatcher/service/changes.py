@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
+from dispatcher.config import arvados
 from dispatcher.config.clouds import place_of
+from dispatcher.config.queue import ARVADOS
 from dispatcher.config.schema import Config
 from dispatcher.drivers.registry import check_drivers
 from dispatcher.model.errors import InvalidInput
@@ -20,6 +22,8 @@ def check_change(before: Config, after: Config) -> None:
 
 def check_config(config: Config) -> None:
     check_drivers(config)
+    if config.dispatch.queue == ARVADOS and (gaps := list(arvados.gaps_in(config))):
+        raise InvalidInput(*(config.locate(gap.text()) for gap in gaps))
     if not config.types:
         cause = "is empty, so nothing can run; `crunch-dispatch catalog` writes a cloud's types"
         raise InvalidInput(config.locate(f"InstanceTypes: {cause}"))
@@ -33,6 +37,11 @@ def _fixed_at_start(config: Config) -> Iterator[tuple[str, object]]:
     yield "Dispatch.Lease", config.dispatch.lease_s
     yield "TLS", config.tls
     yield "Containers.DispatchPrivateKey", config.containers.dispatch_private_key
+    if config.dispatch.queue == ARVADOS:
+        yield "SystemRootToken", config.system_root_token
+        yield "Services", config.services
+        yield "API", config.api
+        yield "PostgreSQL", config.postgresql
     for name, cloud in config.clouds.items():
         place = place_of(name)
         yield f"{place}.Driver", cloud.driver

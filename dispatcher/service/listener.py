@@ -1,5 +1,6 @@
 """The HTTP listener."""
 
+import errno
 import ipaddress
 import os
 import ssl
@@ -8,6 +9,8 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
+from dispatcher.config.arvados import Endpoint, endpoints
+from dispatcher.config.queue import ARVADOS
 from dispatcher.config.schema import Config
 from dispatcher.model.errors import InvalidInput
 
@@ -17,27 +20,40 @@ SHUTDOWN_GRACE_S = 2.0
 @asynccontextmanager
 async def listen(app: web.Application, config: Config) -> AsyncIterator[str]:
     """Yields the URL at which a client on this host finds us."""
-    host, port = config.dispatch.listen
-    tls = _tls_context(config)
     runner = web.AppRunner(
         app, access_log=None, handler_cancellation=True, shutdown_timeout=SHUTDOWN_GRACE_S
     )
     await runner.setup()
     try:
-        try:
-            await web.TCPSite(runner, host, port, ssl_context=tls).start()
-        except OSError as error:
-            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-            raise InvalidInput(
-                f"Dispatch.Listen: cannot listen on {host}:{port}: {cause}"
-            ) from None
+        host, _, https = await _bind(runner, config)
         bound = ipaddress.ip_address(runner.addresses[0][0])
         if bound.is_unspecified:
             host = "127.0.0.1" if bound.version == 4 else "::1"
         host = f"[{host}]" if ":" in host else host
-        yield f"{'https' if tls else 'http'}://{host}:{runner.addresses[0][1]}"
+        yield f"{'https' if https else 'http'}://{host}:{runner.addresses[0][1]}"
     finally:
         await runner.cleanup()
+
+
+async def _bind(runner: web.AppRunner, config: Config) -> Endpoint:
+    """Of several InternalURLs, ours is the first whose address this host has."""
+    own = Endpoint(*config.dispatch.listen, https=config.tls.certificate is not None)
+    internal = endpoints(config) if config.dispatch.queue == ARVADOS else []
+    place = "Services.DispatchCloud.InternalURLs" if internal else "Dispatch.Listen"
+    problems = []
+    for endpoint in internal or [own]:
+        host, port, https = endpoint
+        tls = _tls_context(config) if https else None
+        try:
+            await web.TCPSite(runner, host, port, ssl_context=tls).start()
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+            problems.append(f"{place}: cannot listen on {host}:{port}: {cause}")
+            if error.errno == errno.EADDRINUSE:
+                break
+        else:
+            return endpoint
+    raise InvalidInput(*problems)
 
 
 def _tls_context(config: Config) -> ssl.SSLContext | None:

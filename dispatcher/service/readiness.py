@@ -5,21 +5,34 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dispatcher.config.clouds import place_of
+from dispatcher.config.queue import ARVADOS
 from dispatcher.config.schema import LOOPBACK, STATIC, Config
+from dispatcher.drivers.azure.parameters import PLACEHOLDER
 from dispatcher.drivers.registry import missing_sdk, setup_of
 from dispatcher.drivers.static.parameters import read_parameters
+from dispatcher.model.errors import InvalidInput
 from dispatcher.model.units import format_duration
+from dispatcher.worker.arvados.runner import check_runner
 
 
 def cloud_warnings(config: Config) -> list[str]:
     """For a config that has passed `check_drivers`."""
-    return [config.locate(text) for name in config.clouds for text in _warnings(config, name)]
+    found = [config.locate(text) for name in config.clouds for text in _warnings(config, name)]
+    if config.dispatch.queue == ARVADOS:
+        try:
+            check_runner(config)
+        except InvalidInput as error:
+            found += error.problems
+    return found
 
 
 def _warnings(config: Config, name: str) -> Iterator[str]:
     cloud, place = config.clouds[name], place_of(name)
     if missing := missing_sdk(config, name):
         yield missing
+    for key, value in cloud.driver_parameters.items():
+        if value == PLACEHOLDER:
+            yield f"{place}.DriverParameters.{key}: is still an example's placeholder"
     if cloud.bastion:
         yield from _absent(f"{place}.Bastion", cloud.bastion.known_hosts)
     if cloud.driver == STATIC:

@@ -2,11 +2,17 @@ import re
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from dispatcher.api.exposition import Family, as_json, as_text
-from dispatcher.model.stats import Samples
+from dispatcher.api.exposition import as_json, as_text
+from dispatcher.model.stats import Family, Samples
 from dispatcher.scheduler.scheduler import Scheduler
 from test.api.conftest import CONTAINERS, DISPATCH, HELD, gated, until
 
+GENERIC_METRICS = {
+    "arvados_version_running": "gauge",
+    "arvados_max_active_request_age_seconds": "gauge",
+    "request_duration_seconds": "summary",
+    "time_to_status_seconds": "summary",
+}
 METRICS = {
     "gauge": """instances_total instances_price vcpus_total memory_bytes_total containers_running
         containers_allocated_not_started containers_not_allocated_over_quota at_quota
@@ -78,7 +84,7 @@ async def test_health_reports_the_schedulers_problems(api, monkeypatch):
 async def test_metrics_have_the_names_and_values_that_arvados_gives(api, tmp_path):
     await api.running(gated(tmp_path / "never"))
     text = (await api.read("/metrics")).decode()
-    expected = {"arvados_version_running": "gauge"} | {
+    expected = GENERIC_METRICS | {
         f"arvados_dispatchcloud_{name}": kind
         for kind, names in METRICS.items()
         for name in names.split()

@@ -6,6 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from dispatcher.api import metrics
+from dispatcher.api.census import Census
+from dispatcher.api.core import Core
 from dispatcher.model.container import Stream
 from dispatcher.model.errors import StorageError
 from dispatcher.model.instance import Intent
@@ -225,7 +227,8 @@ def test_a_container_is_collected_and_removed_across_two_restarts(world):
 
 def test_gauges_are_right_after_a_restart_before_any_change(world):
     def gauges():
-        families = world.run(metrics._collect(world))
+        core = Core(world.queue, world.scheduler, world.pool, world.queue.cancel)
+        families = world.run(metrics.dispatch_metrics(core, Census(world.queue)))
         wanted = ("containers_running", "queue_entries", "instances_total", "instances_price")
         return [family for family in families if family.name.endswith(wanted)]
 

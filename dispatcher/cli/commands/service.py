@@ -35,16 +35,18 @@ def check(config: Path | None, as_json: bool) -> None:
 
     try:
         loaded = load_config(config)
-        check_drivers(loaded)
+        doubts = check_drivers(loaded)
     except InvalidInput as error:
         if as_json:
-            print_json({"ok": False, "errors": error.problems, "warnings": []})
+            print_json({"ok": False, "errors": error.problems, "warnings": [], "ignored": []})
         raise
-    warnings = [*loaded.warnings, *cloud_warnings(loaded)]
+    warnings = [*loaded.warnings, *doubts, *cloud_warnings(loaded)]
     if as_json:
-        print_json({"ok": True, "errors": [], "warnings": warnings})
+        print_json({"ok": True, "errors": [], "warnings": warnings, "ignored": loaded.ignored})
         return
     complain(*(f"warning: {warning}" for warning in warnings))
+    if loaded.ignored:
+        print_lines(["These keys are ignored:", *(f"  {key}" for key in loaded.ignored)])
     types = describe.count(len(loaded.types), "instance type")
     print_lines([f"{config or 'the default config'} is valid, with {types}"])
 

@@ -23,6 +23,8 @@ ENVIRONMENTS = {
         "https://management.usgovcloudapi.net", "login.microsoftonline.us"
     ),
 }
+PLACEHOLDER = "XXXXXXXX-XXXX-XXXX-XXXX-XXXXXXXXXXXX"
+"""Stands for an id in the examples of Arvados's install guide."""
 _ALIASES = {"azurecloud": "AzurePublicCloud", "azureusgovernment": "AzureUSGovernmentCloud"}
 _RESERVED_USER = re.compile(
     r"a|actuser|adm|admin[12]?|administrator|aspnet|backup|console|david|guest|john|owner|root"
@@ -58,7 +60,7 @@ class Parameters(Section):
     subscription: Annotated[
         str,
         _shaped(
-            r"(?i)[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}",
+            rf"(?i)[0-9a-f]{{8}}(-[0-9a-f]{{4}}){{3}}-[0-9a-f]{{12}}|{PLACEHOLDER}",
             "must be a GUID, as `az account show --query id` prints it",
         ),
     ] = Field(alias="SubscriptionID")

@@ -1,6 +1,7 @@
 """Creates, lists, tags and terminates EC2 instances."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -16,6 +17,7 @@ from dispatcher.drivers.ec2.parameters import Parameters
 from dispatcher.drivers.ec2.request import tag_list
 from dispatcher.drivers.ec2.spot_prices import SpotPrices
 from dispatcher.drivers.protocol import CloudError, Instance, Order, Product, Setup, Status, Tags
+from dispatcher.model.stats import Family
 
 if TYPE_CHECKING:
     from mypy_boto3_ec2.type_defs import InstanceTypeDef
@@ -45,6 +47,7 @@ class Ec2Driver:
         self._spot_prices = SpotPrices(self._aws, parameters.spot_price_interval_s)
         self._lagging_until: dict[str, float] = {}
         self._terminated_at: dict[str, float] = {}
+        self._listed_by_subnet: Counter[str] = Counter()
 
     async def create(self, order: Order) -> Instance:
         self._types[order.instance_type.name] = order.instance_type
@@ -57,6 +60,7 @@ class Ec2Driver:
 
     async def instances(self, tags: Tags) -> Sequence[Instance]:
         described = await self._aws.call(partial(_list, tags))
+        self._listed_by_subnet = Counter(i.get("SubnetId", "") for i in described)
         await self._spot_prices.refresh({i["InstanceType"] for i in described if _is_spot(i)})
         # In a filter, * and ? are wildcards.
         return [i for i in map(self._instance, described) if tags.items() <= i.tags.items()]
@@ -101,6 +105,17 @@ class Ec2Driver:
 
     async def catalog(self) -> Sequence[Product]:
         return await read_catalog(self._aws, self._parameters.subnets)
+
+    def metrics(self) -> Sequence[Family]:
+        subnets = {*(self._parameters.subnets or [""]), *self._listed_by_subnet}
+        listed: dict[tuple[str, ...], float] = {
+            (subnet,): self._listed_by_subnet[subnet] for subnet in sorted(subnets)
+        }
+        labels, starts = ("subnet_id", "success"), self._launcher.starts
+        return [
+            Family("ec2_instances", "gauge", "Instances in the last listing.", labels[:1], listed),
+            Family("ec2_instance_starts_total", "counter", "Calls to launch one.", labels, starts),
+        ]
 
     async def close(self) -> None:
         self._images.close()

@@ -1,5 +1,7 @@
 """Launches an instance in the first subnet that has room."""
 
+from collections import Counter
+from itertools import product
 from typing import TYPE_CHECKING
 
 import structlog
@@ -23,12 +25,16 @@ class Launcher:
         self._aws = aws
         self._parameters = parameters
         self._subnets = Places()
+        self.starts: Counter[tuple[str, ...]] = Counter(
+            dict.fromkeys(product(parameters.subnets or [""], "01"), 0)
+        )
+        """By subnet, and 1 for a success."""
 
     async def launch(self, order: Order, image: Image) -> "InstanceTypeDef":
         kind, group_of = order.instance_type, self._parameters.quota_group
         answers: list[Answer] = []
-        product = kind.provider_type, kind.preemptible
-        for subnet in self._subnets.in_order(self._parameters.subnets, product):
+        wanted = kind.provider_type, kind.preemptible
+        for subnet in self._subnets.in_order(self._parameters.subnets, wanted):
             try:
                 return await self._run(order, image, subnet)
             except Rejected as rejected:
@@ -36,7 +42,7 @@ class Launcher:
             if not answer.another_subnet_may_do:
                 raise answer.error(lambda other: group_of(other) == group_of(kind))
             log.info("subnet refused", subnet=subnet, type=kind.name, code=answer.code)
-            self._subnets.failed(subnet, product)
+            self._subnets.failed(subnet, wanted)
             answers.append(answer)
         # A shortage passes, so it tells the pool more than one subnet's wrong id does.
         raise max(answers, key=lambda answer: (answer.sold_out, answer.subnet_full)).error()
@@ -46,4 +52,10 @@ class Launcher:
             request = run_request(order, self._parameters, image, subnet)
             return clients.ec2.run_instances(**request)["Instances"][0]
 
-        return await self._aws.attempt(run)
+        try:
+            described = await self._aws.attempt(run)
+        except Exception:
+            self.starts[subnet, "0"] += 1
+            raise
+        self.starts[subnet, "1"] += 1
+        return described

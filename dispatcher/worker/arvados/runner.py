@@ -58,15 +58,30 @@ def load_runner(config: Config) -> Runner:
     """Blocks."""
     settings = config.containers.cloud_vms
     wanted = settings.deploy_runner_binary
-    installed = next(filter(None, map(shutil.which, INSTALLED_AS)), None)
+    installed = _installed()
     if not wanted:
         return Runner(config.containers.crunch_run_command, None, _cluster(config, installed))
-    source = installed if wanted == OWN_BINARY else str(config.base_dir / wanted)
+    source = _source(config)
     content = _read(config, source)
     md5 = hashlib.md5(content, usedforsecurity=False).hexdigest()
     path = posixpath.join(settings.deploy_runner_directory, f"crunch-run~{md5}")
     cluster = _cluster(config, installed or source)
     return Runner(shlex.quote(path), Binary(path, md5, content), cluster)
+
+
+def check_runner(config: Config) -> None:
+    """Raises what `load_runner` would, and runs nothing."""
+    if config.containers.cloud_vms.deploy_runner_binary:
+        _read(config, _source(config))
+
+
+def _installed() -> str | None:
+    return next(filter(None, map(shutil.which, INSTALLED_AS)), None)
+
+
+def _source(config: Config) -> str | None:
+    wanted = config.containers.cloud_vms.deploy_runner_binary
+    return _installed() if wanted == OWN_BINARY else str(config.base_dir / wanted)
 
 
 def _read(config: Config, source: str | None) -> bytes:

@@ -1,0 +1,39 @@
+"""The parts that the management routes and the metrics speak to, with either queue."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from aiohttp import web
+
+from dispatcher.queue.protocol import Queue, SharedQueue
+from dispatcher.scheduler.scheduler import Scheduler
+from dispatcher.worker.pool import Pool
+
+
+class Cluster(SharedQueue, Protocol):
+    """What Arvados's queue knows beyond a Container."""
+
+    @property
+    def problem(self) -> str | None: ...
+
+    @property
+    def last_503_time(self) -> float:
+        """In seconds since the epoch; 0 for never."""
+
+    def record(self, uuid: str) -> Mapping[str, Any] | None: ...
+
+    def first_seen_at(self, uuid: str) -> float | None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Core:
+    queue: Queue
+    scheduler: Scheduler
+    pool: Pool
+    kill: Callable[[str, str], Awaitable[object]]
+    """Takes the uuid of a container that is on an instance, and a reason."""
+    cluster: Cluster | None = None
+
+
+CORE = web.AppKey("core", Core)

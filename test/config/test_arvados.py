@@ -1,0 +1,212 @@
+"""Files with the keys of Arvados's default config and of its install guide."""
+
+import copy
+import hashlib
+import json
+
+import pytest
+import yaml
+from aiohttp import web
+from click.testing import CliRunner
+
+from dispatcher.cli.main import cli
+from dispatcher.client.discovery import locator
+from dispatcher.config.arvados import Endpoint, endpoints
+from dispatcher.config.dump import dump_config
+from dispatcher.config.load import load_config
+from dispatcher.config.paths import ArvadosFile
+from dispatcher.drivers.azure.parameters import PLACEHOLDER
+from dispatcher.model.errors import InvalidInput
+from dispatcher.service.changes import check_change, check_config
+from dispatcher.service.listener import listen
+
+BLANK = (
+    "AccessKeyID SecretAccessKey SubnetID Region IAMInstanceProfile SubscriptionID ClientID "
+    "ClientSecret TenantID ResourceGroup NetworkResourceGroup Network Subnet ImageResourceGroup "
+    "SharedImageGalleryName SharedImageGalleryImageVersion StorageAccount BlobContainer"
+)
+SERVICE = {"InternalURLs": {"SAMPLE": {"ListenURL": ""}}, "ExternalURL": ""}
+DEFAULTS = {
+    "SystemRootToken": "",
+    "ManagementToken": "",
+    "Services": {"Controller": SERVICE, "DispatchCloud": SERVICE, "Keepstore": SERVICE},
+    "PostgreSQL": {"ConnectionPool": 32, "Connection": {"host": "", "port": "", "SAMPLE": ""}},
+    "API": {"MaxConcurrentRequests": 0, "RequestTimeout": "5m"},
+    "SystemLogs": {"LogLevel": "info", "Format": "json", "MaxRequestLogParamsSize": 2000},
+    "TLS": {"Certificate": "", "Key": "", "Insecure": False, "ACME": {"Server": ""}},
+    "Volumes": {"SAMPLE": {"Driver": "S3"}},
+    "Containers": {
+        "DispatchPrivateKey": "",
+        "CrunchRunArgumentsList": [],
+        "SLURM": {"PrioritySpread": 0},
+        "CloudVMs": {
+            "Enable": False,
+            "SSHPort": "22",
+            "ImageID": "",
+            "Driver": "ec2",
+            "ResourceTags": {"SAMPLE": "text"},
+            "DriverParameters": dict.fromkeys(BLANK.split(), "")
+            | {
+                "SecurityGroupIDs": {"SAMPLE": {}},
+                "EBSPrice": 0.1,
+                "SpotPriceUpdateInterval": "24h",
+                "InstanceTypeQuotaGroups": {"a": "standard", "vt": "g"},
+                "CloudEnvironment": "AzurePublicCloud",
+                "Location": "centralus",
+                "DeleteDanglingResourcesAfter": "20s",
+            },
+        },
+    },
+    "InstanceTypes": {"SAMPLE": {"ProviderType": "", "VCPUs": 1, "RAM": "128MiB"}},
+}
+EC2 = {
+    "Driver": "ec2",
+    "ImageID": "ami-0aa11bb22",
+    "DriverParameters": {
+        "AccessKeyID": "K" * 20,
+        "SecretAccessKey": "S" * 40,
+        "SecurityGroupIDs": ["sg-1a"],
+        "SubnetID": "subnet-1a",
+        "Region": "eu-west-1",
+        "EBSVolumeType": "gp2",
+        "AdminUsername": "lab",
+    },
+}
+AZURE = {
+    "Driver": "azure",
+    "ImageID": "compute-v1",
+    "MaxConcurrentInstanceCreateOps": 20,
+    "DriverParameters": dict.fromkeys(["SubscriptionID", "ClientID", "TenantID"], PLACEHOLDER)
+    | dict.fromkeys(["ResourceGroup", "NetworkResourceGroup", "ImageResourceGroup"], "lab")
+    | {"ClientSecret": "S" * 40, "Location": "centralus", "Network": "net", "Subnet": "inner"},
+}
+GALLERY = copy.deepcopy(AZURE)
+GALLERY["DriverParameters"] |= {
+    "SharedImageGalleryName": "images",
+    "SharedImageGalleryImageVersion": "1.0.0",
+}
+
+
+def site(cloud=EC2, urls=None, **more):
+    return {
+        "SystemRootToken": "r" * 40,
+        "ManagementToken": "m" * 40,
+        "Services": {
+            "Controller": {"ExternalURL": "https://127.0.0.1:8443/"},
+            "DispatchCloud": {"InternalURLs": urls or {"http://localhost:9006": {}}},
+        },
+        "Containers": {"CloudVMs": cloud},
+        "InstanceTypes": {
+            "mid": {"ProviderType": "x1.mid", "VCPUs": 8, "RAM": "64GiB", "Price": 1}
+        },
+    } | more
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+
+    def write(cluster, **beside):
+        path = tmp_path / "config.yml"
+        path.write_text(yaml.safe_dump({"Clusters": {"zzzzz": cluster}, **beside}))
+        return ArvadosFile(path)
+
+    return write
+
+
+def check(*arguments, **options):
+    result = CliRunner().invoke(cli, ["config", "check", "--json", *map(str, arguments)], **options)
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize("flags", [["--config"], ["--arvados", "--config"], ["-config"]])
+def test_the_defaults_pass_and_the_ignored_keys_are_listed(write, flags):
+    report = check(*flags, write(DEFAULTS, AutoReloadConfig=False))
+    assert report["ok"]
+    assert set(report["ignored"]) >= {
+        "AutoReloadConfig",
+        "Containers.CloudVMs.DriverParameters.TenantID",
+        "Containers.CloudVMs.Enable",
+        "Containers.SLURM",
+        "Volumes",
+    }
+    assert ("SystemRootToken" in report["ignored"]) == (flags == ["--config"])
+
+
+@pytest.mark.parametrize("cloud", [EC2, AZURE, GALLERY])
+def test_each_clouds_example_passes(write, cloud):
+    report = check("-config", write(site(cloud)))
+    assert (report["errors"], report["ignored"]) == ([], [])
+    doubts = [
+        text for text in report["warnings"] if "placeholder" in text or "ProviderType" in text
+    ]
+    assert len(doubts) == (0 if cloud is EC2 else 4)
+
+
+def test_the_file_is_found_as_arvados_finds_it(write):
+    path = write(site(Volumes={}))
+    assert check("--arvados", env={"ARVADOS_CONFIG": str(path)})["ignored"] == ["Volumes"]
+    assert check("-config", "-", input=path.read_text())["ignored"] == ["Volumes"]
+
+
+def test_the_arvados_queue_brings_arvados_defaults_and_only_when_asked(write, tmp_path):
+    path = write(site())
+    theirs, ours = load_config(path), load_config(tmp_path / path.name)
+    assert (theirs.dispatch.queue, ours.dispatch.queue) == ("arvados", "sqlite")
+    assert any("give --arvados" in warning for warning in ours.warnings)
+    assert theirs.warnings == ()
+    assert theirs.containers.reserve_extra_ram_bytes == 550 * 2**20
+    assert theirs.clouds["default"].boot_probe_command == "systemctl is-system-running"
+    assert not theirs.dispatch.spot.on_demand_fallback
+    assert theirs.dispatch.state_dir == ours.dispatch.state_dir / "arvados-zzzzz"
+    assert theirs.controller_url == "https://127.0.0.1:8443"
+    assert theirs.stamp.sha256 == hashlib.sha256(path.read_bytes()).hexdigest()
+    assert load_config(theirs.source).dispatch.queue == "arvados", "a reload keeps the queue"
+
+
+def test_only_what_looks_like_a_slip_is_a_warning(write):
+    config = load_config(write(site(EC2 | {"TimeoutIdel": "5m"}, Users={}, Tls={})))
+    assert [text.split("did you mean ")[1] for text in config.warnings] == ["TimeoutIdle?", "TLS?"]
+
+
+def test_serving_needs_the_token_and_the_controller_and_keeps_them(write):
+    with pytest.raises(InvalidInput, match="SystemRootToken: is unset"):
+        check_config(load_config(write(site(SystemRootToken=""))))
+    before = load_config(write(site()))
+    with pytest.raises(InvalidInput, match="SystemRootToken"):
+        check_change(before, load_config(write(site(SystemRootToken="other"))))
+
+
+@pytest.mark.parametrize(
+    ("cluster", "cause"),
+    [
+        (site(urls={"localhost:9006": {}}), "must be a URL"),
+        (site(urls={"https://localhost:9006": {}}), "https needs TLS.Certificate"),
+        (site(Dispatch={"Queue": "sqlite"}), "another queue"),
+        (site(SystemRootToken="a\nb"), "no spaces or line breaks"),
+        (site(Containers="text"), "Containers: must be a mapping"),
+    ],
+)
+def test_a_bad_file_names_its_line(write, cluster, cause):
+    with pytest.raises(InvalidInput, match=rf"config.yml:\d+: .*{cause}"):
+        load_config(write(cluster))
+
+
+def test_the_dump_holds_no_secret(write):
+    config = load_config(write(site(PostgreSQL={"Connection": {"password": "p" * 40}})))
+    assert not any(letter * 40 in json.dumps(dump_config(config)) for letter in "rmpS")
+
+
+def test_internal_urls_name_the_listener_and_lead_clients_to_it(write, monkeypatch):
+    proxied = {"https://localhost:444": {"ListenURL": "http://127.0.0.1:9007"}}
+    path = write(site(urls=proxied, TLS={"Certificate": "file:///absent", "Key": "file:///absent"}))
+    assert endpoints(load_config(path)) == [Endpoint("127.0.0.1", 9007, False)]
+    assert locator(path)().url == "https://localhost:444"
+    monkeypatch.setenv("ARVADOS_SERVICE_INTERNAL_URL", "http://127.0.0.2:9008/")
+    assert endpoints(load_config(path)) == [Endpoint("127.0.0.2", 9008, False)]
+
+
+async def test_it_listens_at_the_internal_url(write):
+    config = load_config(write(site(urls={"http://127.0.0.3:0": None})))
+    async with listen(web.Application(), config) as url:
+        assert url.startswith("http://127.0.0.3:")
