@@ -52,6 +52,7 @@ class Passes:
         self._declined: list[Lane] = []
         self._plan_due_at = -math.inf
         self._review_at = math.inf
+        self._stalled_until = -math.inf
 
     def start_over(self, policy: Policy) -> None:
         self.backlog, self.plan, self.policy = Backlog(), Plan(), policy
@@ -63,18 +64,27 @@ class Passes:
         """Returns how long the next run can wait if nothing happens."""
         if now() >= self._review_at - 1e-6:
             self.try_all_rooms |= bool(self._declined)
-            self._review_at = math.inf
+            self._review_at, self._stalled_until = math.inf, -math.inf
+        if self.try_all_rooms or not self._is_stalled():
+            self._stalled_until = -math.inf
         self._place()
         if not self.backlog:
             self.plan, self._held = Plan(), None
             return math.inf
-        if now() < self._plan_due_at - 1e-6:
-            return self._plan_due_at - now()
+        due_at = max(self._plan_due_at, min(self._stalled_until, self._review_at))
+        if now() < due_at - 1e-6:
+            return due_at - now()
         began_at = now()
         self._buy()
         rest_s = min(REST_PER_PLANNING * (now() - began_at), LONGEST_PLAN_GAP_S)
         self._plan_due_at = now() + max(PLAN_GAP_S, rest_s)
+        self._stalled_until = now() + LONGEST_PLAN_GAP_S if self._is_stalled() else -math.inf
         return self._review_at - now()
+
+    def _is_stalled(self) -> bool:
+        """With nothing to buy, book or give back, a new plan would only repeat the last."""
+        fleets = self._pool.fleets.values()
+        return not any(fleet.buyer.offer().headroom or fleet.not_at_work() for fleet in fleets)
 
     def _market(self) -> Market:
         fleets = self._pool.fleets

@@ -62,9 +62,21 @@ def test_slow_plans_are_spaced_out_and_starts_do_not_wait_for_them(world, monkey
         return plan(*arguments)
 
     monkeypatch.setattr(passes, "plan", counted(slow_plan, plans))
+    monkeypatch.setattr(passes.Passes, "_is_stalled", lambda self: False)
     began_at = world.now
     for started in range(3, 50):
         end_one(world)
         world.until(lambda started=started: len(world.cloud.ledger.runs) == started, within_s=0.5)
         world.advance(0.1)
     assert 0 < 0.2 * len(plans) < (world.now - began_at) / 4
+
+
+def test_a_full_fleet_seldom_plans_but_refills_each_slot_at_once(world, monkeypatch):
+    block(world, 100)
+    plans = []
+    monkeypatch.setattr(passes, "plan", counted(passes.plan, plans))
+    for started in range(3, 43):
+        end_one(world)
+        world.advance(0.1)
+        assert len(world.cloud.ledger.runs) == started
+    assert 0 < len(plans) <= 4

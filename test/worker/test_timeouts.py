@@ -140,7 +140,7 @@ def test_broken_node_on_hold_stays_held(world):
 
 
 def test_stale_lock_drains_the_vm_and_spares_its_neighbour(world):
-    world.start()
+    world.start(MaxInstances=1)
     neighbour, machine = world.running(300, vcpus=2)
     machine.program = lambda job: Behaviour(1, ending=Phase.STALE)
     stale = world.submit(1)
