@@ -1,41 +1,22 @@
-"""The OpenAPI document, built from the router and the models that check requests."""
+"""The OpenAPI document, built from the router and the models of requests and replies."""
 
 import re
-from dataclasses import dataclass
 from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from pydantic import BaseModel
+from pydantic import ConfigDict
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 from pydantic_core import core_schema
 
-from dispatcher.api import (
-    check,
-    containers,
-    cost,
-    events,
-    instances,
-    interactive,
-    logs,
-    management,
-    metrics,
-    requests,
-    submissions,
-    transfers,
-)
+from dispatcher.api.operations import BYTES, EVENTS, JSON, OPERATIONS, Model, Operation
+from dispatcher.api.shapes import base, fleet
+from dispatcher.api.shapes import containers as work
+from dispatcher.api.tes.paths import is_tes
 
 Json = dict[str, Any]
-Model = type[BaseModel]
-
-JSON = "application/json"
-BYTES = "application/octet-stream"
 _MODELS = "#/components/schemas/"
-_ERRORS = {
-    "type": "object",
-    "properties": {"errors": {"type": "array", "items": {"type": "string"}}},
-    "required": ["errors"],
-}
+_EVENTS: dict[str, Model] = {"container": work.Container, "instance": fleet.InstanceEvent}
 
 routes = web.RouteTableDef()
 
@@ -45,74 +26,10 @@ async def show(request: web.Request) -> web.Response:
     return web.json_response(document(request.app))
 
 
-@dataclass(frozen=True, slots=True)
-class Operation:
-    summary: str
-    query: Model | None = None
-    needs: tuple[str, ...] = ()
-    """Required parameters of the query that no model checks."""
-    body: Model | None = None
-    body_required: bool = True
-    takes_list: bool = False
-    takes_bytes: bool = False
-    idempotent: bool = False
-    reply: str | None = JSON
+class Document(base.Shape):
+    """An OpenAPI 3.1 document."""
 
-
-def _order(summary: str, subject: str) -> Operation:
-    return Operation(summary, requests.Cancellation, needs=(subject,), reply=None)
-
-
-OPERATIONS: dict[Handler, Operation] = {
-    show: Operation("This document"),
-    check.check: Operation("Compare the stored state with the clouds and the nodes"),
-    check.fix: Operation("Reconcile them, and report what still differs"),
-    containers.submit: Operation(
-        "Submit one container or a list, all or nothing",
-        submissions.LimitsQuery,
-        body=requests.NewContainer,
-        takes_list=True,
-        idempotent=True,
-    ),
-    containers.search: Operation("List containers", requests.ListQuery),
-    containers.show: Operation("Show a container, or wait for its end", requests.ShowQuery),
-    containers.update: Operation("Change priority or resources", body=requests.Change),
-    containers.cancel: Operation(
-        "Cancel a container", body=requests.Cancellation, body_required=False
-    ),
-    logs.read_log: Operation("Read a log, live or stored", requests.LogQuery, reply=BYTES),
-    interactive.converse: Operation("Reach into a running container, by WebSocket", reply=None),
-    events.stream_events: Operation(
-        "Follow changes", requests.EventQuery, reply="text/event-stream"
-    ),
-    instances.list_instances: Operation("List workers, with their history"),
-    cost.show: Operation("Report where the VMs' bill went", cost.CostQuery),
-    submissions.search: Operation("List submissions", submissions.PageQuery),
-    submissions.show: Operation("Show a submission"),
-    submissions.cancel: Operation(
-        "Cancel a submission", body=requests.Cancellation, body_required=False
-    ),
-    submissions.rerun: Operation(
-        "Run again what did not succeed",
-        body=submissions.Rerun,
-        body_required=False,
-        idempotent=True,
-    ),
-    transfers.list_roots: Operation("List the storage roots that are folders"),
-    transfers.create: Operation("Make room for the files of a `run`", transfers.Room),
-    transfers.release: Operation("Give that room up"),
-    transfers.upload: Operation("Upload an input", needs=("path",), takes_bytes=True),
-    transfers.download: Operation("Download outputs", body=transfers.Wanted, reply=BYTES),
-    management.health: Operation("Say whether all is well"),
-    management.list_containers: Operation("List unfinished containers"),
-    management.show_container: Operation("Show an unfinished one", needs=("container_uuid",)),
-    management.kill_container: _order("Cancel a container on an instance", "container_uuid"),
-    management.list_instances: Operation("List instances"),
-    management.set_intent: _order("Hold, drain or use an instance", "instance_id"),
-    management.kill_instance: _order("Destroy an instance", "instance_id"),
-    metrics.text_metrics: Operation("Metrics for Prometheus", reply="text/plain"),
-    metrics.json_metrics: Operation("Metrics as JSON"),
-}
+    model_config = ConfigDict(extra="allow")
 
 
 class _Schemas(GenerateJsonSchema):
@@ -122,17 +39,21 @@ class _Schemas(GenerateJsonSchema):
 
 
 def document(app: web.Application) -> Json:
+    operations = {**OPERATIONS, show: Operation("This document", reply=Document)}
     paths: dict[str, Json] = {}
     for route in app.router.routes():
         assert route.resource is not None
         path = route.resource.canonical
-        if route.method != "HEAD" and not path.startswith("//"):
-            operation = OPERATIONS.get(route.handler, Operation(""))
+        if route.method != "HEAD" and not path.startswith("//") and not is_tes(path):
+            operation = operations.get(route.handler, Operation(""))
             described = _described(operation, _path_parameters(route.resource))
+            described["operationId"] = _name(route.handler)
             paths.setdefault(path, {})[route.method.lower()] = described
-    models = dict.fromkeys(m for o in OPERATIONS.values() for m in (o.query, o.body) if m)
+    used = (m for o in operations.values() for m in (o.query, o.body, o.reply))
+    models: list[Model] = [m for m in used if m and not isinstance(m, str)]
+    models += [*_EVENTS.values(), base.Errors]
     _, schemas = models_json_schema(
-        [(model, "validation") for model in models],
+        [(model, "validation") for model in dict.fromkeys(models)],
         ref_template=_MODELS + "{model}",
         schema_generator=_Schemas,
     )
@@ -143,7 +64,7 @@ def document(app: web.Application) -> Json:
         "paths": paths,
         "components": {
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
-            "schemas": {**schemas["$defs"], "Errors": _ERRORS},
+            "schemas": schemas["$defs"],
         },
     }
 
@@ -158,16 +79,36 @@ def _described(operation: Operation, parameters: list[Json]) -> Json:
     if operation.idempotent:
         key = {"type": "string", "minLength": 1, "maxLength": 255}
         parameters.append(_parameter("Idempotency-Key", "header", key))
-    content: Json = {"content": {operation.reply: {}}} if operation.reply else {}
-    refusal = {"description": "Refused", "content": {JSON: {"schema": _reference("Errors")}}}
+    refusal = {"description": "Refused", "content": {JSON: {"schema": _reference(base.Errors)}}}
     described = {
         "summary": operation.summary,
         "parameters": parameters,
-        "responses": {"200": {"description": "Done", **content}, "default": refusal},
+        "responses": {str(operation.status): _success(operation), "default": refusal},
     }
     if body := _body(operation):
         described["requestBody"] = {"required": operation.body_required, "content": body}
     return described
+
+
+def _name(handler: Handler) -> str:
+    return f"{handler.__module__.rpartition('.')[2]}_{handler.__name__}"
+
+
+def _success(operation: Operation) -> Json:
+    success: Json = {"description": "Done"}
+    if operation.reply == EVENTS:
+        # OpenAPI 3.1 has no words of its own for the items of a stream.
+        data = {name: _reference(shape) for name, shape in _EVENTS.items()}
+        success["content"] = {EVENTS: {"x-events": data}}
+    elif isinstance(operation.reply, str):
+        success["content"] = {operation.reply: {}}
+    elif operation.reply:
+        success["content"] = {JSON: {"schema": _reference(operation.reply)}}
+    if operation.reply_headers:
+        success["headers"] = {
+            name: {"schema": {"type": "string"}} for name in operation.reply_headers
+        }
+    return success
 
 
 def _body(operation: Operation) -> Json | None:
@@ -175,7 +116,7 @@ def _body(operation: Operation) -> Json | None:
         return {BYTES: {"schema": {"type": "string", "format": "binary"}}}
     if operation.body is None:
         return None
-    schema = _reference(operation.body.__name__)
+    schema = _reference(operation.body)
     if operation.takes_list:
         schema = {"oneOf": [schema, {"type": "array", "items": schema, "minItems": 1}]}
     return {JSON: {"schema": schema}}
@@ -197,5 +138,5 @@ def _parameter(name: str, place: str, schema: Json, required: bool = False) -> J
     return {"name": name, "in": place, "required": required, "schema": schema}
 
 
-def _reference(name: str) -> Json:
-    return {"$ref": _MODELS + name}
+def _reference(model: Model) -> Json:
+    return {"$ref": _MODELS + model.__name__}

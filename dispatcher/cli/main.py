@@ -16,7 +16,7 @@ MODULE_OF_COMMAND = {
     "serve": "service",
     "run": "run",
     "submit": "run",
-    "ls": "containers",
+    "ls": "ls",
     "show": "containers",
     "logs": "logs",
     "wait": "containers",

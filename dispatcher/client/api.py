@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from urllib.parse import quote
 
 from dispatcher.client.errors import Unreachable
@@ -17,7 +17,11 @@ PAGE_SIZE = 1000
 
 class ApiClient(Transport):
     def submit(
-        self, body: Json | Sequence[Json], idempotency_key: str | None = None, **limits: object
+        self,
+        body: Json | Sequence[Mapping[str, object]],
+        idempotency_key: str | None = None,
+        /,
+        **limits: object,
     ) -> list[Json]:
         key = _idempotency_key(idempotency_key)
         return list(self._call("POST", CONTAINERS, limits, body=body, headers=key)["items"])

@@ -1,7 +1,7 @@
 """Replies, as the JSON that the server sent."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dispatcher.model.errors import DispatchError
@@ -9,11 +9,11 @@ from dispatcher.model.errors import DispatchError
 Json = dict[str, Any]
 
 
-def is_final(container: Json) -> bool:
+def is_final(container: Mapping[str, Any]) -> bool:
     return container["state"] in ("Complete", "Cancelled")
 
 
-def succeeded(container: Json) -> bool:
+def succeeded(container: Mapping[str, Any]) -> bool:
     return bool(container["state"] == "Complete" and container["exit_code"] == 0)
 
 

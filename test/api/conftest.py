@@ -14,10 +14,10 @@ DISPATCH = "/arvados/v1/dispatch"
 HELD = {"command": ["true"], "priority": 0}
 
 
-def make_config(directory, token=TOKEN):
+def make_config(directory, token=TOKEN, **dispatch):
     data = {
         "ManagementToken": token,
-        "Dispatch": {"Listen": "127.0.0.1:0", "StateDir": "state"},
+        "Dispatch": {"Listen": "127.0.0.1:0", "StateDir": "state", **dispatch},
         "Containers": {"CloudVMs": {"Driver": "loopback", "MaxInstances": 1}},
         "InstanceTypes": {"small": {"VCPUs": 2, "RAM": "4GiB", "Price": 0.5}},
     }

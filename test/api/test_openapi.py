@@ -3,6 +3,7 @@ import re
 from unittest.mock import MagicMock
 
 from dispatcher.api.app import make_app
+from dispatcher.api.tes.paths import is_tes
 
 DOCUMENT = "/api/v1/openapi.json"
 
@@ -18,6 +19,7 @@ async def test_the_document_describes_every_route(api):
     assert [route for route, operation in described.items() if not operation["summary"]] == []
     parts = {name: MagicMock() for name in ("queue", "scheduler", "pool", "logs")}
     routes = [r for r in make_app(**parts, token=str).router.routes() if r.method != "HEAD"]
+    routes = [r for r in routes if not is_tes(r.resource.canonical)]  # TES has a specification.
     assert set(described) == {(r.method, r.resource.canonical.replace("//", "/")) for r in routes}
     for (_, path), operation in described.items():
         in_path = [p["name"] for p in operation["parameters"] if p["in"] == "path"]

@@ -1,72 +1,18 @@
-"""`ls`, `show`, `wait`, `cancel` and `update`."""
+"""`show`, `wait`, `cancel` and `update`."""
 
 import sys
-from itertools import islice
 from pathlib import Path
 
 import click
 
 from dispatcher.cli import describe, options
-from dispatcher.cli.commands.submissions import cancel_submission, list_submissions
+from dispatcher.cli.commands.submissions import cancel_submission
 from dispatcher.cli.jobs import with_option_names
 from dispatcher.cli.selection import cancel_all, find, select
-from dispatcher.cli.terminal import print_json, print_lines, tell
+from dispatcher.cli.terminal import print_json, print_lines
 from dispatcher.cli.waiting import current_work, wait_and_report
-from dispatcher.client.api import PAGE_SIZE
 from dispatcher.client.replies import is_final
 from dispatcher.model.errors import InvalidInput
-
-
-@click.command()
-@click.option(
-    "--state",
-    "states",
-    multiple=True,
-    metavar="STATE,...",
-    help="Queued, Locked, Running, Complete or Cancelled.",
-)
-@click.option("--name", help="Only containers of this name.")
-@click.option("--submission", metavar="ID", help="Only containers of this submission.")
-@click.option("--submissions", is_flag=True, help="List submissions, with their counts.")
-@click.option(
-    "-n",
-    "--limit",
-    type=click.IntRange(0, sys.maxsize),
-    default=50,
-    metavar="N",
-    help="The newest N (default 50); 0 for all.",
-)
-@options.common_options
-def ls(
-    states: tuple[str, ...],
-    name: str | None,
-    submission: str | None,
-    submissions: bool,
-    limit: int,
-    config: Path | None,
-    as_json: bool,
-) -> None:
-    """List containers, the newest last."""
-    client = options.connect(config)
-    if submissions:
-        if states or name is not None or submission is not None:
-            raise click.UsageError("--submissions takes no --state, --name or --submission.")
-        list_submissions(client, limit, as_json)
-        return
-    state = ",".join(states).title() or None
-    query = {"state": state, "name": name, "submission": submission, "order": "newest"}
-    page = client.page(**query, limit=min(limit or PAGE_SIZE, PAGE_SIZE))
-    items, total = page["items"], page["total"]
-    if page["next"] and len(items) != limit:
-        rest = client.containers(**query, cursor=page["next"])
-        items += islice(rest, limit - len(items) if limit else None)
-    items.reverse()
-    if as_json:
-        print_json({"items": items, "total": total})
-        return
-    print_lines(describe.container_table(items))
-    if total > len(items):
-        tell(f"the newest {len(items):,} of {total:,}; --limit 0 lists all")
 
 
 @click.command()

@@ -1,4 +1,4 @@
-"""`rerun`, and what `ls` and `cancel` do with whole submissions."""
+"""`rerun`, and what `cancel` does with whole submissions."""
 
 import sys
 from pathlib import Path
@@ -9,7 +9,7 @@ from dispatcher.cli import describe, failures, options
 from dispatcher.cli.jobs import with_option_names
 from dispatcher.cli.terminal import print_json, print_lines, tell
 from dispatcher.cli.waiting import wait_and_report
-from dispatcher.client.api import PAGE_SIZE, ApiClient
+from dispatcher.client.api import ApiClient
 from dispatcher.client.replies import Json
 from dispatcher.model.errors import InvalidInput
 
@@ -57,24 +57,6 @@ def announce(containers: list[Json], config: Path | None, as_json: bool) -> None
         submission = containers[0]["submission"]
         wait = failures.command_line(config, "wait", "--submission", submission)
         tell(f"submitted {describe.count(len(containers))}; to wait: {wait}")
-
-
-def list_submissions(client: ApiClient, limit: int, as_json: bool) -> None:
-    items: list[Json] = []
-    cursor = None
-    while True:
-        size = min(limit - len(items), PAGE_SIZE) if limit else PAGE_SIZE
-        page = client.submission_page(limit=size, cursor=cursor)
-        items += page["items"]
-        if not (cursor := page["next"]) or len(items) == limit:
-            break
-    items.reverse()
-    if as_json:
-        print_json({"items": items})
-        return
-    print_lines(describe.submission_table(items))
-    if cursor:
-        tell(f"the newest {len(items):,}; --limit 0 lists all")
 
 
 def cancel_submission(client: ApiClient, submission: str, as_json: bool) -> None:

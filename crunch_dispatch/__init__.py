@@ -1,0 +1,18 @@
+"""The Python client of crunch-dispatch. The names here are its whole public surface."""
+
+from crunch_dispatch._client import Client
+from crunch_dispatch._container import Container, NewContainer
+from dispatcher.client.errors import Denied, Unreachable
+from dispatcher.model.errors import Conflict, DispatchError, InvalidInput, NotFound
+
+__all__ = [
+    "Client",
+    "Conflict",
+    "Container",
+    "Denied",
+    "DispatchError",
+    "InvalidInput",
+    "NewContainer",
+    "NotFound",
+    "Unreachable",
+]

@@ -1,0 +1,129 @@
+"""The stable, typed face of the client that the commands use."""
+
+import math
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Literal, overload
+
+from crunch_dispatch._container import Container, NewContainer, State, from_reply
+from dispatcher.client import following
+from dispatcher.client.api import ApiClient
+from dispatcher.client.discovery import locator
+from dispatcher.client.transport import READ_TIMEOUT_S
+from dispatcher.model.errors import InvalidInput
+
+LONG_POLL_S = READ_TIMEOUT_S / 2
+
+
+class Client:
+    """Finds its server as the commands do, unless given a `url` and a `token`.
+
+    Once it has reached the server, it rides out an absence of up to `patience` seconds.
+    Threads may share one.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        *,
+        config: str | PathLike[str] | None = None,
+        patience: float = 300,
+    ) -> None:
+        locate = locator(Path(config) if config else None, url or "", token or "")
+        self._api = ApiClient(locate, patience)
+
+    @overload
+    def submit(
+        self, containers: NewContainer, /, *, idempotency_key: str | None = None
+    ) -> Container: ...
+
+    @overload
+    def submit(
+        self, containers: Iterable[NewContainer], /, *, idempotency_key: str | None = None
+    ) -> list[Container]: ...
+
+    def submit(
+        self,
+        containers: NewContainer | Iterable[NewContainer],
+        /,
+        *,
+        idempotency_key: str | None = None,
+    ) -> Container | list[Container]:
+        """Store one container, or several as one submission: all or none, and never twice."""
+        key = idempotency_key
+        if key is not None and not (key and key.isascii() and key.isprintable()):
+            raise InvalidInput("idempotency_key: must be 1 to 255 printable ASCII characters")
+        if isinstance(containers, Mapping):
+            return from_reply(self._api.submit(dict(containers), key)[0])
+        entries = list(containers)
+        return list(map(from_reply, self._api.submit(entries, key))) if entries else []
+
+    def get(self, container: Container | str, /) -> Container:
+        return from_reply(self._api.get(_uuid(container)))
+
+    @overload
+    def wait(  # type: ignore[overload-overlap]  # A str is iterable too.
+        self, containers: Container | str, /, *, timeout: float | None = None
+    ) -> Container: ...
+
+    @overload
+    def wait(
+        self, containers: Iterable[Container | str], /, *, timeout: float | None = None
+    ) -> list[Container]: ...
+
+    def wait(
+        self,
+        containers: Container | str | Iterable[Container | str],
+        /,
+        *,
+        timeout: float | None = None,
+    ) -> Container | list[Container]:
+        """Return them once they are final, failed or not. A TimeoutError cancels nothing."""
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        if isinstance(containers, Container | str):
+            return self._await_end(_uuid(containers), deadline)
+        return [self._await_end(_uuid(container), deadline) for container in containers]
+
+    def logs(
+        self,
+        container: Container | str,
+        /,
+        stream: Literal["stdout", "stderr"] = "stdout",
+        *,
+        follow: bool = False,
+    ) -> Iterator[bytes]:
+        """The latest attempt's log so far. With `follow`, all from there to the container's end."""
+        if stream not in ("stdout", "stderr"):
+            raise InvalidInput(f"stream: must be stdout or stderr, not {stream!r}")
+        uuid = _uuid(container)
+        latest = len(self._api.get(uuid)["attempts"])
+        if follow:
+            return (chunk for _, chunk in following.follow(self._api, uuid, stream, latest or 1))
+        return self._api.log(uuid, stream, latest) if latest else iter(())
+
+    def cancel(self, container: Container | str, /) -> Container:
+        """One that runs stays Running until it has ended. A final one is unchanged."""
+        return from_reply(self._api.cancel(_uuid(container)))
+
+    def containers(
+        self, *, state: State | None = None, name: str | None = None, submission: str | None = None
+    ) -> Iterator[Container]:
+        """Every match, oldest first, fetched a page at a time."""
+        return map(from_reply, self._api.containers(state=state, name=name, submission=submission))
+
+    def _await_end(self, uuid: str, deadline: float) -> Container:
+        while True:
+            wait_s = min(max(deadline - time.monotonic(), 0), LONG_POLL_S)
+            container = from_reply(self._api.get(uuid, wait_s))
+            if container.final:
+                return container
+            if time.monotonic() >= deadline:
+                standing = f"container {uuid} is still {container.state}"
+                raise TimeoutError(": ".join(filter(None, [standing, container.scheduling_status])))
+
+
+def _uuid(container: Container | str) -> str:
+    return container.uuid if isinstance(container, Container) else container

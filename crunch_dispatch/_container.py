@@ -1,0 +1,91 @@
+"""A container, as it is asked for and as it is reported."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from os import PathLike
+from typing import Any, Literal, Required, TypedDict
+
+from dispatcher.client.replies import Json, is_final, succeeded
+
+State = Literal["Queued", "Locked", "Running", "Complete", "Cancelled"]
+
+
+class NewContainer(TypedDict, total=False):
+    """The fields of a job file's entry. The server checks them."""
+
+    command: Required[Sequence[str | PathLike[str]]]
+    name: str
+    image: str | None
+    env: Mapping[str, str | PathLike[str]]
+    vcpus: float
+    ram: int | str
+    scratch: int | str
+    gpus: int
+    preemptible: bool
+    timeout: float | str | None
+    priority: int
+    after: Sequence[str]
+    after_any: Sequence[str]
+    row: str
+    retries: int
+    ram_max: int | str | None
+    max_attempts: int | None
+    labels: Mapping[str, str]
+    inputs: Sequence[Mapping[str, object]]
+    outputs: Sequence[Mapping[str, object]]
+    secrets: Sequence[str]
+    hooks: Mapping[str, object] | None
+    network: str
+    ulimits: Mapping[str, object]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Container:
+    """A container as it was when the server replied."""
+
+    uuid: str
+    submission: str
+    name: str
+    state: State
+    outcome: str | None
+    exit_code: int | None
+    message: str
+    scheduling_status: str
+    cost: float
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+    reply: Mapping[str, Any] = field(repr=False, compare=False)
+    """The server's whole reply, with the request's fields and the attempts."""
+
+    @property
+    def final(self) -> bool:
+        return is_final(self.reply)
+
+    @property
+    def succeeded(self) -> bool:
+        """Whether the command ran to its end and exited with 0."""
+        return succeeded(self.reply)
+
+
+def from_reply(reply: Json) -> Container:
+    return Container(
+        uuid=reply["uuid"],
+        submission=reply["submission"],
+        name=reply["name"],
+        state=reply["state"],
+        outcome=reply["outcome"],
+        exit_code=reply["exit_code"],
+        message=reply["message"],
+        scheduling_status=reply["scheduling_status"],
+        cost=reply["cost"],
+        created_at=datetime.fromisoformat(reply["created_at"]),
+        started_at=_moment(reply["started_at"]),
+        finished_at=_moment(reply["finished_at"]),
+        reply=reply,
+    )
+
+
+def _moment(text: str | None) -> datetime | None:
+    return datetime.fromisoformat(text) if text else None

@@ -1,0 +1,130 @@
+"""What each route takes and gives, for the OpenAPI document."""
+
+from dataclasses import dataclass
+
+from aiohttp.typedefs import Handler
+from pydantic import BaseModel
+
+from dispatcher.api import (
+    check,
+    containers,
+    cost,
+    events,
+    instances,
+    interactive,
+    logs,
+    management,
+    metrics,
+    requests,
+    submissions,
+    transfers,
+)
+from dispatcher.api.shapes import base, fleet
+from dispatcher.api.shapes import containers as work
+from dispatcher.api.shapes import management as arvados
+from dispatcher.api.shapes import transfers as places
+
+Model = type[BaseModel]
+
+JSON = "application/json"
+BYTES = "application/octet-stream"
+EVENTS = "text/event-stream"
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    summary: str
+    query: Model | None = None
+    needs: tuple[str, ...] = ()
+    """Required parameters of the query that no model checks."""
+    body: Model | None = None
+    body_required: bool = True
+    takes_list: bool = False
+    takes_bytes: bool = False
+    idempotent: bool = False
+    reply: Model | str | None = None
+    """The shape of a JSON reply, or else its media type."""
+    reply_headers: tuple[str, ...] = ()
+    status: int = 200
+
+
+def _order(summary: str, subject: str) -> Operation:
+    return Operation(summary, requests.Cancellation, needs=(subject,))
+
+
+OPERATIONS: dict[Handler, Operation] = {
+    check.check: Operation(
+        "Compare the stored state with the clouds and the nodes", reply=fleet.Findings
+    ),
+    check.fix: Operation("Reconcile them, and report what still differs", reply=fleet.Findings),
+    containers.submit: Operation(
+        "Submit one container or a list, all or nothing",
+        submissions.LimitsQuery,
+        body=requests.NewContainer,
+        takes_list=True,
+        idempotent=True,
+        reply=work.Containers,
+    ),
+    containers.search: Operation("List containers", requests.ListQuery, reply=work.ContainerPage),
+    containers.show: Operation(
+        "Show a container, or wait for its end", requests.ShowQuery, reply=work.Container
+    ),
+    containers.update: Operation(
+        "Change priority or resources", body=requests.Change, reply=work.Container
+    ),
+    containers.cancel: Operation(
+        "Cancel a container",
+        requests.Cancellation,
+        body=requests.Cancellation,
+        body_required=False,
+        reply=work.Container,
+    ),
+    logs.read_log: Operation(
+        "Read a log, live or stored",
+        requests.LogQuery,
+        reply=BYTES,
+        reply_headers=("Crunch-Attempt",),
+    ),
+    interactive.converse: Operation("Reach into a running container, by WebSocket", status=101),
+    events.stream_events: Operation("Follow changes", requests.EventQuery, reply=EVENTS),
+    instances.list_instances: Operation("List workers, with their history", reply=fleet.Instances),
+    cost.show: Operation("Report where the VMs' bill went", cost.CostQuery, reply=fleet.CostReport),
+    submissions.search: Operation(
+        "List submissions", submissions.PageQuery, reply=work.SubmissionPage
+    ),
+    submissions.show: Operation("Show a submission", reply=work.Submission),
+    submissions.cancel: Operation(
+        "Cancel a submission",
+        requests.Cancellation,
+        body=requests.Cancellation,
+        body_required=False,
+        reply=work.Submission,
+    ),
+    submissions.rerun: Operation(
+        "Run again what did not succeed",
+        body=submissions.Rerun,
+        body_required=False,
+        idempotent=True,
+        reply=work.Containers,
+    ),
+    transfers.list_roots: Operation("List the storage roots that are folders", reply=places.Roots),
+    transfers.create: Operation(
+        "Make room for the files of a `run`", transfers.Room, reply=places.Area
+    ),
+    transfers.release: Operation("Give that room up", reply=base.Nothing),
+    transfers.upload: Operation(
+        "Upload an input", needs=("path",), takes_bytes=True, reply=base.Nothing
+    ),
+    transfers.download: Operation("Download outputs", body=transfers.Wanted, reply=BYTES),
+    management.health: Operation("Say whether all is well", reply=arvados.Health),
+    management.list_containers: Operation("List unfinished containers", reply=arvados.QueueEntries),
+    management.show_container: Operation(
+        "Show an unfinished one", needs=("container_uuid",), reply=arvados.QueueEntry
+    ),
+    management.kill_container: _order("Cancel a container on an instance", "container_uuid"),
+    management.list_instances: Operation("List instances", reply=arvados.InstanceViews),
+    management.set_intent: _order("Hold, drain or use an instance", "instance_id"),
+    management.kill_instance: _order("Destroy an instance", "instance_id"),
+    metrics.text_metrics: Operation("Metrics for Prometheus", reply="text/plain"),
+    metrics.json_metrics: Operation("Metrics as JSON", reply=arvados.MetricFamilies),
+}

@@ -1,0 +1,103 @@
+"""Instances, their bill, and what `check` finds."""
+
+from datetime import datetime
+
+from dispatcher.api.shapes.base import Shape
+from dispatcher.model.instance import Intent
+from dispatcher.scheduler.audit import Kind
+from dispatcher.worker.states import WorkerState
+
+
+class Move(Shape):
+    at: datetime
+    state: WorkerState
+    reason: str
+
+
+class Instance(Shape):
+    id: str | None
+    cloud: str
+    owned: bool
+    address: str | None
+    instance_type: str
+    provider_type: str
+    price: float
+    state: WorkerState
+    idle_behavior: Intent
+    vcpus: int
+    ram: int
+    used_vcpus: float
+    used_ram: int
+    containers: list[str]
+    created_at: datetime
+    last_busy: datetime
+    problem: str | None
+    reason: str
+    history: list[Move]
+
+
+class InstanceEvent(Instance):
+    gone: bool
+
+
+class Instances(Shape):
+    items: list[Instance]
+
+
+class Difference(Shape):
+    kind: Kind
+    cloud: str
+    instance: str | None
+    container: str | None
+    attempt: str | None
+    detail: str
+
+
+class Findings(Shape):
+    """Has errors if the check failed after its reply had begun."""
+
+    ok: bool
+    items: list[Difference]
+    errors: tuple[str, ...] = ()
+
+
+class CostItem(Shape):
+    """By container it has a name. By day it has the overheads and the bill."""
+
+    key: str | None
+    attempts: int
+    cost: float
+    name: str = ""
+    boot: float = 0
+    idle: float = 0
+    unused: float = 0
+    deleted: float = 0
+    bill: float = 0
+
+
+class Oversized(Shape):
+    name: str
+    measured: int
+    vcpus: float
+    peak_vcpus: float | None
+    suggested_vcpus: float
+    ram: int
+    peak_ram: int | None
+    suggested_ram: int
+    cost: float
+    saving: float
+
+
+class CostReport(Shape):
+    by: str
+    since: datetime | None
+    until: datetime
+    deleted_until: datetime | None
+    containers: float
+    boot: float
+    idle: float
+    unused: float
+    deleted: float
+    bill: float
+    oversized: list[Oversized]
+    items: list[CostItem]

@@ -1,0 +1,82 @@
+"""`ls`. It has a module of its own, so that it imports little and starts quickly."""
+
+import sys
+from itertools import islice
+from pathlib import Path
+
+import click
+
+from dispatcher.cli import describe, options
+from dispatcher.cli.terminal import print_json, print_lines, tell
+from dispatcher.client.api import PAGE_SIZE, ApiClient
+from dispatcher.client.replies import Json
+
+
+@click.command()
+@click.option(
+    "--state",
+    "states",
+    multiple=True,
+    metavar="STATE,...",
+    help="Queued, Locked, Running, Complete or Cancelled.",
+)
+@click.option("--name", help="Only containers of this name.")
+@click.option("--submission", metavar="ID", help="Only containers of this submission.")
+@click.option("--submissions", is_flag=True, help="List submissions, with their counts.")
+@click.option(
+    "-n",
+    "--limit",
+    type=click.IntRange(0, sys.maxsize),
+    default=50,
+    metavar="N",
+    help="The newest N (default 50); 0 for all.",
+)
+@options.common_options
+def ls(
+    states: tuple[str, ...],
+    name: str | None,
+    submission: str | None,
+    submissions: bool,
+    limit: int,
+    config: Path | None,
+    as_json: bool,
+) -> None:
+    """List containers, the newest last."""
+    client = options.connect(config)
+    if submissions:
+        if states or name is not None or submission is not None:
+            raise click.UsageError("--submissions takes no --state, --name or --submission.")
+        _list_submissions(client, limit, as_json)
+        return
+    state = ",".join(states).title() or None
+    query = {"state": state, "name": name, "submission": submission, "order": "newest"}
+    page = client.page(**query, limit=min(limit or PAGE_SIZE, PAGE_SIZE))
+    items, total = page["items"], page["total"]
+    if page["next"] and len(items) != limit:
+        rest = client.containers(**query, cursor=page["next"])
+        items += islice(rest, limit - len(items) if limit else None)
+    items.reverse()
+    if as_json:
+        print_json({"items": items, "total": total})
+        return
+    print_lines(describe.container_table(items))
+    if total > len(items):
+        tell(f"the newest {len(items):,} of {total:,}; --limit 0 lists all")
+
+
+def _list_submissions(client: ApiClient, limit: int, as_json: bool) -> None:
+    items: list[Json] = []
+    cursor = None
+    while True:
+        size = min(limit - len(items), PAGE_SIZE) if limit else PAGE_SIZE
+        page = client.submission_page(limit=size, cursor=cursor)
+        items += page["items"]
+        if not (cursor := page["next"]) or len(items) == limit:
+            break
+    items.reverse()
+    if as_json:
+        print_json({"items": items})
+        return
+    print_lines(describe.submission_table(items))
+    if cursor:
+        tell(f"the newest {len(items):,}; --limit 0 lists all")
