@@ -39,7 +39,7 @@ async def search(request: web.Request) -> web.StreamResponse:
 
 
 @routes.get("/api/v1/containers/{uuid}")
-async def show(request: web.Request) -> web.Response:
+async def show(request: web.Request) -> web.StreamResponse:
     if requests.parse_query(requests.ShowQuery, request).wait:
         return await refuse(request)
     core, uuid = request.app[CORE], requests.container_uuid(request)

@@ -17,10 +17,6 @@ class Cluster(SharedQueue, Protocol):
     @property
     def problem(self) -> str | None: ...
 
-    @property
-    def last_503_time(self) -> float:
-        """In seconds since the epoch; 0 for never."""
-
     def record(self, uuid: str) -> Mapping[str, Any] | None: ...
 
     def first_seen_at(self, uuid: str) -> float | None: ...

@@ -35,9 +35,10 @@ routes = web.RouteTableDef()
 @routes.get(HEALTH_PATH)
 async def health(request: web.Request) -> web.Response:
     core = request.app[CORE]
-    if problems := [
-        *filter(None, [core.cluster and core.cluster.problem, *core.scheduler.problems()])
-    ]:
+    problems = core.scheduler.problems()
+    if core.cluster and core.cluster.problem:
+        problems = [core.cluster.problem, *problems]
+    if problems:
         return web.json_response({"health": "ERROR", "error": "; ".join(problems)})
     return web.json_response({"health": "OK"})
 

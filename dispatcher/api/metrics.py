@@ -23,6 +23,7 @@ from dispatcher.model.instance import Intent
 from dispatcher.model.stats import Family, PoolStats, Samples
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.states import WorkerState
+from dispatcher.worker.timing import now
 from dispatcher.worker.views import WorkerView
 
 _PREFIX = "arvados_dispatchcloud_"
@@ -96,7 +97,8 @@ def _scheduling(core: Core) -> Iterator[Family]:
         "containers_not_allocated_over_quota", "Containers that a quota holds back.", over_quota
     )
     yield _gauge("at_quota", "1 while a quota stops new instances.", int(core.pool.at_quota))
-    last_503 = core.cluster.last_503_time if core.cluster else 0
+    at = core.cluster.last_503_at if core.cluster else None
+    last_503 = 0 if at is None else round(core.pool.context.clock() - (now() - at))
     limit = core.scheduler.max_concurrent
     yield _gauge("last_503_time", "When the queue last answered 503; 0 for never.", last_503)
     yield _gauge("max_concurrent_containers", "The limit that 503s have set; 0 for none.", limit)

@@ -30,9 +30,8 @@ class Family:
     """By the labels' values."""
 
     def series(self) -> Iterator[tuple[dict[str, str], float | Samples]]:
-        """With the labels in order of their names, as Go's client writes them."""
         for key, value in self.values.items():
-            yield dict(sorted(zip(self.labels, key, strict=True))), value
+            yield dict(zip(self.labels, key, strict=True)), value
 
 
 @dataclass(slots=True)

@@ -114,13 +114,17 @@ def write(tmp_path, monkeypatch):
     return write
 
 
-def check(*arguments, **options):
-    result = CliRunner().invoke(cli, ["config", "check", "--json", *map(str, arguments)], **options)
-    return json.loads(result.stdout)
+@pytest.fixture
+def check(capfd):
+    def check(*arguments, **options):
+        CliRunner().invoke(cli, ["config", "check", "--json", *map(str, arguments)], **options)
+        return json.loads(capfd.readouterr().out)
+
+    return check
 
 
 @pytest.mark.parametrize("flags", [["--config"], ["--arvados", "--config"], ["-config"]])
-def test_the_defaults_pass_and_the_ignored_keys_are_listed(write, flags):
+def test_the_defaults_pass_and_the_ignored_keys_are_listed(write, check, flags):
     report = check(*flags, write(DEFAULTS, AutoReloadConfig=False))
     assert report["ok"]
     assert set(report["ignored"]) >= {
@@ -134,7 +138,7 @@ def test_the_defaults_pass_and_the_ignored_keys_are_listed(write, flags):
 
 
 @pytest.mark.parametrize("cloud", [EC2, AZURE, GALLERY])
-def test_each_clouds_example_passes(write, cloud):
+def test_each_clouds_example_passes(write, check, cloud):
     report = check("-config", write(site(cloud)))
     assert (report["errors"], report["ignored"]) == ([], [])
     doubts = [
@@ -143,7 +147,7 @@ def test_each_clouds_example_passes(write, cloud):
     assert len(doubts) == (0 if cloud is EC2 else 4)
 
 
-def test_the_file_is_found_as_arvados_finds_it(write):
+def test_the_file_is_found_as_arvados_finds_it(write, check):
     path = write(site(Volumes={}))
     assert check("--arvados", env={"ARVADOS_CONFIG": str(path)})["ignored"] == ["Volumes"]
     assert check("-config", "-", input=path.read_text())["ignored"] == ["Volumes"]

@@ -146,3 +146,13 @@ async def test_the_catalog_joins_types_offerings_and_prices(shop, proxy):
     assert not [name for name in products if name.startswith("mac")]
     region = {"Type": "TERM_MATCH", "Field": "regionCode", "Value": "us-east-1"}
     assert region in proxy.sent("GetProducts")[0]["Filters"]
+
+
+async def test_launches_and_instances_are_counted_by_subnet(shop, account):
+    made = await shop.buy()
+    await shop.listing()
+    [reservation] = account.ec2.describe_instances(InstanceIds=[made.id])["Reservations"]
+    subnet = reservation["Instances"][0]["SubnetId"]
+    listed, starts = (family.values for family in shop.driver.metrics())
+    assert (listed[subnet,], starts[subnet, "1"], starts[subnet, "0"]) == (1, 1, 0)
+    assert sum(listed.values()) == sum(starts.values()) == 1
