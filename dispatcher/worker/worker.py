@@ -135,7 +135,7 @@ class Worker:
         """Its room is worth waiting for, rather than buying more."""
         if self.record.intent is not Intent.RUN or self.state is SHUTDOWN or self.takes_work:
             return False
-        if self.state in (BOOTING, UNKNOWN) and not self.runs and not self.record.owned:
+        if self.state in (BOOTING, UNKNOWN) and not self.may_be_busy and not self.record.owned:
             return not self.create_in_doubt
         return not self.prober.failures and self.low_disk is None
 

@@ -38,7 +38,10 @@ class ArvadosStubCloud(StubCloud):
         return self.launch(Order(kind, tags, "", secret, public_key))
 
     def run_foreign(self, machine, uuid):
-        assert self._servers[machine.id].runner.detach(uuid)
+        assert self.runner_of(machine.id).detach(uuid)
+
+    def runner_of(self, instance_id):
+        return self._servers[instance_id].runner
 
 
 class ArvadosServer(StubServer):
