@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from dispatcher.model.files import Collected, Input, Output
+from dispatcher.model.gpu_request import GpuRequest
 from dispatcher.model.hooks import Hooks
 from dispatcher.model.resources import Resources
 from dispatcher.model.tes import Task
@@ -95,6 +96,7 @@ class Spec:
     tes: Task | None = None
     supervisor: bool = False
     """It submits other containers, and waits for them."""
+    gpu: GpuRequest | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from dispatcher.model.container import Spec
+from dispatcher.model.gpu_request import GpuRequest
 from dispatcher.model.instance_type import USABLE_RAM_PERCENT, InstanceType
 from dispatcher.model.resources import CENTI, Resources
 from dispatcher.model.units import format_size
@@ -15,6 +16,11 @@ class Shape(NamedTuple):
     need: Resources
     preemptible: bool
     supervisor: bool = False
+    gpu: GpuRequest | None = None
+
+    def copies_in(self, room: Resources) -> int:
+        copies = self.need.copies_in(room)
+        return min(copies, 1) if self.gpu else copies
 
 
 class Options(NamedTuple):
@@ -29,7 +35,7 @@ def options_for(shape: Shape, types: tuple[InstanceType, ...]) -> Options:
     worthwhile = []
     most: dict[str, int] = {}
     for kind in types:
-        copies = shape.need.copies_in(kind.size)
+        copies = shape.copies_in(kind.size)
         if not kind.owned and (kind.preemptible or copies > most.get(kind.cloud, 0)):
             worthwhile.append(kind)
             most[kind.cloud] = 0 if kind.preemptible else copies
@@ -40,7 +46,7 @@ def shape_of(spec: Spec, reserve_extra_ram_bytes: int) -> Shape:
     cpu, ram_bytes, scratch_bytes, gpus = spec.resources
     ram_bytes = (ram_bytes + reserve_extra_ram_bytes) * 100 // USABLE_RAM_PERCENT
     need = Resources(max(cpu, 1), ram_bytes, scratch_bytes, gpus)
-    return Shape(need, spec.preemptible, spec.supervisor)
+    return Shape(need, spec.preemptible, spec.supervisor, spec.gpu)
 
 
 def eligible_types(
@@ -62,8 +68,11 @@ def _of_its_kind(shape: Shape, types: Sequence[InstanceType]) -> list[InstanceTy
     return [
         t
         for t in types
-        if t.owned
-        or (t.preemptible, bool(t.size.gpus)) == (shape.preemptible, bool(shape.need.gpus))
+        if (
+            t.owned
+            or (t.preemptible, bool(t.size.gpus)) == (shape.preemptible, bool(shape.need.gpus))
+        )
+        and (shape.gpu is None or shape.gpu.met_by(t.gpu))
     ]
 
 
@@ -81,6 +90,8 @@ def explain_misfit(shape: Shape, types: Sequence[InstanceType]) -> str:
     candidates = _of_its_kind(shape, types)
     if not candidates:
         market = "preemptible" if shape.preemptible else "on-demand"
+        if shape.gpu:
+            return f"no {market} instance type has GPUs with {shape.gpu}"
         if need.gpus:
             return f"it needs {need.gpus} GPUs, and no {market} instance type has any"
         priced = any(t.preemptible == shape.preemptible for t in types)

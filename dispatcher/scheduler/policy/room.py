@@ -30,11 +30,12 @@ class Room:
             self.free_slots > 0
             and lane.shape.need.fits_in(self.free)
             and self.instance_type.name in lane.type_names
+            and not (lane.shape.gpu and self.free.gpus < self.instance_type.size.gpus)
             and not (self.held_for and self.held_for.entries and self.held_for.rank < lane.rank)
         )
 
     def copies(self, lane: Lane) -> int:
-        return min(self.free_slots, lane.shape.need.copies_in(self.free))
+        return min(self.free_slots, lane.shape.copies_in(self.free))
 
     def take(self, lane: Lane, at_most: int) -> int:
         count = min(at_most, self.copies(lane))

@@ -1,0 +1,1 @@
+"""The queue of an Arvados cluster, reached through its container API."""

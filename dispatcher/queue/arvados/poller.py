@@ -1,0 +1,129 @@
+"""Keeps the cache up to date, and learns what each new container needs."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+
+import structlog
+
+from dispatcher.model.container import Spec
+from dispatcher.model.errors import InvalidInput
+from dispatcher.model.resources import Resources
+from dispatcher.queue.arvados.cache import Cache
+from dispatcher.queue.arvados.client import ApiError
+from dispatcher.queue.arvados.containers import Containers
+from dispatcher.queue.arvados.entry import Entry
+from dispatcher.queue.arvados.needs import spec_of
+from dispatcher.queue.arvados.settings import Settings
+
+log = structlog.get_logger()
+SIZED_AT_ONCE = 8
+"""Few, so that a lock never waits behind the mounts of a long queue."""
+UNDECODABLE = "json: cannot unmarshal"
+"""The controller's words for a record that it cannot read itself."""
+
+
+class Poller:
+    def __init__(
+        self,
+        containers: Containers,
+        cache: Cache,
+        settings: Settings,
+        reject: Callable[[Entry, str], Awaitable[None]],
+    ) -> None:
+        self._containers = containers
+        self._cache = cache
+        self._settings = settings
+        self._reject = reject
+        self._unsized: Iterator[Entry] = iter(())
+        self._more_to_size = asyncio.Event()
+        self.problem: str | None = None
+
+    async def start(self) -> None:
+        while not await self._try_to_poll():
+            await asyncio.sleep(self._settings.poll_interval_s)
+
+    async def run(self) -> None:
+        await _together(self._keep_polling, *[self._keep_sizing] * SIZED_AT_ONCE)
+
+    async def _keep_polling(self) -> None:
+        now, took_s = asyncio.get_running_loop().time, 0.0
+        while True:
+            await asyncio.sleep(max(self._settings.poll_interval_s, took_s))
+            began_at = now()
+            await self._try_to_poll()
+            took_s = now() - began_at
+
+    async def _try_to_poll(self) -> bool:
+        try:
+            await self._poll()
+        except ApiError as error:
+            if str(error) != self.problem:
+                log.warning("cannot poll the queue; will keep trying", error=str(error))
+            self.problem = str(error)
+            return False
+        self.problem = None
+        return True
+
+    async def _poll(self) -> None:
+        cache, containers = self._cache, self._containers
+        cache.token_uuid = cache.token_uuid or await containers.own_token_uuid()
+        cache.begin_poll()
+        known = set(cache.entries)
+        listed = await containers.locked_by(cache.token_uuid) + await containers.waiting()
+        found = {record.uuid: record for record in listed}
+        missing = (known & cache.entries.keys()) - found.keys()
+        found |= {record.uuid: record for record in await containers.among(missing)}
+        cache.end_poll(found, deleted=sorted(missing - found.keys()))
+
+        unsized = [entry for entry in cache.entries.values() if entry.spec is None]
+        waiting = (entry for entry in unsized if entry.waiting)
+        self._unsized = iter(sorted(waiting, key=lambda entry: -entry.record.priority))
+        self._more_to_size.set()
+        # The scheduler must know of these before it meets their runners.
+        await _together(*(partial(self._size, entry) for entry in unsized if not entry.waiting))
+
+    async def _keep_sizing(self) -> None:
+        while True:
+            await self._more_to_size.wait()
+            if entry := next(self._unsized, None):
+                try:
+                    await self._size(entry)
+                except ApiError as error:
+                    log.warning(
+                        "cannot size a container", container=entry.record.uuid, error=str(error)
+                    )
+            else:
+                self._more_to_size.clear()
+
+    async def _size(self, seen: Entry) -> None:
+        async with self._cache.working_on(seen.record.uuid) as entry:
+            if entry is None or entry.spec is not None:
+                return
+            try:
+                mounts = await self._mounts(entry.record.uuid)
+                entry.spec = spec_of(entry.record, mounts, self._settings.keep_buffers_per_vcpu)
+            except InvalidInput as error:
+                if entry.waiting:
+                    await self._reject(entry, f"its needs cannot be read: {error}")
+                else:
+                    entry.spec = Spec((), Resources())  # It may be running: leave it be.
+
+    async def _mounts(self, uuid: str) -> object:
+        try:
+            return await self._containers.mounts(uuid)
+        except ApiError as error:
+            if UNDECODABLE in str(error):
+                raise InvalidInput(str(error)) from None
+            raise
+
+
+async def _together(*jobs: Callable[[], Awaitable[None]]) -> None:
+    """Like a TaskGroup, but the first error comes as it is, not in a group."""
+    tasks = [asyncio.ensure_future(job()) for job in jobs]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
