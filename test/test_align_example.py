@@ -5,33 +5,15 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import pytest
 
-from test.support.registry import busybox_layer, layer
+from test.support.host_files import programs_layer
+from test.support.registry import busybox_layer
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "align"
 SAMPLES = ("007", "liver", "lung")
-
-
-def tools_layer():
-    files = {}
-    for tool in "bwa", "samtools":
-        path = shutil.which(tool)
-        assert path, f"install {tool}"
-        files[f"bin/{tool}"] = Path(path).read_bytes()
-        for library in re.findall(
-            r"(/\S+) \(0x", subprocess.check_output(["ldd", path], text=True)
-        ):
-            files[library.lstrip("/")] = Path(library).read_bytes()
-    # glibc loads this one only when a thread exits, so ldd does not list it.
-    unwinder = next(name for name in files if "/libc.so" in name).replace(
-        "libc.so.6", "libgcc_s.so.1"
-    )
-    files[unwinder] = Path("/", unwinder).read_bytes()
-    folders = {str(folder) for name in files for folder in PurePosixPath(name).parents[:-1]}
-    return layer(files, sorted(folders))
 
 
 def call(folder, *argv):
@@ -44,7 +26,8 @@ def call(folder, *argv):
 def test_its_results_equal_those_of_the_tools_run_by_hand(podman, registry, tmp_path):
     folder = tmp_path / "align"
     shutil.copytree(EXAMPLE, folder, ignore=shutil.ignore_patterns("data", "results"))
-    pushed = registry.push_layers("test/align:1", [busybox_layer(), tools_layer()])
+    layers = [busybox_layer(), programs_layer("bwa", "samtools")]
+    pushed = registry.push_layers("test/align:1", layers)
     # As after the README's build, the engine has the image under a name that no registry knows.
     podman.run("pull", "--tls-verify=false", pushed)
     podman.run("tag", pushed, "localhost/crunch-align:1")
