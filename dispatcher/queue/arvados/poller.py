@@ -93,6 +93,7 @@ class Poller:
                     log.warning(
                         "cannot size a container", container=entry.record.uuid, error=str(error)
                     )
+                    await asyncio.sleep(self._settings.poll_interval_s)
             else:
                 self._more_to_size.clear()
 

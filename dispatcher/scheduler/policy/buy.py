@@ -115,7 +115,7 @@ class _Planner:
         if crowded:
             prospect.at_limit = True
             slots = self._market.offers[crowded.cloud].slots_per_instance
-            each = min(slots, lane.shape.need.copies_in(crowded.size))
+            each = min(slots, lane.shape.copies_in(crowded.size))
             self.plan.crowded_out[crowded] += -((prospect.covered - wanted) // each)
         return None
 

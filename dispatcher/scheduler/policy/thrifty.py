@@ -193,7 +193,7 @@ class Thrifty:
     @staticmethod
     def _copies(lane: Lane, kind: InstanceType, market: Market) -> int:
         slots = market.offers[kind.cloud].slots_per_instance
-        return max(1, min(slots, lane.shape.need.copies_in(kind.size)))
+        return max(1, min(slots, lane.shape.copies_in(kind.size)))
 
 
 def _boot_s(lane: Lane, market: Market) -> float:
