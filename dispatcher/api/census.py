@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from dispatcher.model.container import Container, Outcome, State
+from dispatcher.model.gpu_request import GpuRequest
 from dispatcher.model.resources import Resources
 from dispatcher.queue.protocol import Queue
 
-_Likeness = tuple[State, Resources, bool, int]
+_Likeness = tuple[State, Resources, bool, int, GpuRequest | None]
 
 
 @dataclass(slots=True)
@@ -73,7 +74,7 @@ def likeness_of(container: Container) -> _Likeness:
     if spec.preemptible:
         results = (attempt.result for attempt in container.attempts)
         preemptions = sum(result.outcome is Outcome.PREEMPTED for result in results if result)
-    return container.state, spec.resources, spec.preemptible, preemptions
+    return container.state, spec.resources, spec.preemptible, preemptions, spec.gpu
 
 
 CENSUS = web.AppKey("census", Census)

@@ -165,7 +165,7 @@ def _shared_part(container: Container, scheduler: Scheduler) -> Json:
             "RAM": need.ram_bytes,
             "Scratch": need.scratch_bytes,
             "GPUs": need.gpus,
-            "GPUVRAM": 0,
+            "GPUVRAM": spec.gpu.vram_bytes if spec.gpu else 0,
         },
         "instance_types": [in_arvados_form(kind) for kind in scheduler.eligible(container)],
         "first_seen_at": timestamp(container.created_at),

@@ -5,8 +5,7 @@ from importlib.util import find_spec
 from typing import cast
 
 from dispatcher.config.clouds import place_of
-from dispatcher.config.queue import ARVADOS
-from dispatcher.config.schema import CloudSettings, Config
+from dispatcher.config.schema import LOCAL_CLUSTER, CloudSettings, Config
 from dispatcher.config.secrets import public_keys
 from dispatcher.config.validation import suggestion
 from dispatcher.drivers.protocol import Driver, Plugin, Setup, Tags
@@ -19,7 +18,7 @@ BUILT_IN = ("azure", "ec2", "loopback", "openstack", "static")
 def check_drivers(config: Config) -> list[str]:
     """Raises InvalidInput with the problems of every cloud. Needs no SDK and no connection.
 
-    An Arvados cluster runs with a type that its cloud refuses, so there those are only returned.
+    Arvados runs with a type that its cloud refuses, so in its file those are only returned.
     """
     problems: list[str] = []
     for cloud, settings in config.clouds.items():
@@ -27,7 +26,7 @@ def check_drivers(config: Config) -> list[str]:
             _plugin(settings.driver, place_of(cloud)).check(setup_of(config, cloud))
         except InvalidInput as error:
             problems += error.problems
-    lenient = config.dispatch.queue == ARVADOS
+    lenient = config.cluster_id != LOCAL_CLUSTER
     if fatal := [text for text in problems if not (lenient and text.startswith("InstanceTypes."))]:
         raise InvalidInput(*map(config.locate, fatal))
     return [config.locate(text) for text in problems]
