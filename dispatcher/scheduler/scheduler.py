@@ -72,8 +72,7 @@ class Scheduler:
                 age_s = max(0.0, self._context.clock() - attempt.locked_at)
                 self._forecast.started(run, family_of(container.spec), age_s)
         self._unsubscribe = self._queue.subscribe(self._queue_changed)
-        # A server's queue takes work while we are away, so what waits there may never have fitted.
-        self.types_changed(fitted_before=self._inheritance is None)
+        self.types_changed()
         self._pool.start()
         if self._inheritance:
             self._inheritance.start()
@@ -93,12 +92,12 @@ class Scheduler:
 
     # News
 
-    def types_changed(self, fitted_before: bool = True) -> None:
+    def types_changed(self) -> None:
         types = [kind for fleet in self._pool.fleets.values() for kind in fleet.types]
         self._menu = Menu(self.config, types, self._dry_types())
         self._passes.start_over(self._forecast.policy(self.config))
         for container in self._queue.unfinished.values():
-            self._consider(container, fitted_before)
+            self._consider(container, fitted_before=True)
         self._alarm.ring()
 
     def room_changed(self, worker: Worker) -> None:

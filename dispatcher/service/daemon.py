@@ -5,6 +5,7 @@ import gc
 import resource
 import signal
 import sys
+from collections.abc import Coroutine
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import structlog
 
 from dispatcher.config.advice import ADD_A_TOKEN
 from dispatcher.config.load import load_config
+from dispatcher.config.queue import ARVADOS
 from dispatcher.config.schema import Config
 from dispatcher.model.errors import Deposed, DispatchError, Occupied, StorageError
 from dispatcher.service import state_dir, systemd
@@ -79,7 +81,13 @@ class _Daemon:
         return None
 
     async def _lead(self) -> None:
-        async with Service(self._config, before_listening=self._standby.end) as service:
+        service = _kind_of_service(self._config)(self._config, self._standby.end)
+        async with AsyncExitStack() as stack:
+            # A start may wait long for a queue's server.
+            if not await self._obey_signals_during(stack.enter_async_context(service)):
+                return
+            if service.config is not self._config:
+                service.reconfigure(self._config)
             self._has_started = True
             failure, directory = service.scheduler.failure, self._config.dispatch.state_dir
             log.info("listening", url=service.url, state_dir=str(directory), epoch=service.epoch)
@@ -103,16 +111,20 @@ class _Daemon:
                 await asyncio.sleep(PAUSE_AFTER_FAILED_TAKEOVER_S)
             await self._standby.until_vacant()
 
-        vacancy = asyncio.create_task(wait())
+        return await self._obey_signals_during(wait())
+
+    async def _obey_signals_during(self, work: Coroutine[Any, Any, object]) -> bool:
+        """False if a signal to stop cut it short."""
+        task = asyncio.create_task(work)
         try:
-            return await self._obey_signals_until(vacancy)
+            return await self._obey_signals_until(task)
         finally:
-            vacancy.cancel()
+            task.cancel()
             with suppress(asyncio.CancelledError):
-                await vacancy
+                await task
 
     async def _obey_signals_until(
-        self, event: asyncio.Future[None], service: BaseService | None = None
+        self, event: asyncio.Future[Any], service: BaseService | None = None
     ) -> bool:
         """False if a signal to stop came first."""
         while True:
@@ -143,6 +155,14 @@ class _Daemon:
             _take_up(config)
             log.info("config reloaded")
             systemd.notify(f"READY=1\nSTATUS={'' if service else 'Standing by'}")
+
+
+def _kind_of_service(config: Config) -> type[BaseService]:
+    if config.dispatch.queue != ARVADOS:
+        return Service
+    from dispatcher.service.arvados import ArvadosService
+
+    return ArvadosService
 
 
 def _take_up(config: Config) -> None:
