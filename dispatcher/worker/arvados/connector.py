@@ -156,7 +156,8 @@ class ArvadosNode(Host):
             await self._deploy()
         turns, timeout_s = turns or self._command_turns, self._timeout_s
         try:
-            await asyncio.wait_for(turns.acquire(), timeout_s)
+            async with asyncio.timeout(timeout_s):
+                await turns.acquire()
         except TimeoutError:
             raise NodeError(f"{purpose} waited {timeout_s:g}s behind other commands") from None
         try:
@@ -207,7 +208,8 @@ class ArvadosNode(Host):
             link = await self._live_link()
             watch = ExitWatch(lambda attempt_id: self._spawn(self._confirm_exit(attempt_id)))
             try:
-                await asyncio.wait_for(link.begin(watch, WATCH), self._timeout_s)
+                async with asyncio.timeout(self._timeout_s):
+                    await link.begin(watch, WATCH)
             except (NodeError, TimeoutError):
                 watch.abort("given up")
                 raise NodeError("cannot watch for exits") from None
