@@ -99,7 +99,8 @@ def _may_be_held(path: str) -> bool:
 
 def _state(path: str) -> State:
     """The change time alone would miss a change in the clock tick that made the folder."""
-    state: State = []
+    top = os.lstat(path)
+    state: State = [(top.st_mode, top.st_uid, top.st_gid, os.listxattr(path))]
     for name in FOLDERS:
         folder = f"{path}/{name}"
         info = os.lstat(folder)

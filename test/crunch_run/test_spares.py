@@ -8,6 +8,7 @@ import pytest
 
 from crunch_run import frames
 from test.crunch_run.client import until
+from test.crunch_run.test_entering import visit
 
 SURVEY = 'ls -A . "$TMPDIR" | grep -v -e : -e "^$"; stat -c %a . "$TMPDIR"'
 
@@ -73,8 +74,34 @@ def test_a_later_server_deletes_the_spares_and_their_owner_carries_on(node, serv
 
 
 def test_the_result_of_a_directorys_last_attempt_is_not_believed(node, server):
-    server.run("a", ["true"])
+    server.run("a", "echo secret")
     server.close()
     os.rename(node.path / "attempts/a", node.path / "attempts/b")
     (status,) = json.loads(node.command("--list", "--json").stdout)["attempts"]
     assert (status["attempt"], status["result"]["outcome"]) == ("b", "lost")
+
+
+def test_a_command_cannot_open_the_next_attempts_logs_to_others(node, server):
+    server.run("a", "chmod 777 ..")
+    server.ask("forget", attempt="a")
+    server.run("b", "stat -c %a ..")
+    assert server.log("b") == b"700\n"
+
+
+@pytest.mark.parametrize(
+    ("role", "fields"),
+    [
+        ("exec", {"command": ["true"], "tty": False, "stdin": False}),
+        ("cp", {"direction": "out", "path": "."}),
+    ],
+)
+def test_a_directory_that_a_client_has_visited_is_not_kept(node, server, role, fields):
+    server.start("a", "echo $$; exec sleep 600")
+    server.pids("a", 1)
+    with visit(node, role, **fields) as visitor:
+        while frames.read(visitor.stdout).header["type"] != "exit":
+            pass
+    server.ask("kill", attempt="a")
+    server.result("a")
+    server.ask("forget", attempt="a")
+    assert kept(node) == []
