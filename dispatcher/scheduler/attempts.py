@@ -226,5 +226,9 @@ def _times(tracked: _Tracked, result: Result, heard_at: float) -> tuple[float | 
     """We may hear of an exit long after it: the node's measure of the runtime corrects for that."""
     if result.runtime_s is None:
         return tracked.started_at, heard_at
-    started_at = tracked.started_at or max(tracked.attempt.locked_at, heard_at - result.runtime_s)
+    latest_start = max(tracked.attempt.locked_at, heard_at - result.runtime_s)
+    started_at = tracked.started_at or latest_start
+    if tracked.inherited and tracked.attempt.started_at is None:
+        # Its start died with the last dispatcher, and we noted only when we found it running.
+        started_at = min(started_at, latest_start)
     return started_at, min(heard_at, started_at + result.runtime_s)

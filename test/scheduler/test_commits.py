@@ -42,3 +42,29 @@ def test_a_result_and_the_next_lock_share_a_commit(world, commits):
     world.submit_all([sleeper(0.01)] * 3)
     world.finish()
     assert commits.count([State.COMPLETE, State.LOCKED]) == 2
+
+
+@pytest.mark.parametrize("crash_after_s", [0.01, 1])
+def test_a_crash_does_not_move_an_attempts_start(world, crash_after_s):
+    world.start()
+    world.idle_machine()
+    uuid = world.submit(100)
+    world.advance(crash_after_s)
+    assert len(world.runs(uuid)) == 1
+    world.restart(down_s=60)
+    world.finish()
+    [attempt] = world.container(uuid).attempts
+    assert attempt.finished_at - attempt.started_at == pytest.approx(100, abs=1)
+
+
+def test_a_cancel_reaches_a_command_whose_start_is_not_yet_stored(world):
+    world.start()
+    world.idle_machine()
+    uuid = world.submit(100)
+    world.advance(0.01)
+    assert (world.container(uuid).state, len(world.runs(uuid))) == (State.LOCKED, 1)
+    world.run(world.queue.cancel(uuid, "not wanted"))
+    world.finish(within_s=3600)
+    [attempt] = world.container(uuid).attempts
+    assert attempt.result.outcome == "cancelled"
+    assert attempt.finished_at - attempt.started_at < 1
