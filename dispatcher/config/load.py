@@ -58,9 +58,7 @@ class _Parser:
         if isinstance(data, Mapping) and "Clusters" in data:
             cluster_id = self._only_cluster(data)
             beside = [Problem((key,), "unknown key", True) for key in data if key != "Clusters"]
-            warnings += self._texts(
-                [found for found in beside if found.path != ("AutoReloadConfig",)]
-            )
+            warnings += self._texts(beside)
             self.above = ("Clusters", cluster_id)
             data = data["Clusters"][cluster_id] or {}
         on_arvados = self._is_for_arvados(data)
@@ -76,6 +74,7 @@ class _Parser:
         inert = [problem for problem in remarks if problem.cause.startswith(NO_EFFECT)]
         ignored = sorted(problem.place() for problem in (*unknown, *foreign, *inert, *beside))
         if on_arvados:
+            warnings.clear()  # What stands beside Clusters is Arvados's own.
             unknown = [problem for problem in unknown if _looks_like_a_slip(problem)]
             remarks = [problem for problem in remarks if problem not in inert]
         warnings += self._texts([*unknown, *remarks])

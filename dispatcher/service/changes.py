@@ -42,6 +42,12 @@ def _fixed_at_start(config: Config) -> Iterator[tuple[str, object]]:
         yield "Services", config.services
         yield "API", config.api
         yield "PostgreSQL", config.postgresql
+        containers, vms = config.containers, config.containers.cloud_vms
+        yield "Containers.CrunchRunCommand", containers.crunch_run_command
+        yield "Containers.LocalKeepBlobBuffersPerVCPU", containers.local_keep_blob_buffers_per_vcpu
+        yield "Containers.CloudVMs.PollInterval", vms.poll_interval_s
+        yield "Containers.CloudVMs.DeployRunnerBinary", vms.deploy_runner_binary
+        yield "Containers.CloudVMs.DeployRunnerDirectory", vms.deploy_runner_directory
     for name, cloud in config.clouds.items():
         place = place_of(name)
         yield f"{place}.Driver", cloud.driver
