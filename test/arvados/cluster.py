@@ -1,0 +1,77 @@
+"""An Arvados config.yml, and the whole service on it, over the stub cloud's real SSH."""
+
+import asyncio
+import time
+from unittest.mock import patch
+
+import asyncssh
+import yaml
+
+from dispatcher.config.load import load_config
+from dispatcher.config.paths import ArvadosFile
+from dispatcher.service.arvados import ArvadosService
+from test.support.arvados_api import CLUSTER, ROOT_TOKEN
+from test.test_stress import stress_settings
+
+MANAGEMENT_TOKEN = "managementtoken" * 3
+KEY = asyncssh.generate_private_key("ssh-ed25519")
+PUBLIC_KEY = KEY.export_public_key().decode().strip()
+
+
+def write_config(folder, api_url, settings):
+    (folder / "crunch-run").write_text("the runner")
+    cloud_vms = {"Enable": True, "Driver": "loopback", "PollInterval": "20ms"}
+    cloud_vms["DeployRunnerBinary"] = str(folder / "crunch-run")
+    containers = {
+        "DispatchPrivateKey": KEY.export_private_key().decode(),
+        "LocalKeepBlobBuffersPerVCPU": 0,
+        **settings["Containers"],
+        "CloudVMs": cloud_vms | settings["Containers"]["CloudVMs"],
+    }
+    cluster = {
+        "SystemRootToken": ROOT_TOKEN,
+        "ManagementToken": MANAGEMENT_TOKEN,
+        "Services": {
+            "Controller": {"ExternalURL": api_url},
+            "DispatchCloud": {"InternalURLs": {"http://127.0.0.1:0": {}}},
+        },
+        **settings,
+        "Containers": containers,
+    }
+    path = folder / "config.yml"
+    path.write_text(yaml.safe_dump({"Clusters": {CLUSTER: cluster}}))
+    return path
+
+
+class StubService(ArvadosService):
+    def __init__(self, folder, api_url, cloud, **cloud_vms):
+        settings = stress_settings()
+        settings["Containers"]["CloudVMs"] |= cloud_vms
+        settings["Dispatch"]["StateDir"] = str(folder / "state")
+        super().__init__(load_config(ArvadosFile(write_config(folder, api_url, settings))))
+        self._cloud = cloud
+
+    async def __aenter__(self):
+        with patch("dispatcher.service.base.open_driver", lambda config, name: self._cloud):
+            return await super().__aenter__()
+
+    async def until(self, condition):
+        def holds():
+            if self.scheduler.failure.done():
+                self.scheduler.failure.result()
+            self.scheduler.check()
+            self._cloud.ledger.check()
+            return condition()
+
+        await until(holds)
+
+
+async def until(condition, within_s=60):
+    deadline = time.monotonic() + within_s
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        await asyncio.sleep(0.01)
+
+
+def in_state(api, *states):
+    return [uuid for uuid, container in api.containers.items() if container["state"] in states]
