@@ -30,6 +30,10 @@ from test.stubdriver import remote
 
 READS = 20
 SLOTS = 2
+NOISE = 1.25
+"""A time that should equal another may be this many times as long."""
+
+missed: list[str] = []
 
 
 @dataclass
@@ -135,8 +139,19 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def show(what: str, figure: str, target: str = "") -> None:
+def show(what: str, figure: str, target: str = "", met: bool = True) -> None:
+    if not met:
+        missed.append(what)
+        target += ": missed"
     print(f"  {what:<42}{figure:<40}{target}".rstrip(), flush=True)
+
+
+def show_submission(how: str, took_s: float, remark: str = "") -> None:
+    show(f"submitted {how}", f"{took_s:.1f} s{remark}", "under 20 s", took_s < 20)
+
+
+def show_memory(mib: float) -> None:
+    show("memory at its peak", f"{mib:.0f} MiB", "under 500 MiB", mib < 500)
 
 
 def show_reads(dispatcher: Dispatcher) -> None:
@@ -154,7 +169,7 @@ def show_reads(dispatcher: Dispatcher) -> None:
     }.items():
         times_ms = [1000 * dispatcher.get_s(path) for _ in range(READS)]
         figure = f"median {statistics.median(times_ms):.1f} ms, slowest {max(times_ms):.0f} ms"
-        show(what, figure, "under 100 ms")
+        show(what, figure, "under 100 ms", statistics.median(times_ms) < 100)
     with dispatcher.stalls() as pings_s:
         took_s = dispatcher.get_s("/arvados/v1/dispatch/containers")
     show("the management listing, of all", f"{took_s:.1f} s; slowest ping {max(pings_s):.2f} s")
@@ -167,18 +182,17 @@ def queued(size: int) -> tuple[float, float]:
         with running(config, leave_work=True) as dispatcher:
             empty_mib = dispatcher.peak_mib()
             submit_s = timed(partial(through_the_api, config, size))
-            show("submitted through the API", f"{submit_s:.1f} s", "under 20 s")
+            show_submission("through the API", submit_s)
             until(lambda: dispatcher.client.page(state="Running")["total"] == SLOTS, timeout_s=60)
             show_reads(dispatcher)
             peak_mib = dispatcher.peak_mib()
-            show("memory at its peak", f"{peak_mib:.0f} MiB", "under 500 MiB")
+            show_memory(peak_mib)
         with running(config) as dispatcher:
             show("a restart", f"{dispatcher.start_s:.1f} s")
     with site() as config, running(config) as dispatcher:
         with dispatcher.stalls() as pings_s:
             took_s = timed(partial(through_the_cli, config, size))
-        figure = f"{took_s:.1f} s; slowest ping {max(pings_s):.2f} s"
-        show("submitted with `submit --array`", figure, "under 20 s")
+        show_submission("with `submit --array`", took_s, f"; slowest ping {max(pings_s):.2f} s")
     return submit_s, peak_mib - empty_mib
 
 
@@ -194,9 +208,9 @@ def among_workers(size: int, workers: int) -> None:
                 rig.await_adoption(restarted_at)
                 dispatcher = Dispatcher(process, ApiClient(locator(rig.config)), start_s=0)
                 submit_s = timed(partial(through_the_api, rig.config, size))
-                show("submitted through the API", f"{submit_s:.1f} s", "under 20 s")
+                show_submission("through the API", submit_s)
                 show_reads(dispatcher)
-                show("memory at its peak", f"{dispatcher.peak_mib():.0f} MiB", "under 500 MiB")
+                show_memory(dispatcher.peak_mib())
 
 
 def multiply_history(config: Path, total: int) -> None:
@@ -247,11 +261,13 @@ def history(size: int) -> None:
         start_s, rate = start_and_rate(config)
         multiply_history(config, size)
         later_start_s, later_rate = start_and_rate(config)
-    show("a start", f"{later_start_s:.2f} s, beside {start_s:.2f} s", "no slower")
-    show("containers a second", f"{later_rate:.0f}, beside {rate:.0f}", "no fewer")
+    starts = f"{later_start_s:.2f} s, beside {start_s:.2f} s"
+    show("a start", starts, "no slower", later_start_s < start_s * NOISE)
+    rates = f"{later_rate:.0f}, beside {rate:.0f}"
+    show("containers a second", rates, "no fewer", later_rate * NOISE > rate)
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=100_000, help="queued containers; 0 skips")
     parser.add_argument("--finished", type=int, help="default: ten times the size; 0 skips")
@@ -260,13 +276,15 @@ def main() -> None:
     if options.size:
         (few_s, few_mib), (many_s, many_mib) = queued(options.size // 10), queued(options.size)
         print("Growth, for ten times the containers")
-        show("time to submit", f"x {many_s / few_s:.1f}", "at most x 10")
-        show("memory added", f"x {many_mib / max(few_mib, 1):.1f}", "at most x 10")
+        slower, larger = many_s / few_s, many_mib / max(few_mib, 1)
+        show("time to submit", f"x {slower:.1f}", "at most x 10", slower <= 10 * NOISE)
+        show("memory added", f"x {larger:.1f}", "at most x 10", larger <= 10)
     if workers := options.size // 100 if options.workers is None else options.workers:
         among_workers(options.size, workers)
     if finished := 10 * options.size if options.finished is None else options.finished:
         history(finished)
+    return bool(missed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

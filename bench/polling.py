@@ -5,11 +5,12 @@ import asyncio
 import json
 import random
 import statistics
+import sys
 import time
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
-from bench.backlog import Dispatcher, run_all, running, show, site
+from bench.backlog import Dispatcher, missed, run_all, running, show, site
 from bench.harness import cpu_s
 from dispatcher.client.api import CONTAINERS
 from dispatcher.client.transport import Server
@@ -59,13 +60,14 @@ def measure(
     assert client.page(state="Queued", limit=1)["total"], "the work ran out"
     ranks_ms = [1000 * delay_s for delay_s in statistics.quantiles(delays_s, n=100)]
     print(f"{state} containers, {rate:,.0f} reads offered each second")
-    show("answered each second", f"{len(delays_s) / took_s:,.0f}", "1,000")
+    kept_up = len(delays_s) == int(rate * seconds)
+    show("answered each second", f"{len(delays_s) / took_s:,.0f}", "all that are offered", kept_up)
     show("delay", f"median {ranks_ms[49]:.1f} ms, 99% in {ranks_ms[98]:.0f} ms")
     show("containers that ended meanwhile", f"{completed / took_s:.0f} a second")
     show("the dispatcher, for both", f"{spent_s / took_s:.0%} of a core")
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=10_000, help="reads of each kind")
     parser.add_argument("--rate", type=float, default=1000, help="reads offered each second")
@@ -80,7 +82,8 @@ def main() -> None:
             time.sleep(0.05)
         measure(dispatcher, [nap["uuid"] for nap in naps], "Running", options.rate, seconds)
         measure(dispatcher, finished, "Complete", options.rate, seconds)
+    return bool(missed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
