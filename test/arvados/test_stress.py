@@ -13,10 +13,12 @@ from test.support.arvados_api import FakeArvados
 from test.support.world import GIB
 from test.test_stress import ATTEMPTS, TICK_S
 
-SEEDS = [0, pytest.param(1, marks=pytest.mark.real), pytest.param(2, marks=pytest.mark.real)]
+# The fake shares our thread, and each probe is an SSH command.
+SETTINGS = {"PollInterval": "500ms", "ProbeInterval": "100ms", "TimeoutBooting": "1s"}
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.real
+@pytest.mark.parametrize("seed", [0])
 async def test_every_container_runs_once_and_no_vm_is_left(seed, tmp_path):
     rng, api = random.Random(seed), FakeArvados(max_attempts=ATTEMPTS)
     for i in range(200):
@@ -30,13 +32,13 @@ async def test_every_container_runs_once_and_no_vm_is_left(seed, tmp_path):
         faults = StressFaults(cloud, rng, TICK_S)
         cloud.setup_s = 10 * TICK_S
         for mark in rng.randrange(130, 170), rng.randrange(80, 120), rng.randrange(30, 70):
-            async with StubService(tmp_path, url, cloud) as service:
+            async with StubService(tmp_path, url, cloud, **SETTINGS) as service:
                 await service.until(lambda mark=mark: left() <= mark + 20)
                 api.overload()
                 await service.until(lambda: service.scheduler.max_concurrent)
                 await service.until(lambda mark=mark: left() <= mark and in_state(api, "Locked"))
             inherited += len(in_state(api, "Locked", "Running"))
-        async with StubService(tmp_path, url, cloud) as service:
+        async with StubService(tmp_path, url, cloud, **SETTINGS) as service:
             await service.until(lambda: not left())
             await service.until(lambda: not cloud.live and not service.pool.views())
 

@@ -104,6 +104,8 @@ class ArvadosServer(StubServer):
         if name == "start" and term == self._term and attempt not in self._used:
             self._used.add(attempt)
             self._open[uuid] = attempt
+            if not stdin:  # The dispatcher stopped before it had sent the config.
+                return 1, []
             self.runner.check_config(uuid, stdin)
             if not self.runner.detach(uuid):
                 return 1, []
