@@ -58,7 +58,8 @@ class Rig:
         limits = USUAL_FILE_LIMIT, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         with subprocess.Popen(
             command,
-            env=os.environ | {"PYTHONPATH": paths},
+            # An installed program has its bytecode, so a restart compiles nothing.
+            env=os.environ | {"PYTHONPATH": paths, "PYTHONDONTWRITEBYTECODE": ""},
             preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, limits),
         ) as process:
             try:
@@ -105,12 +106,14 @@ def cpu_s(process: psutil.Process) -> float:
     return float(sum(process.cpu_times()[:2]))
 
 
-def measure(rig: Rig, watch_s: float) -> bool:
+def measure(rig: Rig, stub: psutil.Process, watch_s: float) -> bool:
     rig.fill()
-    restarted_at = time.monotonic()
+    restarted_at, stub_before_s = time.monotonic(), cpu_s(stub)
     with rig.dispatcher({}) as dispatcher:
+        start_up_cpu_s = cpu_s(dispatcher)
         rig.await_adoption(restarted_at)
         adopted_at, adoption_cpu_s = time.monotonic(), cpu_s(dispatcher)
+        stub_cpu_s = cpu_s(stub) - stub_before_s
         time.sleep(watch_s)
         share = (cpu_s(dispatcher) - adoption_cpu_s) / (time.monotonic() - adopted_at)
         mib = dispatcher.memory_info().rss / 2**20
@@ -122,7 +125,8 @@ def measure(rig: Rig, watch_s: float) -> bool:
     print(
         f"{rig.vms:,} VMs with {CONTAINERS_EACH} containers each (targets are for {TARGET_VMS:,})\n"
         f"  adopted {adoption_s:.1f} s after the restart (target {TARGET_ADOPTION_S} s), "
-        f"on {adoption_cpu_s:.1f} s of CPU\n"
+        f"on {adoption_cpu_s:.1f} s of CPU ({start_up_cpu_s:.1f} s to start up), "
+        f"and {stub_cpu_s:.1f} s in the stub\n"
         f"  probed every {statistics.mean(gaps_s):.2f} s, by the stub's count "
         f"(target {PROBE_GAP_S} s); the longest gap was {longest_s:.2f} s\n"
         f"  {share:.1%} of a core (target {TARGET_CORE_SHARE:.0%}) over {watch_s:g} s, "
@@ -143,9 +147,9 @@ def main(arguments: list[str] | None = None) -> int:
     options = parser.parse_args(arguments or [])
     with tempfile.TemporaryDirectory(prefix="crunch-bench-") as folder:
         rig = Rig(Path(folder), options.vms)
-        with rig.process(sys.executable, "-m", remote.__name__, folder):
+        with rig.process(sys.executable, "-m", remote.__name__, folder) as stub:
             until((rig.folder / remote.SOCKET).exists, timeout_s=30)
-            return not measure(rig, options.watch)
+            return not measure(rig, stub, options.watch)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Keeps asking one worker's node what it has. Probes are the truth; events only come sooner."""
 
 import asyncio
+import math
 from typing import TYPE_CHECKING
 
 from dispatcher.model.instance import Intent
@@ -14,6 +15,10 @@ if TYPE_CHECKING:
 
 SHORTEST_GAP_S = 0.1
 LONGEST_GAP_WHILE_BOOTING_S = 2.0
+BATCHES_PER_INTERVAL = 40
+"""A probe for which we wake up alone costs twice as much CPU as one of a batch."""
+BATCH_AHEAD_S = 0.025
+"""How far a batch may run ahead of MaxProbesPerSecond."""
 RUNS_WITH_STRANGERS_MAX = 4096
 """Each costs us memory and requests, and a faulty node may invent them without end."""
 
@@ -27,12 +32,13 @@ class Prober:
         self.answered_at: float | None = None
         self.began_waiting_at = now()
         self.released_meanwhile: set[str] = set()
+        self._asked_at = now()
 
     async def run(self) -> None:
         """One loop for each worker, so never two probes at once."""
         worker = self._worker
         while True:
-            await worker.fleet.probe_pace.wait(worker.settings.max_probes_per_second)
+            await worker.fleet.probe_pace.wait(worker.settings.max_probes_per_second, BATCH_AHEAD_S)
             began_at = now()
             self.alarm.reset()
             try:
@@ -57,13 +63,19 @@ class Prober:
             gap_s = min(gap_s, LONGEST_GAP_WHILE_BOOTING_S)
         if self.failures:
             gap_s = backoff_s(self.failures, SHORTEST_GAP_S, gap_s)
-        # The jitter keeps probes from falling into step with each other, or with listings.
+        # The jitter spreads probes over the interval, and keeps them out of step with listings.
         jitter = worker.context.rng.random() / 23
-        # A healthy node's comes off the gap, which leaves time for the probe itself.
-        gap_s *= 1 + jitter if awaited or self.failures else 1 - jitter
-        least_s = min(gap_s, SHORTEST_GAP_S)
-        await asyncio.sleep(least_s)
-        await self.alarm.sleep(gap_s - least_s)
+        if awaited or self.failures:
+            due_at = now() + gap_s * (1 + jitter)
+        else:
+            # From request to request, so that slow answers do not stretch the interval.
+            due_at = self._asked_at + gap_s * (1 - jitter)
+            if math.isfinite(due_at):  # A replay has no interval.
+                due_at -= math.remainder(due_at, gap_s / BATCHES_PER_INTERVAL)
+        earliest_at = now() + min(gap_s, SHORTEST_GAP_S)
+        await self.alarm.sleep(due_at - now())
+        if now() < earliest_at:
+            await asyncio.sleep(earliest_at - now())
 
     async def _probe(self) -> None:
         worker = self._worker
@@ -71,6 +83,7 @@ class Prober:
         self.released_meanwhile.clear()
         # An attempt that starts after the request has left may be missing from the answer.
         awaited = [r for r in worker.runs.values() if r.stage in (Stage.DOUBTFUL, Stage.RUNNING)]
+        self._asked_at = now()
         report = await worker.node.report(held=worker.record.intent is Intent.HOLD)
         self._match(report)
         listed = {status.attempt_id for status in report.attempts}

@@ -79,12 +79,13 @@ class Pace:
     def __init__(self) -> None:
         self._next_at = -math.inf
 
-    async def wait(self, per_second: float) -> None:
+    async def wait(self, per_second: float, ahead_s: float = 0) -> None:
+        """A caller whose turn is at most `ahead_s` away goes at once."""
         if per_second <= 0:
             return
         turn_at = max(now(), self._next_at)
         self._next_at = turn_at + 1 / per_second
-        if turn_at > now():
+        if turn_at > now() + ahead_s:
             await asyncio.sleep(turn_at - now())
 
 
@@ -100,7 +101,17 @@ class Gate:
         await self._places.acquire()
         place = ExitStack()
         place.callback(self._places.release)
-        timer = asyncio.get_running_loop().call_later(self._longest_s, place.close)
+        loop = asyncio.get_running_loop()
+
+        def overstay() -> None:
+            nonlocal timer
+            # A late timer shows that we are the slow one, and more company would only slow us.
+            if now() - timer.when() > self._longest_s / 10:
+                timer = loop.call_later(self._longest_s, overstay)
+            else:
+                place.close()
+
+        timer = loop.call_later(self._longest_s, overstay)
         try:
             yield
         finally:

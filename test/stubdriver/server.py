@@ -10,6 +10,7 @@ import socket
 import asyncssh
 
 from dispatcher.drivers.protocol import Endpoint
+from dispatcher.drivers.ssh_packets import drop_decoys
 from dispatcher.model.container import Spec, Step, Stream
 from dispatcher.model.resources import Resources
 from dispatcher.worker.node import Job, NodeError
@@ -43,6 +44,9 @@ class StubServer:
         class Server(asyncssh.SSHServer):
             def connection_made(self, connection):
                 connections.append(connection)
+                # One core serves a whole fleet. OpenSSH sends no decoys either.
+                drop_decoys(connection)
+                connection.reload_config = lambda: asyncio.sleep(0)  # There is no config file.
 
         return await asyncssh.listen(
             sock=self._socket,

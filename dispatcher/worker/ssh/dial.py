@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import asyncssh
 
+from dispatcher.drivers.ssh_packets import drop_decoys
 from dispatcher.worker.node import NodeError
 from dispatcher.worker.ssh.known_hosts import Trust
 from dispatcher.worker.ssh.wire import printable
@@ -24,6 +25,11 @@ class Route(Protocol):
     name: str
 
     async def create_connection(self, factory: Callable[[], Any], host: str, port: int) -> Any: ...
+
+
+class _Client(asyncssh.SSHClient):
+    def connection_made(self, conn: asyncssh.SSHClientConnection) -> None:
+        drop_decoys(conn)
 
 
 async def dial(
@@ -44,6 +50,7 @@ async def dial(
                 host,
                 port,
                 tunnel=through,
+                client_factory=_Client,
                 username=user,
                 client_keys=[key],
                 known_hosts=(trust.keys, trust.authorities, trust.revoked) if trust else None,

@@ -6,7 +6,6 @@ import hashlib
 import asyncssh
 
 from dispatcher.drivers.protocol import Endpoint
-from dispatcher.drivers.ssh_packets import drop_decoys
 from dispatcher.worker.node import NodeError
 from dispatcher.worker.ssh import commands
 from dispatcher.worker.ssh.bastion import Bastion
@@ -26,7 +25,6 @@ class SessionRefused(NodeError):
 
 class Link:
     def __init__(self, connection: asyncssh.SSHClientConnection) -> None:
-        drop_decoys(connection)
         self._connection = connection
         self._sessions: set[Session] = set()
         self._aborted = False
