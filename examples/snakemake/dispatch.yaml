@@ -7,4 +7,4 @@ Containers:
   RuntimeEngine: podman
   CloudVMs: {Driver: loopback, MaxInstances: 1}
 InstanceTypes:
-  small: {VCPUs: 8, RAM: 16GiB, IncludedScratch: 500GB, Price: 0.08}
+  small: {VCPUs: 8, RAM: 16GiB, Price: 0.08}

@@ -25,7 +25,7 @@ class TesSite(Site):
         self.data, self.shared = folder / "data", folder / "shared"
         self.data.mkdir()
         self.shared.mkdir()
-        kind = {"VCPUs": 16, "RAM": "64GiB", "IncludedScratch": "500GB", "Price": 0.08}
+        kind = {"VCPUs": 16, "RAM": "64GiB", "IncludedScratch": "10GB", "Price": 0.08}
         body = {
             "ManagementToken": TOKEN,
             "Dispatch": {
