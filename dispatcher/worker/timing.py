@@ -102,6 +102,7 @@ class Gate:
         place = ExitStack()
         place.callback(self._places.release)
         loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
 
         def overstay() -> None:
             nonlocal timer
