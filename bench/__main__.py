@@ -18,7 +18,7 @@ USUAL = (
     "idle",
     "memory",
 )
-OTHERS = ("creates", "transfers", "logs", "takeover")
+OTHERS = ("creates", "transfers", "logs", "takeover", "tasks")
 
 
 def main() -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import PurePosixPath
-from typing import Annotated, Self, TypeVar
+from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
@@ -15,8 +15,6 @@ ENTRIES_MAX = 10_000
 CONTENT_BYTES_MAX = 2**20
 PATH_BYTES_MAX = 4096
 NAME_BYTES_MAX = 255
-
-T = TypeVar("T")
 
 
 def _size(text: str) -> int:
@@ -31,22 +29,18 @@ def _url(text: str) -> str:
     return text
 
 
-def check_lengths(path: str) -> None:
-    if _size(path) > PATH_BYTES_MAX:
-        raise ValueError(f"is longer than the limit of {PATH_BYTES_MAX:,} bytes")
-    if any(_size(name) > NAME_BYTES_MAX for name in path.split("/")):
-        raise ValueError(f"has a name that is longer than {NAME_BYTES_MAX} bytes")
-
-
 def _work_path(text: str) -> str:
     if not text:
         raise ValueError("must not be empty; the work directory itself is '.'")
-    check_lengths(text)
+    if _size(text) > PATH_BYTES_MAX:
+        raise ValueError(f"is longer than the limit of {PATH_BYTES_MAX:,} bytes")
     path = WORK / text
     if ".." in path.parts or not path.is_relative_to(WORK):
         raise ValueError(
             f"{text!r} must lie in the work directory: relative or below /work, with no '..'"
         )
+    if any(_size(name) > NAME_BYTES_MAX for name in path.parts):
+        raise ValueError(f"has a name that is longer than {NAME_BYTES_MAX} bytes")
     return str(path.relative_to(WORK))
 
 
@@ -99,17 +93,13 @@ def overlap(paths: Sequence[str]) -> tuple[int, int] | None:
     return None
 
 
-def apart(inputs: list[T], paths: Sequence[str]) -> list[T]:
+def _inputs_apart(inputs: list[NewInput]) -> list[NewInput]:
     # What goes to '.' is spread over the work directory, so it may have company.
-    named = [(index, path) for index, path in enumerate(paths) if path != "."]
+    named = [(index, entry.path) for index, entry in enumerate(inputs) if entry.path != "."]
     if pair := overlap([path for _, path in named]):
         (first, one), (second, other) = named[pair[0]], named[pair[1]]
         raise ValueError(f"the paths of [{first}] and [{second}] collide: {one!r} and {other!r}")
     return inputs
-
-
-def _inputs_apart(inputs: list[NewInput]) -> list[NewInput]:
-    return apart(inputs, [entry.path for entry in inputs])
 
 
 Inputs = Annotated[list[NewInput], Field(max_length=ENTRIES_MAX), AfterValidator(_inputs_apart)]

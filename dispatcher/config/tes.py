@@ -6,13 +6,15 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from dispatcher.config.fields import Count, Interval, Section
-from dispatcher.config.validation import Size
+from dispatcher.config.fields import Section
+from dispatcher.config.validation import Duration, Size
+
+_CONDITIONS = ("user", "name", "tags")
 
 
 def _ram(size_bytes: int) -> int:
-    if size_bytes < 2**20:
-        raise ValueError("must be at least 1MiB; a number with no unit is in bytes")
+    if not 2**20 <= size_bytes <= 2**50:
+        raise ValueError("must be from 1MiB to 1PiB; a number with no unit is in bytes")
     return size_bytes
 
 
@@ -25,8 +27,10 @@ class TaskRule(Section):
     preemptible: bool | None = Field(
         default=None, alias="Preemptible", description="Whether it runs on spot instances."
     )
-    gpus: Count | None = Field(default=None, alias="GPUs", description="How many it gets.")
-    timeout: Interval | None = Field(
+    gpus: int | None = Field(
+        default=None, alias="GPUs", ge=0, le=1000, description="How many it gets."
+    )
+    timeout: Annotated[Duration, Field(ge=0.001, le=10**8)] | None = Field(
         default=None, alias="Timeout", description="How long an attempt may run."
     )
     ram_max: Annotated[Size, AfterValidator(_ram)] | None = Field(
@@ -52,9 +56,6 @@ class TaskRule(Section):
             and fnmatchcase(name, self.name)
             and all(key in tags and fnmatchcase(tags[key], want) for key, want in self.tags.items())
         )
-
-
-_CONDITIONS = ("user", "name", "tags")
 
 
 class TesSettings(Section):

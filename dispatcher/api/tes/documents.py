@@ -1,39 +1,43 @@
 """The document that makes a task, checked."""
 
-from collections.abc import Hashable
 from pathlib import PurePosixPath
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
+from crunch_run.job import STEPS_MAX
+from crunch_run.mirror import paths
 from crunch_run.staging import patterns
 from dispatcher.api import fields, files
 from dispatcher.api.requests import Request
 
-EXECUTORS_MAX = 100
 VOLUMES_MAX = 100
+PROSE_LENGTH_MAX = 2**16
 GB = 2**30
 """As Nextflow and Cromwell mean it."""
 _SET_BY_THE_SERVER = ("id", "state", "logs", "creation_time")
 
-Item = TypeVar("Item", bound=Hashable)
 
-
-def _absolute(text: str) -> str:
+def _path(text: str) -> str:
     if not text.startswith("/") or ".." in text.split("/"):
         raise ValueError(f"{text[:200]!r} must be an absolute path, with no '..'")
-    files.check_lengths(text)
+    if problem := paths.problem(normal(text)):
+        raise ValueError(problem)
     return text
 
 
-def _below_the_root(text: str) -> str:
-    if normal(text) == "/":
-        raise ValueError("must not be / itself")
-    return text
+def _directory(text: str) -> str:
+    return text if text == "/" else _path(text)
 
 
 def normal(path: str) -> str:
     return str(PurePosixPath("/", path.lstrip("/")))
+
+
+def _prose(text: str) -> str:
+    if len(text) > PROSE_LENGTH_MAX:
+        raise ValueError(f"is longer than the limit of {PROSE_LENGTH_MAX:,} characters")
+    return text
 
 
 def _without_nulls(value: object) -> object:
@@ -42,14 +46,10 @@ def _without_nulls(value: object) -> object:
     return {key: item for key, item in value.items() if item is not None}
 
 
-def _without_repeats(items: list[Item]) -> list[Item]:
-    return list(dict.fromkeys(items))
-
-
-Directory = Annotated[fields.Argument, AfterValidator(_absolute)]
-Path = Annotated[Directory, AfterValidator(_below_the_root)]
+Directory = Annotated[fields.Argument, AfterValidator(_directory)]
+Path = Annotated[fields.Argument, AfterValidator(_path)]
 Pairs = Annotated[fields.Labels, BeforeValidator(_without_nulls)]
-Prose = Annotated[fields.Argument, Field(max_length=2**16)]
+Prose = Annotated[fields.Argument, AfterValidator(_prose)]
 Gigabytes = Annotated[float, Field(ge=0, le=fields.SIZE_BYTES_MAX // GB, strict=True)]
 
 
@@ -111,16 +111,22 @@ class Output(_File):
 
     @model_validator(mode="after")
     def _has_its_prefix(self) -> Self:
-        if wild := patterns.split(normal(self.path)):
+        if self.has_wildcards:
             if self.path_prefix is None:
-                raise ValueError(f"its path has wildcards, so give a path_prefix: {wild[0]}/")
-            if not normal(self.path).startswith(self.prefix) or patterns.split(self.prefix):
+                directory, _ = patterns.split_posix(normal(self.path))
+                raise ValueError(f"its path has wildcards, so give a path_prefix: {directory}")
+            if (
+                not normal(self.path).startswith(self.prefix)
+                or patterns.split_posix(self.prefix)[1]
+            ):
                 raise ValueError("its path_prefix must be a start of its path, with no wildcard")
         return self
 
     @property
     def has_wildcards(self) -> bool:
-        return patterns.split(self.path) is not None
+        """Clients send names with brackets as they are, and then with no prefix."""
+        meant = self.path_prefix is not None or "*" in self.path or "?" in self.path
+        return meant and patterns.split_posix(self.path)[1] is not None
 
     @property
     def prefix(self) -> str:
@@ -137,18 +143,28 @@ class Resources(_Part):
     backend_parameters_strict: fields.Flag | None = None
 
 
+def _distinct_inputs(inputs: list[Input]) -> list[Input]:
+    places: dict[str, int] = {}
+    for index, entry in enumerate(inputs):
+        first = places.setdefault(normal(entry.path), index)
+        if (inputs[first].url, inputs[first].content) != (entry.url, entry.content):
+            raise ValueError(f"the paths of [{first}] and [{index}] collide: {entry.path!r}")
+    return [inputs[index] for index in places.values()]
+
+
+def _distinct_outputs(outputs: list[Output]) -> list[Output]:
+    return list({(entry.path, entry.url): entry for entry in outputs}.values())
+
+
 class NewTask(_Part):
     name: fields.Text = ""
     description: Prose | None = None
-    executors: Annotated[list[Executor], Field(min_length=1, max_length=EXECUTORS_MAX)]
+    executors: Annotated[list[Executor], Field(min_length=1, max_length=STEPS_MAX)]
     inputs: Annotated[
-        list[Input],
-        Field(max_length=files.ENTRIES_MAX),
-        AfterValidator(_without_repeats),
-        AfterValidator(lambda inputs: files.apart(inputs, [normal(i.path) for i in inputs])),
+        list[Input], Field(max_length=files.ENTRIES_MAX), AfterValidator(_distinct_inputs)
     ] = Field(default_factory=list)
     outputs: Annotated[
-        list[Output], Field(max_length=files.ENTRIES_MAX), AfterValidator(_without_repeats)
+        list[Output], Field(max_length=files.ENTRIES_MAX), AfterValidator(_distinct_outputs)
     ] = Field(default_factory=list)
     volumes: Annotated[list[Path], Field(max_length=VOLUMES_MAX)] = Field(default_factory=list)
     resources: Resources = Field(default_factory=Resources)

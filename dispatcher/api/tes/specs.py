@@ -72,7 +72,7 @@ def _output(entry: documents.Output) -> Output:
     path, url = normal(entry.path), entry.url.rstrip("/")
     if entry.has_wildcards:
         return Output(path, f"{url}/", optional=True, path_prefix=entry.prefix)
-    return Output(path, url or "/", optional=True)
+    return Output(path, url or "/", optional=True, directory=entry.type == "DIRECTORY")
 
 
 def _document(task: NewTask, parameters: dict[str, str]) -> dict[str, Any]:

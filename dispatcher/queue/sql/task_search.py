@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from dispatcher.model.task_state import TaskState
 from dispatcher.queue.sql.database import Database
 from dispatcher.queue.sql.tables import containers, escaped, task_terms
-from dispatcher.queue.sql.task_terms import BLOCK, of_name, of_state, of_tag
+from dispatcher.queue.sql.task_terms import BLOCK, NAME_LENGTH_KEPT, of_name, of_state, of_tag
 
 _COUNTED_MAX = 1000
 _PAST_ANY_ESCAPED = "\x7f"
@@ -53,6 +53,15 @@ def _span(connection: sa.Connection) -> tuple[int, int]:
     return first or 0, last or 0
 
 
+@dataclass(frozen=True, slots=True)
+class _Criterion:
+    lead: Condition
+    """A range of the index that holds all the tasks that meet it."""
+    check: Condition
+    """Whether the task of some other row meets it."""
+    lead_suffices: bool = True
+
+
 class _Search:
     """In each block the rarest term leads, and the others are looked up for its tasks."""
 
@@ -60,15 +69,13 @@ class _Search:
         self.block = (before - 1) // BLOCK
         self.found: list[Found] = []
         self._limit = limit
-        terms = [of_tag(key, value) for key, value in wanted.tags]
-        terms += [of_state(wanted.state)] if wanted.state else []
-        leads = [task_terms.c.term == term for term in terms]
-        checks: list[Condition] = [task_terms.c.sequence < before, *map(_has_term, terms)]
-        if wanted.name_prefix or not terms:
-            start = of_name(wanted.name_prefix)
-            leads.append(task_terms.c.term.between(start, start + _PAST_ANY_ESCAPED))
-        self._counts = sa.select(*map(_count, leads))
-        self._candidates = [_newest(lead, checks, wanted.name_prefix) for lead in leads]
+        criteria = [_with_term(of_tag(key, value)) for key, value in wanted.tags]
+        if wanted.state:
+            criteria.append(_with_term(of_state(wanted.state)))
+        if wanted.name_prefix or not criteria:
+            criteria.append(_with_name_prefix(wanted.name_prefix))
+        self._counts = sa.select(*(_count(criterion.lead) for criterion in criteria))
+        self._candidates = [_newest(leader, criteria, before) for leader in criteria]
 
     def step(self, connection: sa.Connection) -> None:
         here = {"block": self.block, "most": self._limit - len(self.found)}
@@ -84,23 +91,29 @@ def _count(lead: Condition) -> sa.ScalarSelect[int]:
     return sa.select(sa.func.count()).select_from(some.subquery()).scalar_subquery()
 
 
-def _newest(lead: Condition, checks: Sequence[Condition], name_prefix: str) -> sa.Executable:
-    query = sa.select(task_terms.c.sequence).where(_IN_BLOCK, lead, *checks)
-    if name_prefix:
-        query = query.where(_has_name_prefix(name_prefix))
-    return query.order_by(task_terms.c.sequence.desc()).limit(sa.bindparam("most"))
+def _newest(leader: _Criterion, criteria: Sequence[_Criterion], before: int) -> sa.Executable:
+    checks = [c.check for c in criteria if c is not leader or not c.lead_suffices]
+    sequence = task_terms.c.sequence
+    query = sa.select(sequence).where(_IN_BLOCK, leader.lead, sequence < before, *checks)
+    return query.order_by(sequence.desc()).limit(sa.bindparam("most"))
 
 
-def _has_term(term: str) -> Condition:
+def _with_term(term: str) -> _Criterion:
     other = task_terms.alias()
     same_task = other.c.block == task_terms.c.block, other.c.sequence == task_terms.c.sequence
-    return sa.exists().where(*same_task, other.c.term == term)
+    return _Criterion(
+        task_terms.c.term == term, sa.exists().where(*same_task, other.c.term == term)
+    )
 
 
-def _has_name_prefix(prefix: str) -> Condition:
-    start = sa.func.substr(containers.c.name, 1, len(escaped(prefix)), type_=sa.Text)
-    same_task = containers.c.sequence == task_terms.c.sequence
-    return sa.exists().where(same_task, start == escaped(prefix))
+def _with_name_prefix(prefix: str) -> _Criterion:
+    term, stored = of_name(prefix), escaped(prefix)
+    start = sa.func.substr(containers.c.name, 1, len(stored), type_=sa.Text)
+    return _Criterion(
+        lead=(task_terms.c.term >= term) & (task_terms.c.term < term + _PAST_ANY_ESCAPED),
+        check=sa.exists().where(containers.c.sequence == task_terms.c.sequence, start == stored),
+        lead_suffices=len(stored) <= NAME_LENGTH_KEPT,
+    )
 
 
 def _described(connection: sa.Connection, block: int, sequences: Sequence[int]) -> list[Found]:

@@ -15,7 +15,7 @@ from dispatcher.model.task_state import task_state
 from dispatcher.queue.sql.tables import escaped, task_terms
 
 BLOCK = 2**15
-_NAME_LENGTH_KEPT = 200
+NAME_LENGTH_KEPT = 200
 
 _INSERT = task_terms.insert()
 _DELETE = task_terms.delete().where(*(c == sa.bindparam(c.name) for c in task_terms.c))
@@ -23,7 +23,7 @@ _DELETE = task_terms.delete().where(*(c == sa.bindparam(c.name) for c in task_te
 
 def of_name(name: str) -> str:
     """That of a prefix of the name is a prefix of this."""
-    return f"name {escaped(name)[:_NAME_LENGTH_KEPT]}"
+    return f"name {escaped(name)[:NAME_LENGTH_KEPT]}"
 
 
 def of_state(state: str) -> str:
