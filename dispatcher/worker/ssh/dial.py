@@ -49,7 +49,8 @@ async def dial(
             return await asyncssh.connect(
                 host,
                 port,
-                tunnel=through,
+                # Its type asks for `close`, which it calls only on tunnels that it opened.
+                tunnel=through,  # type: ignore[arg-type]
                 client_factory=_Client,
                 username=user,
                 client_keys=[key],
