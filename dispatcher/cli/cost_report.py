@@ -12,6 +12,7 @@ from dispatcher.model.units import format_size
 OVERHEADS = {
     "boot": "boot",
     "idle": "idle and shutdown",
+    "warm": "kept warm",
     "unused": "room unused on busy VMs",
     "deleted": "history deleted",
 }
@@ -19,7 +20,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def as_lines(report: Json) -> list[str]:
-    shown = [kind for kind in OVERHEADS if kind != "deleted" or report[kind]]
+    shown = [kind for kind in OVERHEADS if kind not in ("warm", "deleted") or report.get(kind)]
     totals = {"containers": "containers"} | {kind: OVERHEADS[kind] for kind in shown}
     lines = [*_items(report, shown), ""] if report["items"] else []
     lines += table(
@@ -44,8 +45,9 @@ def as_csv(report: Json, to_terminal: bool) -> str:
     for item in report["items"]:
         labels = text(item["key"]), text(item.get("name"))
         writer.writerow(("containers", *labels, item["attempts"], f"{item['cost']:.9f}"))
+    kinds = [kind for kind in OVERHEADS if kind != "warm" or report.get(kind)]
     for part in report["items"] if report["by"] == "day" else [report]:
-        writer.writerows((kind, part.get("key"), "", "", f"{part[kind]:.9f}") for kind in OVERHEADS)
+        writer.writerows((kind, part.get("key"), "", "", f"{part[kind]:.9f}") for kind in kinds)
     return out.getvalue()
 
 

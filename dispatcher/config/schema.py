@@ -377,6 +377,13 @@ class DispatchSettings(Section):
         le=3600,
         description="On PostgreSQL, how long a silent leader keeps a standby waiting.",
     )
+    max_price_per_hour: float = Field(
+        default=0.0,
+        alias="MaxPricePerHour",
+        ge=0,
+        le=10**9,
+        description="The most that all bought instances together may cost. 0 is no limit.",
+    )
     kill_grace_s: Duration = Field(
         default=10.0,
         alias="KillGrace",

@@ -24,6 +24,8 @@ Payer = TypeVar("Payer")
 class Overhead(StrEnum):
     BOOT = "boot"
     IDLE = "idle"
+    WARM = "warm"
+    """Boot and idle time, while a warm pool kept the VM."""
     UNUSED = "unused"
     DELETED = "deleted"
     """Idle, unused or some deleted container's: the records no longer say."""
@@ -135,6 +137,7 @@ class _Sweep(Generic[Payer]):
     def __init__(self, vm: InstanceRecord, stays: Iterator[Stay[Payer]]) -> None:
         self._meter = _Meter(vm)
         self._ready_at = math.inf if vm.ready_at is None else vm.ready_at
+        self._warm_changes = (*vm.warm_changes, math.inf)
         self._stays = stays
         self._next = next(stays, None)
         self._numbers = itertools.count()
@@ -148,14 +151,19 @@ class _Sweep(Generic[Payer]):
         while at < end:
             self._admit(at)
             booting = at < self._ready_at
+            changes = bisect_right(self._warm_changes, at)
             stop = min(
+                self._warm_changes[changes],
                 self._open[0].end if self._open else end,
                 self._next.start if self._next else end,
                 self._ready_at if booting else end,
                 end,
             )
             amount = self._meter.between(at, stop)
-            overheads[unused if self._open else Overhead.BOOT if booting else idle] += amount
+            empty = Overhead.BOOT if booting else idle
+            if changes % 2 and empty is not Overhead.DELETED:
+                empty = Overhead.WARM
+            overheads[unused if self._open else empty] += amount
             # One container's share of CPU and another's of RAM can exceed the VM: scale them down.
             self._level += amount * _PRECISION // max(self._load, _WHOLE_VM)
             at = stop

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 EARLIER_PRICES_MAX = 64
+WARM_CHANGES_MAX = 128
 
 
 class Intent(StrEnum):
@@ -41,6 +42,18 @@ class InstanceRecord:
     """The cloud has named `price`. Until then it is the config's."""
     earlier_prices: tuple[tuple[float, float], ...] = ()
     """Until when each was paid, and the price; oldest first."""
+    warm_changes: tuple[float, ...] = ()
+    """When it began and ceased to be kept for a warm pool, by turns."""
+
+    def marked_warm(self, warm: bool, at: float) -> "InstanceRecord":
+        if warm == len(self.warm_changes) % 2:
+            return self
+        changes = [*self.warm_changes, max((at, *self.warm_changes[-1:]))]
+        if len(changes) > WARM_CHANGES_MAX:
+            # The shortest spell is forgotten.
+            i = min(range(len(changes) - 1), key=lambda i: changes[i + 1] - changes[i])
+            del changes[i : i + 2]
+        return replace(self, warm_changes=tuple(changes))
 
     def repriced(self, price: float, at: float) -> "InstanceRecord":
         """The cloud's first word counts from the start, since the config's was only a guess."""

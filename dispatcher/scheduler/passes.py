@@ -11,9 +11,11 @@ from dispatcher.scheduler.policy.buy import Plan, plan
 from dispatcher.scheduler.policy.market import Market
 from dispatcher.scheduler.policy.place import Placement, place
 from dispatcher.scheduler.policy.protocol import Policy
+from dispatcher.scheduler.policy.purse import Purse
 from dispatcher.scheduler.policy.room import Room
 from dispatcher.scheduler.policy.starvation import STARVED_AFTER_S, first_blocked, worker_to_hold
 from dispatcher.worker.pool import Pool
+from dispatcher.worker.price import give_back
 from dispatcher.worker.states import IDLE
 from dispatcher.worker.timing import now
 from dispatcher.worker.worker import Worker
@@ -90,8 +92,15 @@ class Passes:
         fleets = self._pool.fleets
         offers = {name: fleet.buyer.offer() for name, fleet in fleets.items()}
         return Market(
-            now(), offers, lambda kind: fleets[kind.cloud].buyer.refusal(kind), self._allowance()
+            now(),
+            offers,
+            lambda kind: fleets[kind.cloud].buyer.refusal(kind),
+            self._allowance(),
+            purse=self._purse(),
         )
+
+    def _purse(self) -> Purse:
+        return Purse.of(self._pool.price_per_hour, self._pool.max_price_per_hour)
 
     def _place(self) -> None:
         candidates: Iterable[Worker] = self.changed_rooms
@@ -134,6 +143,9 @@ class Passes:
         for name, fleet in fleets.items():
             if wanted := {t: n for t, n in self.plan.crowded_out.items() if t.cloud == name}:
                 fleet.buyer.make_way(wanted)
+        if self.plan.priced_out:
+            spare = (worker for fleet in fleets.values() for worker in fleet.not_at_work())
+            give_back(spare, self.plan.priced_out - self._purse().left)
         self._hold_room()
         for lane, prospect in self.plan.prospects.items():
             if prospect.covered < len(lane.entries) and (self._declined or not prospect.obstacle):

@@ -1,6 +1,7 @@
 """Every worker in every cloud: the one door for the scheduler and the API."""
 
 import asyncio
+import math
 import random
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -15,6 +16,7 @@ from dispatcher.model.resources import Resources
 from dispatcher.worker.context import Context
 from dispatcher.worker.fleet import Fleet, Listener
 from dispatcher.worker.node import Connect
+from dispatcher.worker.price import counted_price
 from dispatcher.worker.records import Records
 from dispatcher.worker.run import Run, Stage
 from dispatcher.worker.states import HOLD, IDLE, RUNNING
@@ -129,6 +131,14 @@ class Pool:
     def at_quota(self) -> bool:
         for_sale = (f for f in self.fleets.values() if not f.owned)
         return any(not fleet.buyer.offer().headroom for fleet in for_sale)
+
+    def price_per_hour(self) -> float:
+        """Of every bought instance, from before its create call until it is confirmed gone."""
+        return math.fsum(map(counted_price, self.workers()))
+
+    @property
+    def max_price_per_hour(self) -> float:
+        return self._config.dispatch.max_price_per_hour
 
     def problems(self) -> list[str]:
         found = [f"cloud {f.name}: {text}" for f in self.fleets.values() for text in f.problems()]

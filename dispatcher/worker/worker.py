@@ -180,6 +180,12 @@ class Worker:
             self.record = repriced
             self.change_record()
 
+    def mark_warm(self, warm: bool) -> None:
+        """While it is marked, `cost` puts its boot and its empty time down to warmth."""
+        marked = self.record.marked_warm(warm, self.context.clock())
+        if marked is not self.record:
+            self.change_record(warm_changes=marked.warm_changes)
+
     def start_probing(self) -> None:
         """Even with no address: its probes then fail, and its timeouts run."""
         if self._probing is None and self.state is not SHUTDOWN:

@@ -70,6 +70,7 @@ class CostItem(Shape):
     name: str = ""
     boot: float = 0
     idle: float = 0
+    warm: float = 0
     unused: float = 0
     deleted: float = 0
     bill: float = 0
@@ -96,6 +97,7 @@ class CostReport(Shape):
     containers: float
     boot: float
     idle: float
+    warm: float
     unused: float
     deleted: float
     bill: float

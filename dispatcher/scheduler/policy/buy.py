@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.scheduler.policy.backlog import Lane
 from dispatcher.scheduler.policy.market import Market
 from dispatcher.scheduler.policy.protocol import Demand, Policy
+from dispatcher.scheduler.policy.purse import SAVES_UP_AFTER_S
 from dispatcher.scheduler.policy.room import Room
 from dispatcher.scheduler.policy.runtimes import Family
 
@@ -33,6 +34,8 @@ class Plan:
     """Each with its reason."""
     crowded_out: Counter[InstanceType] = field(default_factory=Counter)
     """Instances that we would buy but for a limit that our other instances use up."""
+    priced_out: float = 0.0
+    """The price of the instances that we would buy but for `MaxPricePerHour`."""
     prospects: dict[Lane, Prospect] = field(default_factory=dict)
 
 
@@ -94,6 +97,7 @@ class _Planner:
     ) -> tuple[InstanceType, str] | None:
         obstacles: dict[str, None] = {}
         crowded: InstanceType | None = None
+        dear: list[InstanceType] = []
         for candidate, reason in self._candidates(lane, demand):
             offer = self._market.offers[candidate.cloud]
             if offer.closed:
@@ -101,27 +105,42 @@ class _Planner:
             elif refusal := self._market.refusal(candidate):
                 obstacles[refusal.reason] = None
                 crowded = crowded or (candidate if refusal.scope else None)
+            elif not self._market.purse.affords(candidate):
+                dear.append(candidate)
             elif offer.headroom <= 0:
                 obstacles[offer.limit] = None
                 crowded = crowded or candidate
             elif offer.turns <= 0:
                 # A turn comes soon, so it is no reason to pay for a dearer type.
                 obstacles[f"{candidate.name} is to be created as soon as the cloud allows"] = None
-                prospect.awaits_turn, crowded = True, None
+                prospect.awaits_turn, crowded, dear = True, None, []
                 break
             else:
                 return candidate, reason
-        prospect.obstacle = "; ".join(list(obstacles)[:3])
+        purse = self._market.purse
+        reasons = [purse.refusal(dear), *obstacles] if dear else list(obstacles)
+        prospect.obstacle = "; ".join(reasons[:3])
         if crowded:
             prospect.at_limit = True
-            slots = self._market.offers[crowded.cloud].slots_per_instance
-            each = min(slots, lane.shape.copies_in(crowded.size))
-            self.plan.crowded_out[crowded] += -((prospect.covered - wanted) // each)
+            self.plan.crowded_out[crowded] += self._needed(lane, crowded, wanted - prospect.covered)
+        elif within_reach := list(filter(purse.could_afford, dear)):
+            self._price_out(lane, min(within_reach, key=lambda kind: kind.price), prospect, wanted)
         return None
+
+    def _price_out(self, lane: Lane, kind: InstanceType, prospect: Prospect, wanted: int) -> None:
+        prospect.at_limit = True
+        self.plan.priced_out += kind.price * self._needed(lane, kind, wanted - prospect.covered)
+        if not prospect.covered and self._market.now - lane.waiting_since >= SAVES_UP_AFTER_S:
+            self._market = replace(self._market, purse=self._market.purse.set_aside())
+
+    def _needed(self, lane: Lane, kind: InstanceType, containers: int) -> int:
+        slots = self._market.offers[kind.cloud].slots_per_instance
+        return -(-containers // min(slots, lane.shape.copies_in(kind.size)))
 
     def _candidates(self, lane: Lane, demand: Demand) -> Iterable[tuple[InstanceType, str]]:
         offers = self._market.offers.values()
-        if any(not offer.closed and min(offer.headroom, offer.turns) > 0 for offer in offers):
+        is_open = any(not o.closed and min(o.headroom, o.turns) > 0 for o in offers)
+        if is_open and any(map(self._market.purse.affords, lane.types)):
             return self._policy.order_types(lane, demand, self._market)
         # Nothing can be bought, and a long backlog must not pay for weighing types in vain.
         return ((kind, "") for kind in dict.fromkeys((lane.types[0], *lane.worthwhile_types)))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.scheduler.policy.allowance import Allowance
+from dispatcher.scheduler.policy.purse import NO_CAP, Purse
 from dispatcher.worker.buyer import Offer
 from dispatcher.worker.supply import Block
 
@@ -18,6 +19,7 @@ class Market:
     """Why a type cannot be had just now."""
     allowance: Allowance = field(default_factory=Allowance)
     """A pass uses it up."""
+    purse: Purse = NO_CAP
 
     def sells(self, kind: InstanceType) -> bool:
         return self.why_not(kind) is None
@@ -26,10 +28,13 @@ class Market:
         offer = self.offers[kind.cloud]
         if offer.closed or offer.headroom <= 0:
             return offer.closed or offer.limit
+        if not self.purse.affords(kind):
+            return self.purse.refusal([kind])
         refusal = self.refusal(kind)
         return refusal.reason if refusal else None
 
     def after_buying(self, kind: InstanceType) -> "Market":
         offer = self.offers[kind.cloud]
         rest = replace(offer, headroom=offer.headroom - 1, turns=offer.turns - 1)
-        return replace(self, offers={**self.offers, kind.cloud: rest})
+        offers = {**self.offers, kind.cloud: rest}
+        return replace(self, offers=offers, purse=self.purse.after_buying(kind))
