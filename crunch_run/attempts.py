@@ -138,6 +138,8 @@ class Attempts:
                 mark=marks.new_mark(),
                 kill_grace_s=job.kill_grace_s,
             )
+            if job.mirror is not None:
+                pidfile.add(mirrored=True)
             self._crew.assign({"do": "run", "attempt": job.attempt, "job": job}, pidfile)
 
     def _fail_start(self, job: Job, error: OSError) -> Json:

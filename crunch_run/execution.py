@@ -35,6 +35,7 @@ from crunch_run.usage import Usage, with_child
 
 if TYPE_CHECKING:
     from crunch_run.inside.companions import Companions
+    from crunch_run.series import Series
 
 NODE_ERRORS = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EIO)
 
@@ -60,6 +61,9 @@ class Execution:
         self._command: subprocess.Popen[bytes] | None = None
         self._exit_code: int | None = None
         self._companions: Companions | None = None
+        self._series: Series | None = None
+        self._spawned_at = 0.0
+        self._allowance_s = math.inf if job.timeout_s is None else job.timeout_s
         self._warning = ""
 
     def run(self) -> Json:
@@ -77,6 +81,8 @@ class Execution:
         ended.update(logs.sizes(self._path), exit_code=self._exit_code)
         if self._began is not None:
             ended.update(self._usage.fields(), runtime_s=time.monotonic() - self._began)
+        if self._series:
+            ended["steps"] = self._series.rows()
         return ended
 
     def _run_steps(self, cleanup: ExitStack) -> Json:
@@ -87,7 +93,10 @@ class Execution:
                 return interruption
             try:
                 site = site or self._set_up(cleanup)
-                ended = self._run_step(step, site)
+                if self._series:
+                    ended = self._run_in_series(step, site, self._series)
+                else:
+                    ended = self._run_step(step, site)
             except StartFailed as error:
                 self._exit_code = None
                 return self._interruption() or result("start_failed", str(error))
@@ -102,20 +111,37 @@ class Execution:
                 return self._node_fault("start_failed", "cannot start the command", error)
             if ended:
                 return ended
-            if self._exit_code:
+            if step.ignore_error:
+                self._exit_code = 0
+            elif self._exit_code:
                 break
         return result("exited", self._warning)
+
+    def _run_in_series(self, step: Step, site: Site, series: Series) -> Json | None:
+        if self._began is not None:
+            # The clock stops, so that a later step's pull does not use up the timeout either.
+            self._allowance_s, self._deadline = self._deadline - time.monotonic(), math.inf
+        self._command = exit_code = None
+        try:
+            with series.around(step):
+                ended = self._run_step(step, site)
+            exit_code = self._exit_code
+        finally:
+            if self._command:
+                series.record(exit_code, self._spawned_at)
+        return ended
 
     def _run_step(self, step: Step, site: Site) -> Json | None:
         """None if the command ran to its end."""
         engine = engine_for(self._job, step, self._path)
-        if step.image is not None:
+        if step.image is not None and not (self._series and self._pidfile.has("has_image")):
             self._pidfile.add(has_image=True)
+        job = self._job._replace(stdin=step.stdin) if step.stdin else self._job
         self._command, self._reaped = None, Account()
         grace_s = self._job.kill_grace_s
         ending: Ending | None = None
         try:
-            launch = engine.prepare(self._job, step, site)
+            launch = engine.prepare(job, step, site)
             if interruption := self._interruption():
                 return interruption
             self._spawn(launch)
@@ -134,6 +160,8 @@ class Execution:
             if account.exit_code is not None:
                 self._exit_code = account.exit_code
             self._usage.add(account)
+            if job.mirror is not None:
+                interruption = self._rescue_outputs(engine, interruption)
         finally:
             if self._companions:
                 self._companions.abandon()
@@ -151,6 +179,21 @@ class Execution:
                 "so its results may be incomplete"
             )
         return interruption
+
+    def _rescue_outputs(self, engine: Engine, interruption: Json | None) -> Json | None:
+        """The command is over, so the timeout has no say; and if it failed, that is the news."""
+        deadline, self._deadline = self._deadline, math.inf
+        try:
+            if not self._is_interrupted():
+                engine.rescue_outputs()
+        except (StartFailed, OSError) as error:
+            if not (interruption or self._exit_code):
+                own = isinstance(error, StartFailed)
+                failed = result("staging_failed" if own else "lost", f"its outputs: {error}")
+                return self._interruption() or failed
+        finally:
+            stopped, self._deadline = self._interruption(), deadline
+        return interruption or stopped
 
     def _clear(self, engine: Engine, ending: Ending) -> None:
         """A command's result stands even if its container cannot be removed."""
@@ -178,6 +221,10 @@ class Execution:
             log_fd = self._captures[1].sink
             self._companions = Companions(self._directory, self._job, log_fd, cleanup)
             self._job = self._companions.job
+        if self._job.mirror is not None or len(self._job.steps) > 1:
+            from crunch_run.series import Series
+
+            self._series = Series(self._job, workspace.work, self._captures)
         gpus: list[str] = []
         if self._job.resources.get("gpus"):
             from crunch_run.engines.gpus import allocate
@@ -187,13 +234,16 @@ class Execution:
 
     def _spawn(self, launch: Launch) -> None:
         program = launch.argv[0].decode(errors="replace")
-        now = time.monotonic()
+        stdin = self._companions.stdin_fd if self._companions else None
+        if self._series and self._series.stdin_fd is not None:
+            stdin = self._series.stdin_fd
+        now = self._spawned_at = time.monotonic()
         try:
             self._command = subprocess.Popen(
                 launch.argv,
                 env={**launch.env, marks.VARIABLE.encode(): b"%d" % self._mark},
                 cwd=launch.cwd,
-                stdin=self._companions.stdin_fd if self._companions else None,
+                stdin=stdin,
                 stdout=self._captures[0].sink,
                 stderr=self._captures[1].sink,
                 start_new_session=True,
@@ -208,7 +258,7 @@ class Execution:
         # The clock starts here, so that a pull does not use up the timeout.
         if self._began is None:
             self._began = now
-            self._deadline = math.inf if self._job.timeout_s is None else now + self._job.timeout_s
+        self._deadline = now + self._allowance_s
 
     def _await_command(self, engine: Engine) -> Json | None:
         while True:

@@ -9,6 +9,7 @@ from crunch_run import log_cap
 from crunch_run.protocol import Json, Refused, id_field
 
 PIDS_MAX = 16384
+STEPS_MAX = 256
 
 
 class Mount(NamedTuple):
@@ -27,6 +28,20 @@ class Step(NamedTuple):
     command: list[str]
     env: dict[str, str]
     image: str | None
+    ignore_error: bool = False
+    workdir: str | None = None
+    """None for the work directory, and "" for the image's own."""
+    stdin: str | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+
+
+class Mirror(NamedTuple):
+    """The absolute paths that a job names, beside those of its inputs and steps."""
+
+    volumes: list[str]
+    outputs: list[tuple[str, str]]
+    """A path, and "file", "directory" or "pattern"."""
 
 
 class Job(NamedTuple):
@@ -40,7 +55,7 @@ class Job(NamedTuple):
     steps: list[Step]
     secrets: Mapping[str, str] = {}
     stdin: str | None = None
-    """The path of a FIFO that is the command's stdin."""
+    """The path of the FIFO or file that is the command's stdin."""
     stdin_timeout_s: float | None = None
     """Set if a client feeds stdin: how long it may stay away."""
     hooks: Mapping[str, Sequence[Hook]] = {}
@@ -54,6 +69,7 @@ class Job(NamedTuple):
     enforce_limits: bool = True
     max_log_bytes: int = log_cap.DEFAULT_BYTES
     registries: Json | None = None
+    mirror: Mirror | None = None
 
 
 def parse_job(request: Json) -> Job:
@@ -68,9 +84,9 @@ def parse_job(request: Json) -> Job:
     _require(isinstance(number, int), "number", "a whole number")
     _require(isinstance(engine, str), "engine", "text")
     _require(isinstance(resources, dict), "resources", "an object")
-    if not isinstance(steps, list) or not steps:
-        raise Refused("job.steps: must be a list of one or more steps")
-    return Job(
+    if not isinstance(steps, list) or not 0 < len(steps) <= STEPS_MAX:
+        raise Refused(f"job.steps: must be a list of 1 to {STEPS_MAX} steps")
+    parsed = Job(
         attempt,
         container,
         number,
@@ -85,6 +101,29 @@ def parse_job(request: Json) -> Job:
         max_log_bytes=_log_cap(job.get("max_log_bytes", log_cap.DEFAULT_BYTES)),
         registries=_registries(job.get("registries", {})),
         **_confinement(job),
+    )
+    return _with_mirror(parsed, job["mirror"], steps) if "mirror" in job else parsed
+
+
+def _with_mirror(job: Job, mirror: Json, steps: list[Json]) -> Job:
+    _require(isinstance(mirror, dict), "mirror", "an object")
+    volumes, outputs = mirror.get("volumes", []), mirror.get("outputs", [])
+    _require(isinstance(volumes, list), "mirror.volumes", "a list")
+    _require(
+        isinstance(outputs, list) and all(_is_row(output, str, str) for output in outputs),
+        "mirror.outputs",
+        "a list of [path, kind]",
+    )
+    fields = ("workdir", "stdin", "stdout", "stderr")
+    named = [{name: step[name] for name in fields if step.get(name) is not None} for step in steps]
+    paths = [*volumes, *(path for path, _ in outputs)]
+    paths += [path for step in named for path in step.values() if path != ""]
+    for path in paths:
+        absolute = isinstance(path, str) and path.startswith("/") and "\0" not in path
+        _require(absolute and ".." not in path.split("/"), "mirror", "of absolute paths only")
+    return job._replace(
+        steps=[step._replace(**own) for step, own in zip(job.steps, named)],
+        mirror=Mirror(volumes, [(path, kind) for path, kind in outputs]),
     )
 
 
@@ -164,7 +203,7 @@ def _step(step: Json, place: str) -> Step:
         "an object of strings",
     )
     _require(image is None or isinstance(image, str), f"{place}.image", "text or null")
-    return Step(command, env, image)
+    return Step(command, env, image, step.get("ignore_error") is True)
 
 
 def _seconds(value: float, place: str) -> float:

@@ -18,12 +18,12 @@ class End:
     def __init__(self, log_path: str, cap: int) -> None:
         self._prefix = f"{log_path}.end-{cap}-"
         self._piece_bytes = log_cap.end_bytes(cap)
-        self._written = 0
+        self.written = 0
         self._fd: int | None = None
 
     def write(self, data: bytes) -> None:
         while data:
-            number, filled = divmod(self._written, self._piece_bytes)
+            number, filled = divmod(self.written, self._piece_bytes)
             if self._fd is None or not filled:
                 self.close()
                 self._fd = os.open(f"{self._prefix}{number}", os.O_WRONLY | os.O_CREAT, 0o600)
@@ -31,7 +31,7 @@ class End:
                     os.unlink(f"{self._prefix}{number - 2}")
             part, data = data[: self._piece_bytes - filled], data[self._piece_bytes - filled :]
             write_all(self._fd, part)
-            self._written += len(part)
+            self.written += len(part)
 
     def close(self) -> None:
         if self._fd is not None:

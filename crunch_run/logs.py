@@ -23,9 +23,11 @@ class Capture:
     def __init__(self, path: str, cap: int = log_cap.DEFAULT_BYTES) -> None:
         self.source, self.sink = os.pipe()
         self.error: OSError | None = None
+        self.copy: int | None = None
+        """A file that gets all of this step's output too."""
         self._path = path
         self._log: int | None = None
-        self._head_room = log_cap.head_bytes(cap)
+        self._head_bytes = self._head_room = log_cap.head_bytes(cap)
         self._end = log_end.End(path, cap)
         os.set_blocking(self.source, False)
 
@@ -42,11 +44,24 @@ class Capture:
                 self.error = error
         return True
 
-    def close(self) -> None:
+    @property
+    def taken(self) -> int:
+        return self._head_bytes - self._head_room + self._end.written
+
+    def offset_of(self, taken: int) -> int:
+        """Where that many bytes of output end in the closed log, whose middle may be cut."""
+        cut = self.taken - _size(self._path)
+        return max(taken - cut, min(taken, self._head_bytes)) if cut > 0 else taken
+
+    def end_step(self) -> None:
         # Bounded, since a process outside the attempt may have been handed the pipe.
         for _ in range(PIPE_BYTES_MAX // PIPE_BYTES):
             if not self.pump():
                 break
+        self.copy = None
+
+    def close(self) -> None:
+        self.end_step()
         for fd in (self.source, self.sink, self._log):
             if fd is not None:
                 os.close(fd)
@@ -64,6 +79,8 @@ class Capture:
         write_all(self._log, head)
         self._head_room -= len(head)
         self._end.write(rest)
+        if self.copy is not None:
+            write_all(self.copy, data)
 
 
 def read(attempt_path: str, stream: str, offset: int) -> bytes:

@@ -10,8 +10,8 @@ import os
 import re
 import signal
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import IO
 
 from crunch_run import processes
@@ -30,10 +30,12 @@ from crunch_run.engines.protocol import (
 from crunch_run.job import Job, Mount, Step
 from crunch_run.processes import Process
 from crunch_run.protocol import Json
+from crunch_run.staging.patterns import split_posix
 
 HOME = "/home/crunch"
 OWN_FAILURE = 255
 CLEANUP_S = 5.0
+NO_MOUNTS = "--no-mount=home,hostfs,cwd,bind-paths"
 PREFIXES = ("APPTAINER", "SINGULARITY")
 
 # Apptainer sets variables through a shell of its own, which keeps some names to itself.
@@ -96,6 +98,7 @@ class ApptainerEngine(ImageEngine):
         if not re.fullmatch(r"/[^:]*", env.get("HOME", "/")):
             raise StartFailed("apptainer can set HOME only to an absolute path with no colon")
         inherited = ulimits.for_process(job)
+        self._notes["workdir"] = sandbox.workdir(step) or self._workdir_of(image)
         options = self._confinement(job, site, limits)
         self._start_instance(options, image, env.get("HOME", HOME), any(limits))
         # Secrets are among them, so `enter` reads them from our memory.
@@ -105,16 +108,44 @@ class ApptainerEngine(ImageEngine):
         self._note(variables=path, holder=processes.identify(os.getpid()), ulimits=inherited)
         return self._exec(step.command, env)
 
+    def _workdir_of(self, image: str) -> str:
+        """Apptainer ignores an image's WORKDIR, but keeps its config in the SIF."""
+        table = self._client.ask("sif", "list", image).stdout.decode(errors="replace")
+        for number in re.findall(r"^(\d+) .*JSON", table, re.MULTILINE):
+            with suppress(ValueError, KeyError, TypeError):
+                config = json.loads(self._client.demand("sif", "dump", number, image))
+                return str(config["WorkingDir"]) or "/"
+        return "/"
+
+    @contextmanager
+    def _bare(self, image: str) -> Iterator[Callable[[str], Launch]]:
+        yield lambda path: self._tar_in(["--containall", NO_MOUNTS, image], path)
+
+    def _tar_of(self, path: str) -> Launch:
+        return self._tar_in([f"instance://{self._name}"], path)
+
+    def _tar_in(self, place: list[str], path: str) -> Launch:
+        """Apptainer has no `cp`, so this takes the image's own tar."""
+        folder, name = os.path.split(path)
+        options = ["--cleanenv", "--no-eval", "--no-privs", "--pwd=/"]
+        tar = ["tar", "-cf", "-", "-C", folder, f"./{name}"]
+        return self._private_client().launch(["--silent", "exec", *options, *place, *tar], "/")
+
     def _confinement(self, job: Job, site: Site, limits: sandbox.Limits) -> list[str]:
         home = f"{site.workspace.tmp}/home"
         os.makedirs(home, exist_ok=True)
+        if job.mirror and any(
+            kind == "pattern" and split_posix(path)[0] == "/" for path, kind in job.mirror.outputs
+        ):
+            raise StartFailed("apptainer cannot collect a wildcard directly in /")
+        mounts = [*self._own_mounts, *sandbox.admin_mounts(job), Mount(home, HOME, False)]
         options = [
             "--containall",
             "--no-privs",
             "--writable-tmpfs",
-            "--no-mount=home,hostfs,cwd,bind-paths",
+            NO_MOUNTS,
             f"--workdir={site.workspace.tmp}",
-            *map(sandbox.mount_option, [*sandbox.mounts(job, site), Mount(home, HOME, False)]),
+            *map(sandbox.mount_option, mounts),
         ]
         if os.geteuid() == 0:
             options += ["--no-mount=sys", *map(sandbox.mount_option, self._kernel_guards())]
@@ -185,7 +216,7 @@ class ApptainerEngine(ImageEngine):
             "--cleanenv",
             "--no-eval",
             "--no-privs",
-            f"--pwd={sandbox.WORK}",
+            f"--pwd={self._notes.get('workdir', sandbox.WORK)}",
         ]
         launch = client._replace(env=env).launch(
             [*words, f"instance://{self._name}", *command], "/"

@@ -50,7 +50,7 @@ class DockerEngine(OciEngine):
                 "Entrypoint": step.command[:1],
                 "Cmd": step.command[1:],
                 "Env": [f"{name}={value}" for name, value in env.items()],
-                "WorkingDir": sandbox.WORK,
+                "WorkingDir": sandbox.workdir(step),
                 "User": self._user(),
                 "Labels": {"crunch-dispatch.container": job.container},
                 "Healthcheck": {"Test": ["NONE"]},
@@ -81,7 +81,7 @@ class DockerEngine(OciEngine):
             ],
             "Mounts": [
                 {"Type": "bind", "Source": source, "Target": target, "ReadOnly": read_only}
-                for source, target, read_only in sandbox.mounts(job, site)
+                for source, target, read_only in (*self._own_mounts, *sandbox.admin_mounts(job))
             ],
             "DeviceRequests": [gpus] if site.gpus else [],
             "CapDrop": DROPPED_CAPABILITIES,

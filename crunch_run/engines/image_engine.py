@@ -7,8 +7,9 @@ import os
 import resource
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from typing import ClassVar
 
 from crunch_run import images, marks, processes
@@ -16,17 +17,20 @@ from crunch_run.engines import record, sandbox
 from crunch_run.engines.cgroups import Cgroup
 from crunch_run.engines.client import Client
 from crunch_run.engines.protocol import Account, Launch, Site, StartFailed
-from crunch_run.job import Job, Step
+from crunch_run.job import Job, Mount, Step
 from crunch_run.protocol import Json
 
 PR_SET_CHILD_SUBREAPER = 36
 TRUST_ABILITIES_S = 60.0
+VACANCIES_MAX = 10_000
 
 
 class ImageEngine(ABC):
     """`notes` is the attempt's record: all that another process needs to enter or remove it."""
 
     _abilities_by_client: ClassVar[dict[str, tuple[float, Json]]] = {}
+    _vacancies: ClassVar[dict[tuple[str, str, str], bool]] = {}
+    """By engine, image digest and path."""
 
     def __init__(self, attempt_path: str, notes: Json) -> None:
         self.image_digest: str | None = None
@@ -39,6 +43,8 @@ class ImageEngine(ABC):
         self._log_offset = 0
         self._program = ""
         self._has_ulimits = False
+        self._own_mounts: list[Mount] = []
+        self._rescue: Callable[[], None] | None = None
 
     def prepare(self, job: Job, step: Step, site: Site) -> Launch:
         assert step.image is not None
@@ -59,6 +65,10 @@ class ImageEngine(ABC):
         self.image_digest = self._image.digest
         sandbox.open_up(site.workspace.work)
         self._note(name=f"crunch-{site.mark}", boot=processes.boot_id(), **abilities)
+        if job.mirror is None:
+            self._own_mounts = [Mount(site.workspace.work, sandbox.WORK, False)]
+        else:
+            self._mount_mirror(job, site, self._image.reference)
         launch = self._create(job, step, site, self._image.reference, limits)
         with suppress(FileNotFoundError):
             self._log_offset = os.path.getsize(f"{self._path}/stderr")
@@ -69,6 +79,10 @@ class ImageEngine(ABC):
         if self._cgroup:
             self._cgroup.measure()
         return min(0.02 + (time.monotonic() - self._began) / 10, 1.0)
+
+    def rescue_outputs(self) -> None:
+        if self._rescue:
+            self._rescue()
 
     def remove(self) -> None:
         try:
@@ -99,6 +113,40 @@ class ImageEngine(ABC):
 
     @abstractmethod
     def _destroy(self) -> None: ...
+
+    @abstractmethod
+    def _bare(self, image: str) -> AbstractContextManager[Callable[[str], Launch]]:
+        """Gives what `_tar_of` does, for the image as it is."""
+
+    @abstractmethod
+    def _tar_of(self, path: str) -> Launch:
+        """A process that prints this part of the container, after its command has ended."""
+
+    def _mount_mirror(self, job: Job, site: Site, image: str) -> None:
+        from crunch_run.mirror import layout
+        from crunch_run.mirror.image_files import ImageFiles
+
+        assert job.mirror is not None
+        root = site.workspace.work
+        if not self.image_digest or len(self._vacancies) > VACANCIES_MAX:
+            self._vacancies.clear()
+        with ExitStack() as cleanup:
+            bare: ImageFiles | None = None
+
+            def is_vacant(path: str) -> bool:
+                nonlocal bare
+                key = self._client.name, self.image_digest or "", path
+                if key not in self._vacancies:
+                    if bare is None:
+                        tar_of = cleanup.enter_context(self._bare(image))
+                        bare = ImageFiles(tar_of, site.interrupted)
+                    self._vacancies[key] = bare.is_vacant(path)
+                return self._vacancies[key]
+
+            binds = layout.binds(root, job, is_vacant)
+        self._own_mounts = [Mount(root + path, path, False) for path in binds]
+        written = ImageFiles(self._tar_of, site.interrupted)
+        self._rescue = partial(written.rescue, root, job.mirror, binds)
 
     @property
     def _name(self) -> str:

@@ -7,8 +7,8 @@ import os
 import re
 import signal
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
 from crunch_run import processes
 from crunch_run.engines import cgroups
@@ -40,6 +40,7 @@ _ABSENT = re.compile(r"no such (container|object)|no container with", re.IGNOREC
 class OciEngine(ImageEngine):
     FORCE: tuple[str, ...] = ("--force",)
     ATTACH: tuple[str, ...] = ()
+    BARE: tuple[str, ...] = ()
 
     _id = ""
     _stopping = False
@@ -96,6 +97,19 @@ class OciEngine(ImageEngine):
         options = ["--interactive", *(["--tty"] if terminal else []), *self._no_detaching()]
         options += [f"--env={name}={value}" for name, value in env.items()]
         return self._client.launch(["exec", *options, "--", self._name, *command], "/")
+
+    @contextmanager
+    def _bare(self, image: str) -> Iterator[Callable[[str], Launch]]:
+        """If this is cut short, `remove` finds the container by its name."""
+        options = [f"--name={self._name}", "--pull=never", "--network=none", *self.BARE]
+        answer = self._client.ask("create", *options, "--", image, "true")
+        if answer.code:
+            raise self._refusal(answer.complaint)
+        yield self._tar_of
+        self._client.demand("rm", *self.FORCE, "--volumes", self._name)
+
+    def _tar_of(self, path: str) -> Launch:
+        return self._client.launch(["cp", f"{self._name}:{path}", "-"], "/")
 
     def _no_detaching(self) -> list[str]:
         return []

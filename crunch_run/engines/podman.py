@@ -19,6 +19,7 @@ ENV_FILE_LINE_BYTES = 60_000
 class PodmanEngine(OciEngine):
     FORCE = ("--force", "--time=0")
     ATTACH = ("--sig-proxy=false", "--detach-keys=")
+    BARE = ("--image-volume=ignore",)
 
     def _probe(self) -> Json:
         host = self._json("info", *self._client.ask("info", "--format=json"))["host"]
@@ -41,6 +42,7 @@ class PodmanEngine(OciEngine):
         lines = {name: f"{name}={value}\n".encode() for name, value in env.items()}
         awkward = {name: env[name] for name, line in lines.items() if not _fits_a_file(line)}
         options = [
+            *([f"--workdir={sandbox.workdir(step)}"] if sandbox.workdir(step) else []),
             *self._confinement(job, site, limits),
             *self._ulimits(job.ulimits, image),
             *self._store_secrets(awkward),
@@ -54,12 +56,10 @@ class PodmanEngine(OciEngine):
         return self._attach(job.stdin is not None)
 
     def _confinement(self, job: Job, site: Site, limits: sandbox.Limits) -> list[str]:
-        work, *others = sandbox.mounts(job, site)
         options = [
-            f"--workdir={sandbox.WORK}",
             # U gives the tree to the image's USER.
-            sandbox.mount_option(work, "U=true", "relabel=private"),
-            *map(sandbox.mount_option, others),
+            *(sandbox.mount_option(own, "U=true", "relabel=private") for own in self._own_mounts),
+            *map(sandbox.mount_option, sandbox.admin_mounts(job)),
             f"--pids-limit={limits.pids}",
             f"--cap-drop={','.join(DROPPED_CAPABILITIES)}",
             "--security-opt=no-new-privileges",

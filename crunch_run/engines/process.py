@@ -54,6 +54,9 @@ class ProcessEngine:
     def conclude(self, exit_code: int | None) -> Account:
         return Account(peak_ram_bytes=self._peak_ram_bytes)
 
+    def rescue_outputs(self) -> None:
+        pass
+
     def remove(self) -> None:
         pass
 

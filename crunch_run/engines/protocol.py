@@ -76,6 +76,9 @@ class Engine(Protocol):
         Raise StartFailed, StepLost or EngineBroken if that code is not the command's own.
         """
 
+    def rescue_outputs(self) -> None:
+        """For a job with a mirror: copy in the outputs that were written outside its mounts."""
+
     def remove(self) -> None:
         """Kill and delete what `prepare` made, even if it failed. May raise EngineBroken."""
 

@@ -7,7 +7,7 @@ import io
 import os
 import re
 import stat
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -48,11 +48,16 @@ def limits(job: Job, engine: str, controllers: Collection[str]) -> Limits:
     )
 
 
-def mounts(job: Job, site: Site) -> list[Mount]:
+def workdir(step: Step) -> str:
+    """Empty for the image's own."""
+    return WORK if step.workdir is None else step.workdir
+
+
+def admin_mounts(job: Job) -> Sequence[Mount]:
     for mount in job.mounts:
         if not os.path.exists(mount.source):
             raise StartFailed(f"Dispatch.Mounts: this node has no {mount.source}")
-    return [Mount(site.workspace.work, WORK, False), *job.mounts]
+    return job.mounts
 
 
 def mount_option(mount: Mount, *more: str) -> str:

@@ -13,10 +13,13 @@ from crunch_run.protocol import Json, Refused
 
 
 class CopyJob:
-    def __init__(self, work: int, request: Json) -> None:
+    def __init__(self, work: int, request: Json, mirrored: bool) -> None:
         self._work = work
         self._going_in = request["direction"] == "in"
-        self._names = _names_in_work(request["path"])
+        if mirrored:
+            self._names = self._names_in_mirror(request["path"])
+        else:
+            self._names = _names_in_work(request["path"])
         if self._going_in:
             self._names += self._name_within(request["path"], request["name"])
         self._pid: int | None = None
@@ -39,6 +42,17 @@ class CopyJob:
         """The child turns TERM into an exception, and so removes a half-written file."""
         if self._pid is not None:
             os.kill(self._pid, signal.SIGTERM)
+
+    def _names_in_mirror(self, path: str) -> list[str]:
+        """Only /work takes files: elsewhere, a symlink could replace what the next step mounts."""
+        if not self._going_in:
+            return [
+                name for name in os.path.normpath(os.path.join("/work", path)).split("/") if name
+            ]
+        names = ["work", *_names_in_work(path)]
+        if not os.access("work", os.F_OK, dir_fd=self._work):
+            raise Refused(f"{path}: cp writes only below /work, which this container does not use")
+        return names
 
     def _name_within(self, path: str, name: str) -> list[str]:
         """As cp does: into a directory that exists, and otherwise under the name given."""

@@ -89,7 +89,7 @@ class _Visit:
 
     def copy(self) -> int:
         work = self._once_started(partial(_open_directory, f"{self._path}/work"))
-        job = copy_job.CopyJob(work, self._request)
+        job = copy_job.CopyJob(work, self._request, "mirrored" in read_facts(self._path))
         try:
             self._start_on_pipes(job, with_input=True)
             self._peer.send("taken", total=0)

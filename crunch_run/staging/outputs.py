@@ -7,14 +7,14 @@ import os
 from crunch_run import processes, spares
 from crunch_run.directory import Directory
 from crunch_run.frames import Frame
+from crunch_run.mirror import outputs as mirrored
 from crunch_run.pidfile import read_facts
 from crunch_run.protocol import Json, Refused, id_field
 from crunch_run.staging import archive, patterns
 from crunch_run.staging.conversation import Conversation, Failure
+from crunch_run.staging.links import resolve
 from crunch_run.staging.listing import Item, Listing, Unfollowed, look_at
 
-WORK_IN_AN_IMAGE = "/work"
-LINKS_MAX = 40
 SKIPPED_SHOWN = 3
 
 
@@ -22,39 +22,6 @@ def collect(directory: Directory) -> int:
     conversation = Conversation()
     conversation.serve(_Collector(directory, conversation).answer, go_on_after_errors=True)
     return 0
-
-
-def resolve(work: str, path: str) -> str:
-    """The real place of a path below `work`, as the container saw it, without ever leaving."""
-    reached: list[str] = []
-    ahead = path[len(work) :].split("/")[::-1]
-    links = 0
-    while ahead:
-        name = ahead.pop()
-        if name == "..":
-            if not reached:
-                raise Unfollowed("leads outside the work directory")
-            reached.pop()
-        elif name not in ("", "."):
-            here = "/".join([work, *reached, name])
-            if not os.path.islink(here):
-                reached.append(name)
-                continue
-            links += 1
-            if links > LINKS_MAX:
-                raise Unfollowed("leads in a circle")
-            target = os.readlink(here)
-            if target.startswith("/"):
-                reached, target = [], _below_work(work, target)
-            ahead += target.split("/")[::-1]
-    return "/".join([work, *reached])
-
-
-def _below_work(work: str, target: str) -> str:
-    for top in (work, WORK_IN_AN_IMAGE):
-        if f"{target}/".startswith(f"{top}/"):
-            return target[len(top) :]
-    raise Unfollowed("leads outside the work directory")
 
 
 def find(work: str, path: str, into: bool) -> Listing:
@@ -113,7 +80,10 @@ class _Collector:
         if read_facts(attempt).get("boot") != processes.boot_id():
             # Nobody fsynced them, so they may be cut short.
             raise Failure("the node has rebooted since they were written", "node")
-        listing = find(f"{attempt}/work", request["path"], request["into"])
+        if request["path"].startswith("/"):
+            listing = mirrored.find(f"{attempt}/work", request["path"], request.get("prefix"))
+        else:
+            listing = find(f"{attempt}/work", request["path"], request["into"])
         self._items = {item.name: item for item in listing.items}
         return {
             "count": len(listing.items),

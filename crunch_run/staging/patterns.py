@@ -5,8 +5,20 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from glob import escape
 
 _WILD = re.compile(r"[*?]|\[.+\]", re.DOTALL)
+_QUOTED = re.compile(r"\\(.)", re.DOTALL)
+_CLASSES = {
+    "[:alnum:]": "a-zA-Z0-9",
+    "[:alpha:]": "a-zA-Z",
+    "[:digit:]": "0-9",
+    "[:lower:]": "a-z",
+    "[:upper:]": "A-Z",
+    "[:xdigit:]": "0-9a-fA-F",
+    "[:blank:]": " \t",
+    "[:space:]": " \t-\r",
+}
 
 
 class Glob:
@@ -50,3 +62,22 @@ def split(path: str) -> tuple[str, Glob] | None:
         if _WILD.search(part):
             return "/".join(parts[:index]), Glob(parts[index:])
     return None
+
+
+def split_posix(path: str) -> tuple[str, Glob | None]:
+    """As `split`, for an absolute pattern with POSIX's backslashes and character classes."""
+    parts = path.split("/")
+    for index, part in enumerate(parts):
+        if _WILD.search(_QUOTED.sub("x", part)):
+            return unquoted("/".join(parts[:index])) or "/", Glob([*map(_plain, parts[index:])])
+    return unquoted(path), None
+
+
+def unquoted(text: str) -> str:
+    return _QUOTED.sub(r"\1", text)
+
+
+def _plain(part: str) -> str:
+    for name, members in _CLASSES.items():
+        part = part.replace(name, members)
+    return _QUOTED.sub(lambda quoted: escape(quoted[1]), part)

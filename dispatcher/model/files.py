@@ -1,4 +1,4 @@
-"""A container's inputs and outputs. Each `path` is normalised, and starts at the work directory."""
+"""A container's inputs and outputs. A `path` is normalised: absolute, or from the workdir."""
 
 import re
 from dataclasses import dataclass
@@ -24,6 +24,8 @@ class Output:
     optional: bool = False
     path_prefix: str | None = None
     """For a path with wildcards: what is cut from each match, before the rest is added to `url`."""
+    directory: bool = False
+    """For an absolute path: make it before the first step."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,7 @@ from crunch_run.protocol import Json
 from crunch_run.staging import archive, patterns
 from dispatcher.model.container import Container
 from dispatcher.model.files import Input
+from dispatcher.model.mirror import absolute, needs_mirror
 from dispatcher.scheduler.staging.means import Means
 from dispatcher.scheduler.staging.talk import Talk, naming
 from dispatcher.storage import local_inputs
@@ -28,12 +29,14 @@ class Delivery:
     async def deliver(self, attempt_id: str, tell: Callable[[str], None]) -> None:
         """Raises TransferFailed or NodeError."""
         inputs = self._container.spec.inputs
+        mirrored = needs_mirror(self._container.spec)
         with naming("the inputs"):
             await self._talk.ask({"op": "begin", "attempt": attempt_id})
         for number, entry in enumerate(inputs, start=1):
             tell(f"staging input {number} of {len(inputs)}")
             with naming(f"input {entry.url or entry.path!r}"):
-                if not await self._place(entry) and not entry.optional:
+                on_node = replace(entry, path=absolute(entry.path)[1:]) if mirrored else entry
+                if not await self._place(on_node) and not entry.optional:
                     raise TransferFailed("it does not exist")
         with naming("the inputs"):
             await self._talk.ask({"op": "finish"})

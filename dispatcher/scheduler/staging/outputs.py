@@ -2,6 +2,7 @@
 
 import asyncio
 import stat
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Annotated
@@ -10,8 +11,10 @@ from pydantic import BaseModel, Field, ValidationError
 
 from crunch_run.staging.archive import Entry, Malformed, read_entries
 from crunch_run.staging.listing import ENTRIES_MAX
+from dispatcher.model.container import Spec
 from dispatcher.model.errors import Deposed, InvalidInput
 from dispatcher.model.files import Collected, Output
+from dispatcher.model.mirror import absolute, needs_mirror
 from dispatcher.scheduler.staging.means import Means
 from dispatcher.scheduler.staging.talk import Talk, naming
 from dispatcher.storage.errors import TransferFailed
@@ -22,6 +25,7 @@ from dispatcher.worker.node import NodeError
 from dispatcher.worker.ssh.wire import Count, Text
 
 NAME_MAX = 4096
+LISTED_MAX = 1000
 
 
 class _Found(BaseModel):
@@ -39,12 +43,16 @@ class _Found(BaseModel):
 class Harvest:
     """Remembers what it has, so that a second try goes on where the first broke off."""
 
-    def __init__(self, means: Means, attempt_id: str, outputs: tuple[Output, ...]) -> None:
+    def __init__(self, means: Means, attempt_id: str, spec: Spec) -> None:
+        outputs = spec.outputs
+        self._mirrored = needs_mirror(spec)
         self._means = means
         self._attempt_id = attempt_id
         self._outputs = outputs
         self._drafts: dict[int, Draft] = {}
         self._collected: dict[int, Collected] = {}
+        self._listing: list[tuple[str, int]] = []
+        self._listed = 0
         # An upload cannot be taken back, so those come last.
         self.pending = sorted(
             range(len(outputs)), key=lambda i: outputs[i].url[:3].lower() == "s3:"
@@ -57,6 +65,7 @@ class Harvest:
         """Raises TransferFailed or NodeError, and then the stream is of no more use."""
         index = self.pending[0]
         output = self._outputs[index]
+        self._listing = []
         with naming(_subject(output)):
             found = await self._find(talk, output)
             if found.count:
@@ -66,7 +75,10 @@ class Harvest:
                 else:
                     assert isinstance(location, LocalPath)
                     files = await self._draft(talk, index, location, found)
-                self._collected[index] = Collected(output.path, output.url, files, found.size)
+                self._collected[index] = Collected(
+                    output.path, output.url, files, found.size, tuple(self._listing)
+                )
+                self._listed += len(self._listing)
         if found.skipped:
             spoilt = not found.count and not output.optional
             (self.problems if spoilt else self.notes).append(
@@ -112,8 +124,21 @@ class Harvest:
     def _new_draft(self, index: int, location: LocalPath) -> Draft:
         return Draft(location.path, f"{self._attempt_id}-{index}")
 
+    @property
+    def _room_in_listing(self) -> int:
+        """The outputs share one limit, but each names at least one file."""
+        return max(LISTED_MAX - self._listed, 1) - len(self._listing) if self._mirrored else 0
+
+    def _list(self, entries: Iterable[Entry]) -> None:
+        files = [(one.name[:NAME_MAX], one.size) for one in entries if stat.S_ISREG(one.mode)]
+        self._listing += files[: self._room_in_listing]
+
     async def _find(self, talk: Talk, output: Output) -> _Found:
         request = {"op": "find", "attempt": self._attempt_id, "path": output.path}
+        if self._mirrored:
+            request["path"] = absolute(output.path)
+            if output.path_prefix is not None:
+                request["prefix"] = output.path_prefix
         try:
             return _Found.model_validate(await talk.ask(request | {"into": output.url[-1] == "/"}))
         except ValidationError:
@@ -127,6 +152,8 @@ class Harvest:
                 await talk.send({"op": "send", "contents": True})
                 async for frame in talk.series():
                     await self._means.on_disk(draft.take, frame)
+                    if self._room_in_listing:
+                        self._list(read_entries(frame))
             await self._means.on_disk(draft.seal)
         except BaseException:
             await self._discard(draft)
@@ -145,6 +172,7 @@ class Harvest:
             if count > OBJECTS_MAX:
                 raise TransferFailed(f"an output to S3 may hold at most {OBJECTS_MAX:,} files")
             files += (entry for entry in entries if stat.S_ISREG(entry.mode))
+        self._list(files)
         targets = [location.child(file.name) if file.name else location for file in files]
         for target in targets:
             if problem := key_problem(target.key):

@@ -45,7 +45,7 @@ class Stager:
         """Publish the outputs of a final attempt, and say how that leaves its result."""
         if result.outcome not in RAN_TO_AN_END or result.node_fault:
             return result
-        harvest = Harvest(self.means, run.attempt_id, container.spec.outputs)
+        harvest = Harvest(self.means, run.attempt_id, container.spec)
         try:
             if not await _unless(run.unwanted.wait(), self._fetch(run, harvest)):
                 return _noting(result, Outcome.CANCELLED, ["its outputs were not collected"])
@@ -65,7 +65,7 @@ class Stager:
         return replace(result, collected=collected)
 
     async def discard_drafts(self, run: Run, container: Container) -> None:
-        await Harvest(self.means, run.attempt_id, container.spec.outputs).discard_older_drafts()
+        await Harvest(self.means, run.attempt_id, container.spec).discard_older_drafts()
 
     async def _open(self, run: Run, role: str) -> Talk:
         return Talk(await run.worker.node.open_stream(role), self.means.patience_s)

@@ -1,12 +1,22 @@
 """Our values as the runner's JSON, and back. Nothing that a node says is taken on trust."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
-from dispatcher.model.container import Outcome, Result
+from crunch_run.job import STEPS_MAX
+from dispatcher.model.container import Outcome, Result, Spec, StepResult
+from dispatcher.model.files import Output
+from dispatcher.model.mirror import absolute, needs_mirror
 from dispatcher.worker.node import AttemptStatus, Job, NodeError, Phase, Report
 
 Message = dict[str, Any]
@@ -28,19 +38,26 @@ def last_words(output: bytes) -> str:
 
 Text = Annotated[str, BeforeValidator(lambda v: printable(v) if isinstance(v, str) else v)]
 Count = Annotated[int, Field(strict=True, ge=0, lt=2**63)]
+_ExitCode = Annotated[int, Field(strict=True, ge=0, le=255)]
+_Seconds = Annotated[float, Field(ge=0, le=1e10)]
+_StepRow = Annotated[
+    tuple[_ExitCode | None, _Seconds, _Seconds, Count, Count],
+    AfterValidator(lambda row: StepResult(*row)),
+]
 
 
 class _Result(BaseModel):
     outcome: Outcome
-    exit_code: Annotated[int, Field(strict=True, ge=0, le=255)] | None = None
+    exit_code: _ExitCode | None = None
     message: Text = ""
     node_fault: bool = False
-    runtime_s: Annotated[float, Field(ge=0, le=1e10)] | None = None
+    runtime_s: _Seconds | None = None
     stdout_bytes: Count = 0
     stderr_bytes: Count = 0
     peak_ram_bytes: Count | None = None
     cpu_s: Annotated[float, Field(ge=0, le=1e15)] | None = None
     image_digest: Annotated[str, Field(pattern=r"^[a-z0-9]{1,16}:[0-9a-f]{1,128}$")] | None = None
+    steps: Annotated[tuple[_StepRow, ...], Field(max_length=STEPS_MAX)] = ()
 
     @model_validator(mode="after")
     def _an_exit_has_a_code(self) -> Self:
@@ -89,7 +106,7 @@ def decode(line: bytes | bytearray) -> Message | None:
 
 
 def describe_job(job: Job) -> Message:
-    return {
+    described = {
         "number": job.attempt_number,
         "engine": job.engine,
         "kill_grace_s": job.kill_grace_s,
@@ -100,10 +117,30 @@ def describe_job(job: Job) -> Message:
         "hooks": asdict(job.spec.hooks) if job.spec.hooks else {},
         "resources": job.spec.resources._asdict(),
         "steps": [
-            {"command": step.command, "env": dict(step.env), "image": step.image}
+            {
+                "command": step.command,
+                "env": dict(step.env),
+                "image": step.image,
+                "ignore_error": step.ignore_error,
+            }
             for step in job.spec.steps
         ],
     }
+    return described | _describe_mirror(job.spec) if needs_mirror(job.spec) else described
+
+
+def _describe_mirror(spec: Spec) -> Message:
+    outputs = [[absolute(output.path), _kind(output)] for output in spec.outputs]
+    return {
+        "steps": [asdict(replace(step, env=dict(step.env))) for step in spec.steps],
+        "mirror": {"volumes": spec.volumes, "outputs": outputs},
+    }
+
+
+def _kind(output: Output) -> str:
+    if output.path_prefix is not None:
+        return "pattern"
+    return "directory" if output.directory else "file"
 
 
 def read_status(message: Message, attempt_id: str) -> AttemptStatus:

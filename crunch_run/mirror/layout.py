@@ -1,0 +1,101 @@
+"""Which directories the mirror needs, and which of its parts a step gets mounted."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from crunch_run.engines.protocol import StartFailed
+from crunch_run.engines.sandbox import WORK, open_up, workdir
+from crunch_run.job import Job, Step
+from crunch_run.mirror import paths
+from crunch_run.staging import patterns
+from crunch_run.staging.listing import Unfollowed
+
+BINDS_MAX = 1000
+_OWN_ERRORS = (
+    *(errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP),
+    *(errno.EACCES, errno.ENXIO, errno.ENAMETOOLONG),
+)
+
+
+def prepare(root: str, job: Job) -> None:
+    """Before the first step, while the mirror holds only the inputs."""
+    assert job.mirror is not None
+    folders = {*job.mirror.volumes}
+    for path, kind in job.mirror.outputs:
+        if kind == "pattern":
+            folders.add(patterns.split_posix(path)[0])
+        else:
+            folders.add(path if kind == "directory" else os.path.dirname(path))
+    for step in job.steps:
+        folders.update(os.path.dirname(path) for path in (step.stdout, step.stderr) if path)
+    for folder in sorted(folders):
+        _make(root, folder)
+    for mount in job.mounts:
+        if os.path.lexists(root + mount.target):
+            raise StartFailed(
+                f"no input, output or volume may lie in {mount.target}, "
+                "which is one of Dispatch.Mounts"
+            )
+
+
+def make_workdir(root: str, job: Job, step: Step) -> None:
+    if not paths.within(workdir(step), _foreign(job)):
+        _make(root, workdir(step))
+
+
+def binds(root: str, job: Job, is_vacant: Callable[[str], bool]) -> list[str]:
+    """A directory is mounted whole unless the image has files in it; then each of its entries is.
+
+    No symlink is mounted, and no process of the attempt runs now that could put one in its place.
+    """
+    assert job.mirror is not None
+    whole, foreign = {WORK, *job.mirror.volumes}, _foreign(job)
+    found: list[str] = []
+    ahead = [""]
+    while ahead:
+        folder = ahead.pop()
+        with using(folder):
+            entries = sorted(os.scandir(root + folder), key=lambda entry: entry.name)
+        for entry in entries:
+            path = f"{folder}/{entry.name}"
+            if path in foreign:
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                (found if path in whole or is_vacant(path) else ahead).append(path)
+            elif entry.is_file(follow_symlinks=False):
+                found.append(path)
+            if len(found) > BINDS_MAX:
+                raise StartFailed(
+                    f"more than {BINDS_MAX:,} files lie among the image's own, as in "
+                    f"{folder or '/'}: give them a directory of their own, or a volume"
+                )
+    for path in {WORK, "/tmp"}.intersection(found):
+        if os.path.isdir(root + path):
+            open_up(root + path)
+    return found
+
+
+@contextmanager
+def using(path: str) -> Iterator[None]:
+    """What a job's own files can cause must not look like the node's fault."""
+    try:
+        yield
+    except Unfollowed as why:
+        raise StartFailed(f"cannot use {path!r}: it is a symlink that {why}") from None
+    except OSError as error:
+        if error.errno not in _OWN_ERRORS:
+            raise
+        raise StartFailed(f"cannot use {path!r}: {error.strerror}") from None
+
+
+def _make(root: str, folder: str) -> None:
+    with using(folder), paths.directory(root, paths.followed(root, folder)):
+        pass
+
+
+def _foreign(job: Job) -> set[str]:
+    return {*paths.KERNEL_PLACES, *(mount.target for mount in job.mounts)}
