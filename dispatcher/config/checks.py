@@ -11,6 +11,7 @@ from dispatcher.config.fields import Mark, Section, is_zero_or_less
 from dispatcher.config.instance_types import instance_types
 from dispatcher.config.queue import ARVADOS
 from dispatcher.config.schema import LOOPBACK, STATIC, CloudSettings, ClusterSettings, TypeSettings
+from dispatcher.config.users import shared_tokens
 from dispatcher.config.validation import KeyPath, Problem, suggestion
 from dispatcher.model.instance_type import DEFAULT_CLOUD, USABLE_RAM_PERCENT
 from dispatcher.model.units import format_duration, format_size
@@ -28,6 +29,7 @@ def errors_in(settings: ClusterSettings) -> Iterator[Problem]:
         elif not re.fullmatch(r"[A-Za-z0-9][\w-]{0,62}", name, re.ASCII):
             cause = "a name is up to 63 letters, digits, - and _, and starts with a letter or digit"
             yield Problem(("Dispatch", "Clouds", name), cause)
+    yield from shared_tokens(settings.dispatch.users, settings.management_token)
     clouds = clouds_in(settings)
     # Arvados's runner is never sent KILL, so KillGrace means nothing to it.
     on_arvados = settings.dispatch.queue == ARVADOS
@@ -59,6 +61,11 @@ def warnings_in(settings: ClusterSettings, data: Mapping[str, Any]) -> Iterator[
         yield Problem(("Dispatch", "Queue"), cause)
     if 0 < len(settings.management_token) < _TOKEN_LENGTH_MIN:
         yield Problem(("ManagementToken",), f"is shorter than {_TOKEN_LENGTH_MIN} characters")
+    for name, user in settings.dispatch.users.items():
+        if len(user.token) < _TOKEN_LENGTH_MIN:
+            short = f"is shorter than {_TOKEN_LENGTH_MIN} characters"
+            cause = short if user.token else "is unset, so this user cannot get in"
+            yield Problem(("Dispatch", "Users", name, "Token"), cause)
     if not settings.tls.certificate and not _is_loopback(settings.dispatch.listen[0]):
         cause = "reaches beyond this host without TLS, so the token travels in the clear"
         yield Problem(("Dispatch", "Listen"), cause)

@@ -38,6 +38,10 @@ def dump_config(
     else:
         del body["Containers"]["CloudVMs"]
     body["Dispatch"]["Clouds"] = clouds
+    body["Dispatch"]["Users"] = {
+        name: _dump_section(config, user, user.model_dump(mode="json"))
+        for name, user in config.dispatch.users.items()
+    }
     body["InstanceTypes"] = {name: _dump_type(kind) for name, kind in config.types.items()}
     return body if config.cluster_id == LOCAL_CLUSTER else {"Clusters": {config.cluster_id: body}}
 

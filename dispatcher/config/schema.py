@@ -38,6 +38,7 @@ from dispatcher.config.queue import QueuePlace
 from dispatcher.config.registries import Registries
 from dispatcher.config.storage import S3Settings, StorageRoot, TransferSettings
 from dispatcher.config.tes import TesSettings
+from dispatcher.config.users import Users
 from dispatcher.config.validation import Duration, Size
 from dispatcher.model.instance_type import InstanceType
 
@@ -383,6 +384,10 @@ class DispatchSettings(Section):
         ge=0,
         le=10**9,
         description="The most that all bought instances together may cost. 0 is no limit.",
+    )
+    users: Users = Field(default={}, alias="Users", description="Who else may submit, by name.")
+    isolation: Annotated[Literal["none", "user"], AnyCase] = Field(
+        default="none", alias="Isolation", description="With `user`, an instance serves one user."
     )
     kill_grace_s: Duration = Field(
         default=10.0,
