@@ -36,6 +36,7 @@ class NewContainer(TypedDict, total=False):
     outputs: Sequence[Mapping[str, object]]
     secrets: Sequence[str]
     hooks: Mapping[str, object] | None
+    environment: str
     network: str
     ulimits: Mapping[str, object]
 

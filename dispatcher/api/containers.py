@@ -31,7 +31,7 @@ async def submit(request: web.Request) -> web.StreamResponse:
     key, limits = requests.idempotency_key(request), limits_of(request)
     body = await read_json(request)
     is_list = isinstance(body, list)
-    specs = await requests.parse_specs(body)
+    specs = await requests.parse_specs(body, parts.scheduler.config.dispatch.environments)
     del body
     try:
         await check_secrets(specs, parts.scheduler.config.dispatch.secrets)

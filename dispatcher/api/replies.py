@@ -51,6 +51,7 @@ def container_reply(container: Container, scheduler: Scheduler) -> Json:
         "ram_max": spec.ram_max_bytes,
         "max_attempts": spec.max_attempts,
         "labels": dict(spec.labels),
+        "environment": spec.environment,
         "network": spec.network,
         "ulimits": {name: {"soft": s, "hard": h} for name, (s, h) in spec.ulimits.items()},
         "inputs": [_input_reply(entry) for entry in spec.inputs],

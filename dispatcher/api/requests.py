@@ -1,5 +1,6 @@
 """What the native routes accept."""
 
+from collections.abc import Mapping
 from typing import Literal, TypeVar
 
 from aiohttp import web
@@ -7,10 +8,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 
 from dispatcher.api import fields
 from dispatcher.api.confinement import Network, Ulimits
+from dispatcher.api.environment_settings import settings_for
 from dispatcher.api.errors import ERRORS_MAX
 from dispatcher.api.files import Inputs, Outputs
 from dispatcher.api.hooks import NewHooks
 from dispatcher.api.pacing import paced
+from dispatcher.config.environments import EnvironmentSettings
 from dispatcher.config.validation import validate
 from dispatcher.model.container import Spec, Step
 from dispatcher.model.errors import InvalidInput, NotFound
@@ -50,6 +53,7 @@ class NewContainer(Request):
     hooks: NewHooks | None = None
     network: Network = "default"
     ulimits: Ulimits = Field(default_factory=dict)
+    environment: fields.Name | None = None
 
     @field_validator("stdin")
     @classmethod
@@ -78,6 +82,7 @@ class NewContainer(Request):
             labels=self.labels,
             network=self.network,
             ulimits=self.ulimits,
+            environment=self.environment,
             inputs=tuple(entry.value() for entry in self.inputs),
             outputs=tuple(entry.value() for entry in self.outputs),
             secrets=self.secrets,
@@ -148,9 +153,17 @@ def parse_query(model: type[R], request: web.Request) -> R:
     return parse(model, given)
 
 
-async def parse_specs(body: object) -> list[Spec]:
+def _spec(data: object, environments: Mapping[str, EnvironmentSettings], place: str = "") -> Spec:
+    asked = parse(NewContainer, data, place)
+    if asked.environment:
+        given = {key: getattr(asked, key) for key in asked.model_fields_set}
+        asked = asked.model_copy(update=settings_for(asked.environment, given, environments, place))
+    return asked.spec()
+
+
+async def parse_specs(body: object, environments: Mapping[str, EnvironmentSettings]) -> list[Spec]:
     if isinstance(body, dict):
-        return [parse(NewContainer, body).spec()]
+        return [_spec(body, environments)]
     if not isinstance(body, list) or not body:
         raise InvalidInput("body: must be a container, or a list of at least one")
     if len(body) > CONTAINERS_MAX:
@@ -159,7 +172,7 @@ async def parse_specs(body: object) -> list[Spec]:
     problems: list[str] = []
     async for index, item in paced(enumerate(body)):
         try:
-            specs.append(parse(NewContainer, item, f"[{index}]").spec())
+            specs.append(_spec(item, environments, f"[{index}]"))
         except InvalidInput as error:
             problems += error.problems
             if len(problems) > ERRORS_MAX:

@@ -143,6 +143,7 @@ def container_page(c: Json) -> list[str]:
         ("command", shlex.join(c["command"])),
         ("image", c["image"]),
         ("digest", c["attempts"][-1]["image_digest"] if c["attempts"] else None),
+        ("environment", c.get("environment")),
         ("network", None if c["network"] == "default" else c["network"]),
         ("ulimits", _pairs({n: f"{u['soft']}:{u['hard']}" for n, u in c["ulimits"].items()})),
         ("env", _pairs(c["env"])),

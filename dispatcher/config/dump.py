@@ -42,6 +42,10 @@ def dump_config(
         name: _dump_section(config, user, user.model_dump(mode="json"))
         for name, user in config.dispatch.users.items()
     }
+    body["Dispatch"]["Environments"] = {
+        name: _dump_section(config, environment, environment.model_dump(mode="json"))
+        for name, environment in config.dispatch.environments.items()
+    }
     body["InstanceTypes"] = {name: _dump_type(kind) for name, kind in config.types.items()}
     return body if config.cluster_id == LOCAL_CLUSTER else {"Clusters": {config.cluster_id: body}}
 

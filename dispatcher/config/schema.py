@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from crunch_run import log_cap
 from dispatcher.config.arvados_sections import ApiSettings, PostgresSettings, ServiceSettings
 from dispatcher.config.engines import Mounts, NodeText
+from dispatcher.config.environments import Environments
 from dispatcher.config.fields import (
     Address,
     AnyArchName,
@@ -388,6 +389,9 @@ class DispatchSettings(Section):
     users: Users = Field(default={}, alias="Users", description="Who else may submit, by name.")
     isolation: Annotated[Literal["none", "user"], AnyCase] = Field(
         default="none", alias="Isolation", description="With `user`, an instance serves one user."
+    )
+    environments: Environments = Field(
+        default={}, alias="Environments", description="Named settings and warm pools."
     )
     kill_grace_s: Duration = Field(
         default=10.0,

@@ -97,6 +97,8 @@ class Spec:
     supervisor: bool = False
     """It submits other containers, and waits for them."""
     gpu: GpuRequest | None = None
+    environment: str | None = None
+    """Its settings were copied into the other fields at submission."""
 
 
 @dataclass(frozen=True, slots=True)

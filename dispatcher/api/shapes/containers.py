@@ -91,6 +91,7 @@ class Container(Shape):
     ram_max: int | None
     max_attempts: int | None
     labels: dict[str, str]
+    environment: str | None
     network: str
     ulimits: dict[str, Ulimit]
     inputs: list[Input]
