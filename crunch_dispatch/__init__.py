@@ -1,7 +1,7 @@
 """The Python client of crunch-dispatch. The names here are its whole public surface."""
 
 from crunch_dispatch._client import Client
-from crunch_dispatch._container import Container, NewContainer
+from crunch_dispatch._container import Container, ExecResult, NewContainer
 from dispatcher.client.errors import Denied, Unreachable
 from dispatcher.model.errors import Conflict, DispatchError, InvalidInput, NotFound
 
@@ -11,6 +11,7 @@ __all__ = [
     "Container",
     "Denied",
     "DispatchError",
+    "ExecResult",
     "InvalidInput",
     "NewContainer",
     "NotFound",

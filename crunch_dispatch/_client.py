@@ -2,17 +2,17 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from os import PathLike
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Literal, overload
 
-from crunch_dispatch._container import Container, NewContainer, State, from_reply
-from dispatcher.client import following
+from crunch_dispatch._container import Container, ExecResult, NewContainer, State, from_reply
+from dispatcher.client import following, sandboxes
 from dispatcher.client.api import ApiClient
 from dispatcher.client.discovery import locator
 from dispatcher.client.transport import READ_TIMEOUT_S
-from dispatcher.model.errors import InvalidInput
+from dispatcher.model.errors import DispatchError, InvalidInput
 
 LONG_POLL_S = READ_TIMEOUT_S / 2
 
@@ -113,6 +113,62 @@ class Client:
     ) -> Iterator[Container]:
         """Every match, oldest first, fetched a page at a time."""
         return map(from_reply, self._api.containers(state=state, name=name, submission=submission))
+
+    def sandbox(
+        self, fields: NewContainer | None = None, /, *, timeout: float | None = None
+    ) -> Container:
+        """Start one, and return it once it takes `exec`. If that wait ends early, cancel it."""
+        uuid = self._api.submit({**(fields or {}), "sandbox": True})[0]["uuid"]
+        sandboxes.await_ready(self._api, uuid, timeout)
+        return self.get(uuid)
+
+    def exec(
+        self,
+        container: Container | str,
+        command: Sequence[str | PathLike[str]],
+        /,
+        *,
+        input: bytes | None = None,
+        timeout: float | str | None = None,
+    ) -> ExecResult:
+        """Run a command inside a running container. It is never repeated."""
+        # aiohttp is slow to import.
+        from dispatcher.client.conversation import Conversation
+
+        words = command if isinstance(command, str) else [fspath(word) for word in command]
+        opening = {"command": words, "stdin": input is not None, "timeout": timeout}
+        with Conversation(self._api, self._running(container), "exec", opening) as talk:
+            stdout, stderr = talk.exchange(input)
+        return ExecResult(
+            exit_code=talk.exit_code, end_reason=talk.end_reason, stdout=stdout, stderr=stderr
+        )
+
+    def copy_in(
+        self, container: Container | str, source: str | PathLike[str], path: str = ".", /
+    ) -> None:
+        """Copy a local file or directory into a running container's work directory."""
+        self._copy(container, fspath(source), path, inward=True)
+
+    def copy_out(
+        self, container: Container | str, path: str, destination: str | PathLike[str] = ".", /
+    ) -> None:
+        self._copy(container, path, fspath(destination), inward=False)
+
+    def ports(self, container: Container | str, /) -> dict[str, tuple[str, int]]:
+        """For each port, such as `8080/tcp`: the address and port at which its node serves it."""
+        found = self._api.ports(_uuid(container))
+        return {item["port"]: (item["address"], item["node_port"]) for item in found}
+
+    def _copy(self, container: Container | str, source: str, target: str, inward: bool) -> None:
+        from dispatcher.client.copying import copy
+
+        results = copy(self._api, self._running(container), source, target, inward=inward)
+        if problems := [f"{r['path']}: not copied: {r['error']}" for r in results if r["error"]]:
+            raise DispatchError(*problems)
+
+    def _running(self, container: Container | str) -> str:
+        """Asking first rides out an outage, and tells why one is not running."""
+        return sandboxes.require_running(self._api.get(_uuid(container)))
 
     def _await_end(self, uuid: str, deadline: float) -> Container:
         while True:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from os import PathLike
-from typing import Any, Literal, Required, TypedDict
+from typing import Any, Literal, TypedDict
 
 from dispatcher.client.replies import Json, is_final, succeeded
 
@@ -14,7 +14,7 @@ State = Literal["Queued", "Locked", "Running", "Complete", "Cancelled"]
 class NewContainer(TypedDict, total=False):
     """The fields of a job file's entry. The server checks them."""
 
-    command: Required[Sequence[str | PathLike[str]]]
+    command: Sequence[str | PathLike[str]]
     name: str
     image: str | None
     env: Mapping[str, str | PathLike[str]]
@@ -32,12 +32,17 @@ class NewContainer(TypedDict, total=False):
     ram_max: int | str | None
     max_attempts: int | None
     labels: Mapping[str, str]
+    requires: Mapping[str, str]
     inputs: Sequence[Mapping[str, object]]
     outputs: Sequence[Mapping[str, object]]
     secrets: Sequence[str]
     hooks: Mapping[str, object] | None
     environment: str
+    cpu_bind: bool
+    sandbox: bool
+    inactivity_timeout: float | str | None
     network: str
+    ports: Sequence[int | str]
     ulimits: Mapping[str, object]
 
 
@@ -61,6 +66,11 @@ class Container:
     """The server's whole reply, with the request's fields and the attempts."""
 
     @property
+    def end_reason(self) -> str | None:
+        """The outcome, or `inactivity` for a sandbox that was left alone."""
+        return self.reply.get("end_reason", self.outcome)  # type: ignore[no-any-return]
+
+    @property
     def final(self) -> bool:
         return is_final(self.reply)
 
@@ -68,6 +78,15 @@ class Container:
     def succeeded(self) -> bool:
         """Whether the command ran to its end and exited with 0."""
         return succeeded(self.reply)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExecResult:
+    exit_code: int
+    end_reason: str
+    """`exited`, `timeout` or `oom`."""
+    stdout: bytes
+    stderr: bytes
 
 
 def from_reply(reply: Json) -> Container:

@@ -12,7 +12,7 @@ import time
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from crunch_run import diagnostics, logs, marks, orphans, processes, spot
+from crunch_run import bindings, diagnostics, logs, marks, orphans, processes, spot
 from crunch_run.directory import Directory
 from crunch_run.ending import Ending
 from crunch_run.engines import ulimits
@@ -36,6 +36,7 @@ from crunch_run.usage import Usage, with_child
 if TYPE_CHECKING:
     from crunch_run.inside.companions import Companions
     from crunch_run.series import Series
+    from crunch_run.sizer import Sizer
 
 NODE_ERRORS = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EIO)
 
@@ -62,6 +63,8 @@ class Execution:
         self._exit_code: int | None = None
         self._companions: Companions | None = None
         self._series: Series | None = None
+        self._sizer: Sizer | None = None
+        self._woken = False
         self._spawned_at = 0.0
         self._allowance_s = math.inf if job.timeout_s is None else job.timeout_s
         self._warning = ""
@@ -69,6 +72,8 @@ class Execution:
     def run(self) -> Json:
         with ExitStack() as cleanup:
             ended = self._run_steps(cleanup)
+        if self._sizer:
+            self._sizer.release()
         if self._companions:
             self._companions.annotate(ended)
         if self._pidfile.has("visited"):
@@ -141,6 +146,8 @@ class Execution:
         grace_s = self._job.kill_grace_s
         ending: Ending | None = None
         try:
+            if self._sizer or job.cores or bindings.any_bound(self._directory):
+                job = self._sized().before_step(job)
             launch = engine.prepare(job, step, site)
             if interruption := self._interruption():
                 return interruption
@@ -170,15 +177,19 @@ class Execution:
         if step.image is None:
             self._usage.add(self._reaped)
         if not interruption and account.oom:
-            limit_mib = self._job.resources.get("ram_bytes", 0) / 2**20
-            cause = f"it needed more than its {limit_mib:,.0f} MiB of RAM"
-            if self._exit_code:
-                return result("oom", cause)
-            self._warning = (
-                f"warning: {cause}, and the kernel killed one of its processes, "
-                "so its results may be incomplete"
-            )
+            return self._out_of_memory()
         return interruption
+
+    def _out_of_memory(self) -> Json | None:
+        limit_mib = (self._sizer.job if self._sizer else job).resources.get("ram_bytes", 0) / 2**20
+        cause = f"it needed more than its {limit_mib:,.0f} MiB of RAM"
+        if self._exit_code:
+            return result("oom", cause)
+        self._warning = (
+            f"warning: {cause}, and the kernel killed one of its processes, "
+            "so its results may be incomplete"
+        )
+        return None
 
     def _rescue_outputs(self, engine: Engine, interruption: Json | None) -> Json | None:
         """The command is over, so the timeout has no say; and if it failed, that is the news."""
@@ -215,7 +226,7 @@ class Execution:
             self._captures.append(capture)
             self._poll.register(capture.source, select.POLLIN)
         marks.wear(self._mark)
-        if self._job.hooks or self._job.stdin_timeout_s is not None:
+        if self._job.hooks or self._job.inactivity_s or self._job.stdin_timeout_s is not None:
             from crunch_run.inside.companions import Companions
 
             log_fd = self._captures[1].sink
@@ -247,7 +258,9 @@ class Execution:
                 stdout=self._captures[0].sink,
                 stderr=self._captures[1].sink,
                 start_new_session=True,
-                preexec_fn=(lambda: ulimits.apply(launch)) if launch.ulimits else None,
+                preexec_fn=(lambda: ulimits.apply(launch))
+                if launch.ulimits or launch.cpus
+                else None,
             )
         except (ValueError, subprocess.SubprocessError) as error:
             raise StartFailed(f"cannot run {program!r}: {error}") from None
@@ -263,6 +276,9 @@ class Execution:
     def _await_command(self, engine: Engine) -> Json | None:
         while True:
             tend_s = self._companions.interval_s if self._companions else math.inf
+            if self._woken:
+                tend_s = min(tend_s, again_s := self._sized().tend(engine))
+                self._woken = again_s < math.inf
             self._wait(min(self._deadline - time.monotonic(), engine.watch(), tend_s))
             self._reap()
             # At a shutdown the command gets TERM when we do, and its exit is no true result.
@@ -272,6 +288,12 @@ class Execution:
                 return interruption
             if self._companions and (interruption := self._companions.tend()):
                 return interruption
+
+    def _sized(self) -> Sizer:
+        from crunch_run.sizer import Sizer
+
+        self._sizer = self._sizer or Sizer(self._directory, self._job)
+        return self._sizer
 
     def _run_stop_hooks(self, companions: Companions) -> None:
         """Together they get one grace period, so they can delay a kill but not prevent it."""
@@ -343,6 +365,7 @@ class Execution:
             if capture.source in ready:
                 capture.pump()
         if self._signals.fd in ready and {WAKE, signal.SIGTERM} & {*self._signals.take()}:
+            self._woken = True
             self._cancelled = "kill" in self._pidfile.facts()
             self._notice = spot.notice(self._directory)
 

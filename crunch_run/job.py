@@ -59,7 +59,12 @@ class Job(NamedTuple):
     stdin_timeout_s: float | None = None
     """Set if a client feeds stdin: how long it may stay away."""
     hooks: Mapping[str, Sequence[Hook]] = {}
+    inactivity_s: float = 0.0
+    """How long it may go without a visit, or 0 for ever."""
     network: str = "default"
+    ports: Sequence[str] = ()
+    """Such as 8080/tcp, to publish on the node's `port_address`."""
+    port_address: str = "127.0.0.1"
     ulimits: Mapping[str, Sequence[int]] = {}
     """By name: soft and hard, with -1 for no limit."""
     pids_max: int = PIDS_MAX
@@ -70,6 +75,10 @@ class Job(NamedTuple):
     max_log_bytes: int = log_cap.DEFAULT_BYTES
     registries: Json | None = None
     mirror: Mirror | None = None
+    cores: Sequence[Sequence[int]] = ()
+    """Those that it binds: a core's number, and how many of its hundredths."""
+    cpus: tuple[int, ...] = ()
+    """Where it may run, as its supervisor works out. Empty for anywhere."""
 
 
 def parse_job(request: Json) -> Job:
@@ -97,9 +106,11 @@ def parse_job(request: Json) -> Job:
         [_step(step, f"steps[{index}]") for index, step in enumerate(steps)],
         secrets=_strings(job, "secrets"),
         stdin_timeout_s=None if patience is None else _seconds(patience, "stdin_timeout_s"),
+        inactivity_s=_seconds(job.get("inactivity_s", 0), "inactivity_s"),
         hooks=_hooks(job.get("hooks", {})),
         max_log_bytes=_log_cap(job.get("max_log_bytes", log_cap.DEFAULT_BYTES)),
         registries=_registries(job.get("registries", {})),
+        cores=parse_cores(job["cores"]) if "cores" in job else (),
         **_confinement(job),
     )
     return _with_mirror(parsed, job["mirror"], steps) if "mirror" in job else parsed
@@ -131,7 +142,14 @@ def _confinement(job: Json) -> Json:
     network, ulimits = job.get("network", "default"), job.get("ulimits", {})
     pids_max, mounts = job.get("pids_max", PIDS_MAX), job.get("mounts", [])
     hook = job.get("broken_node_hook", "")
-    _require(network in ("default", "none"), "network", "default or none")
+    ports, address = job.get("ports", []), job.get("port_address", "127.0.0.1")
+    _require(network in ("default", "none", "isolated"), "network", "default, none or isolated")
+    _require(
+        isinstance(ports, list) and all(isinstance(port, str) for port in ports),
+        "ports",
+        "a list of strings",
+    )
+    _require(isinstance(address, str), "port_address", "text")
     _require(
         isinstance(ulimits, dict) and all(_is_row(pair, int, int) for pair in ulimits.values()),
         "ulimits",
@@ -146,6 +164,8 @@ def _confinement(job: Json) -> Json:
     _require(isinstance(hook, str), "broken_node_hook", "text")
     return {
         "network": network,
+        "ports": ports if network == "isolated" else [],
+        "port_address": address,
         "ulimits": ulimits,
         "pids_max": pids_max,
         "mounts": [Mount(*mount) for mount in mounts],
@@ -153,6 +173,14 @@ def _confinement(job: Json) -> Json:
         "broken_node_hook": hook,
         "enforce_limits": job.get("enforce_limits") is not False,
     }
+
+
+def parse_cores(cores: list[list[int]]) -> list[list[int]]:
+    holds = isinstance(cores, list) and all(
+        _is_row(row, int, int) and row[0] >= 0 and 0 < row[1] <= 100 for row in cores
+    )
+    _require(holds, "cores", "a list of [core, hundredths]")
+    return cores
 
 
 def _log_cap(cap: int) -> int:

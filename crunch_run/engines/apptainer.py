@@ -86,6 +86,11 @@ class ApptainerEngine(ImageEngine):
     def _create(
         self, job: Job, step: Step, site: Site, image: str, limits: sandbox.Limits
     ) -> Launch:
+        if job.network == "isolated":
+            raise StartFailed(
+                "apptainer has no isolated network and no ports: use `network: none`, "
+                "or set Containers.RuntimeEngine to docker or podman"
+            )
         env = sandbox.variables(job, step, site)
         if site.gpus:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(site.gpus)
@@ -106,7 +111,7 @@ class ApptainerEngine(ImageEngine):
         self._variables.write(json.dumps(env).encode())
         path = f"/proc/{os.getpid()}/fd/{self._variables.fileno()}"
         self._note(variables=path, holder=processes.identify(os.getpid()), ulimits=inherited)
-        return self._exec(step.command, env)
+        return self._exec(step.command, env)._replace(cpus=job.cpus)
 
     def _workdir_of(self, image: str) -> str:
         """Apptainer ignores an image's WORKDIR, but keeps its config in the SIF."""

@@ -1,4 +1,4 @@
-"""Reading what a cgroup has used, on cgroup v1 and v2."""
+"""What a cgroup has used, and its weight, on cgroup v1 and v2."""
 
 from __future__ import annotations
 
@@ -34,18 +34,32 @@ class Cgroup:
             # Kernels before 5.19 keep no peak.
             peak = self._number("", "memory.peak") or self._number("", "memory.current")
             cpu, per_second = self._number("", "cpu.stat", "usage_usec "), 1e6
-            kills = self._number("", "memory.events", "oom_kill ")
         else:
             peak = self._number("memory", "memory.max_usage_in_bytes")
             cpu, per_second = self._number("cpuacct", "cpuacct.usage"), 1e9
-            kills = self._number("memory", "memory.oom_control", "oom_kill ")
         last = self._account
         self._account = Account(
-            last.oom or bool(kills),
+            last.oom or bool(self.oom_kills()),
             max(peak or 0, last.peak_ram_bytes or 0) or None,
             last.cpu_s if cpu is None else cpu / per_second,
         )
         return self._account
+
+    def oom_kills(self) -> int:
+        name = "memory.events" if self._unified else "memory.oom_control"
+        return self._number("memory", name, "oom_kill ") or 0
+
+    def held_bytes(self) -> int:
+        """The RAM that the kernel could take back only by killing."""
+        keys = ("anon ", "shmem ") if self._unified else ("total_rss ", "total_shmem ")
+        return sum(self._number("memory", "memory.stat", key) or 0 for key in keys)
+
+    def weigh(self, shares: int) -> bool:
+        """1024 is the default. Return False if the cgroup is not there yet."""
+        name, value = ("weight", round(shares / 10.24)) if self._unified else ("shares", shares)
+        with suppress(OSError), open(f"{self._folder('cpu')}/cpu.{name}", "r+b", 0) as file:
+            return bool(file.write(b"%d" % value))
+        return False
 
     def remove(self) -> None:
         """The kernel removes only a cgroup that has no process."""

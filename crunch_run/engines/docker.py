@@ -18,7 +18,12 @@ from crunch_run.engines.protocol import EngineBroken, Launch, Site, StartFailed
 from crunch_run.job import Job, Step
 from crunch_run.protocol import Json
 
-_ABILITIES = {"cpu": "CpuCfsQuota", "memory": "MemoryLimit", "pids": "PidsLimit"}
+_ABILITIES = {
+    "cpu": "CpuCfsQuota",
+    "memory": "MemoryLimit",
+    "pids": "PidsLimit",
+    "cpuset": "CPUSet",
+}
 
 
 class DockerEngine(OciEngine):
@@ -53,6 +58,7 @@ class DockerEngine(OciEngine):
                 "WorkingDir": sandbox.workdir(step),
                 "User": self._user(),
                 "Labels": {"crunch-dispatch.container": job.container},
+                "ExposedPorts": {port: {} for port in job.ports},
                 "Healthcheck": {"Test": ["NONE"]},
                 **dict.fromkeys(("AttachStdin", "OpenStdin", "StdinOnce"), stdin),
                 **dict.fromkeys(("AttachStdout", "AttachStderr"), True),
@@ -70,12 +76,15 @@ class DockerEngine(OciEngine):
         return {
             "CpuPeriod": sandbox.CPU_PERIOD_US if limits.cpu_quota_us else 0,
             "CpuQuota": limits.cpu_quota_us,
+            "CpusetCpus": limits.cpuset,
+            "CpuShares": limits.cpu_shares,
             "Memory": limits.ram_bytes,
             "MemorySwap": limits.ram_bytes,
             "PidsLimit": limits.pids,
             "ShmSize": job.resources.get("ram_bytes", 0),
-            "CgroupParent": self._own_cgroup_parent() or "",
-            "NetworkMode": job.network,
+            "CgroupParent": self._own_cgroup_parent(limits) or "",
+            "NetworkMode": self._network(job),
+            "PortBindings": {port: [{"HostIp": job.port_address}] for port in job.ports},
             "Ulimits": [
                 {"Name": n, "Soft": soft, "Hard": hard} for n, (soft, hard) in ulimits.items()
             ],

@@ -13,7 +13,7 @@ from functools import partial
 from typing import ClassVar
 
 from crunch_run import images, marks, processes
-from crunch_run.engines import record, sandbox
+from crunch_run.engines import affinity, record, sandbox
 from crunch_run.engines.cgroups import Cgroup
 from crunch_run.engines.client import Client
 from crunch_run.engines.protocol import Account, Launch, Site, StartFailed
@@ -41,6 +41,7 @@ class ImageEngine(ABC):
         self._cgroup: Cgroup | None = None
         self._began = time.monotonic()
         self._log_offset = 0
+        self._mark = 0
         self._program = ""
         self._has_ulimits = False
         self._own_mounts: list[Mount] = []
@@ -49,6 +50,7 @@ class ImageEngine(ABC):
     def prepare(self, job: Job, step: Step, site: Site) -> Launch:
         assert step.image is not None
         self._program, self._has_ulimits = step.command[0], bool(job.ulimits)
+        self._mark = site.mark
         abilities = self._abilities(site)
         limits = sandbox.limits(job, self._client.name, abilities["controllers"])
         try:
@@ -80,6 +82,12 @@ class ImageEngine(ABC):
             self._cgroup.measure()
         return min(0.02 + (time.monotonic() - self._began) / 10, 1.0)
 
+    def move(self, cpus: tuple[int, ...]) -> None:
+        affinity.move(self._mark, cpus)
+
+    def resize(self, old: Job, new: Job) -> None:
+        raise StartFailed(f"{self._client.name} cannot change a running container's limits")
+
     def rescue_outputs(self) -> None:
         if self._rescue:
             self._rescue()
@@ -92,6 +100,12 @@ class ImageEngine(ABC):
         finally:
             if self._image:
                 self._image.release()
+
+    def ports(self) -> list[Json]:
+        return []
+
+    def oom_kills(self) -> int:
+        return Cgroup(self._notes["cgroup"]).oom_kills() if self._notes.get("cgroup") else 0
 
     @abstractmethod
     def stop(self) -> bool: ...

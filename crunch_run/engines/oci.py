@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from crunch_run import processes
-from crunch_run.engines import cgroups
+from crunch_run.engines import bridge, cgroups
 from crunch_run.engines.cgroups import Cgroup
 from crunch_run.engines.image_engine import ImageEngine
 from crunch_run.engines.protocol import Account, EngineBroken, Launch, StartFailed, StepLost
+from crunch_run.job import Job
 from crunch_run.processes import Process
 from crunch_run.protocol import Json
 
@@ -45,14 +46,64 @@ class OciEngine(ImageEngine):
     _id = ""
     _stopping = False
     _frozen: Process | None = None
+    _parent_shares = 0
+    """Still to be set. Shares count among siblings, so our cgroup parent must have them too."""
 
     def watch(self) -> float:
         if self._cgroup is None:
             self._cgroup = next(filter(Cgroup.exists, self._usual_cgroups()), None)
+        if self._parent_shares and self._cgroup and self._cgroup.weigh(self._parent_shares):
+            self._parent_shares = 0
         if self._frozen and not processes.descendants([self._frozen], processes.snapshot()):
             self._client.ask("kill", self._name)
             self._frozen = None
         return min(super().watch(), 0.05) if self._stopping else super().watch()
+
+    def move(self, cpus: tuple[int, ...]) -> None:
+        if "cpuset" not in self._notes["controllers"]:
+            raise StartFailed(f"{self._client.name} cannot keep it off the cores that others bind")
+        self._require_running()
+        self._update([f"--cpuset-cpus={','.join(map(str, cpus))}"])
+
+    def resize(self, old: Job, new: Job) -> None:
+        name, controllers = self._client.name, self._notes["controllers"]
+        before, after = (sandbox.limits(job, name, controllers) for job in (old, new))
+        self._require_running()
+        # On cgroup v2 the engine would agree, and the kernel then kill the command.
+        held = self._cgroup.held_bytes() if self._cgroup else 0
+        if 0 < after.ram_bytes < min(held, before.ram_bytes):
+            raise StartFailed(f"it is using {held / 2**20:,.0f}MiB of RAM")
+        try:
+            self._update(self._options_of(after))
+        except (StartFailed, EngineBroken):
+            # The engine may have set some limits before it failed.
+            with suppress(StartFailed, EngineBroken):
+                undone = old._replace(cpus=old.cpus or tuple(os.sched_getaffinity(0)))
+                self._update(self._options_of(sandbox.limits(undone, name, controllers)))
+            raise
+        if "cgroup" in self._notes:
+            self._parent_shares = after.cpu_shares or FULL_WEIGHT
+            self.watch()
+
+    def _options_of(self, limits: sandbox.Limits) -> list[str]:
+        options = [f"--cpuset-cpus={limits.cpuset}"] if limits.cpuset else []
+        if "cpu" in self._notes["controllers"]:
+            options += [
+                f"--cpu-period={sandbox.CPU_PERIOD_US}",
+                f"--cpu-quota={limits.cpu_quota_us or -1}",
+                f"--cpu-shares={limits.cpu_shares or FULL_WEIGHT}",
+            ]
+        if limits.ram_bytes:
+            options += [f"--memory={limits.ram_bytes}", f"--memory-swap={limits.ram_bytes}"]
+        return options
+
+    def _require_running(self) -> None:
+        if not (self._state() or {}).get("Running"):
+            raise NotRunning
+
+    def _update(self, options: list[str]) -> None:
+        if options and (answer := self._client.ask("update", *options, self._name)).code:
+            raise StartFailed(f"{self._client.name} refuses it: {answer.complaint}")
 
     def stop(self) -> bool:
         """The kernel spares a PID 1 the signals that it does not catch, so we stand in for that."""
@@ -98,6 +149,32 @@ class OciEngine(ImageEngine):
         options += [f"--env={name}={value}" for name, value in env.items()]
         return self._client.launch(["exec", *options, "--", self._name, *command], "/")
 
+    def ports(self) -> list[Json]:
+        if "network" not in self._notes:
+            return []
+        field = "--format={{json .NetworkSettings}}"
+        settings = self._json(
+            "inspect", *self._client.ask("container", "inspect", field, self._name)
+        )
+        return bridge.published(settings.get("Ports") or {})
+
+    def oom_kills(self) -> int:
+        """On cgroup v1, only the container's own cgroup counts them, and not a parent."""
+        state = self._state() or {}
+        membership = processes.read_proc(state["Pid"], "cgroup") if state.get("Pid") else b""
+        return Cgroup.of(membership).oom_kills() if membership else 0
+
+    def _network(self, job: Job) -> str:
+        """The name of the network to join, which is made if it is the container's own."""
+        if job.network != "isolated":
+            return job.network
+        self._note(network=self._name)
+        subnet = bridge.create(self._client, self._name)
+        if self._client.name == "podman" and not self._notes["rootless"]:
+            self._note(fenced=subnet)
+            bridge.fence(self._client, subnet)
+        return self._name
+
     @contextmanager
     def _bare(self, image: str) -> Iterator[Callable[[str], Launch]]:
         """If this is cut short, `remove` finds the container by its name."""
@@ -121,7 +198,7 @@ class OciEngine(ImageEngine):
         options = ["--attach", *(["--interactive"] if stdin else []), *self.ATTACH]
         return self._client.launch(["start", *options, self._name], self._path)
 
-    def _own_cgroup_parent(self) -> str | None:
+    def _own_cgroup_parent(self, limits: sandbox.Limits) -> str | None:
         """A container's cgroup goes with its last process; a parent of ours keeps the totals.
 
         Only root could remove that parent, so for others the figures are sampled.
@@ -132,7 +209,7 @@ class OciEngine(ImageEngine):
         name = self._name.replace("-", "_")
         parent = f"{name}.slice" if self._notes["systemd"] else f"/{name}"
         self._note(cgroup=parent)
-        self._cgroup = Cgroup(parent)
+        self._cgroup, self._parent_shares = Cgroup(parent), limits.cpu_shares
         return parent
 
     def _usual_cgroups(self) -> list[Cgroup]:
@@ -149,7 +226,7 @@ class OciEngine(ImageEngine):
             return StartFailed(f"the image has no program {self._program!r}")
         cause = re.split(r"container process(?: caused)?: ", why)[-1].removesuffix(": unknown")
         cause = cause.partition(": OCI runtime attempted")[0]
-        own = self._has_ulimits or _OWN_FAULT.search(why)
+        own = self._has_ulimits or "network" in self._notes or _OWN_FAULT.search(why)
         if own and not _NODE_FAULT.search(why):
             return StartFailed(f"cannot run {self._program!r} in its image: {cause}")
         return EngineBroken(f"{self._client.name} cannot start a container: {cause}")
@@ -175,6 +252,8 @@ class OciEngine(ImageEngine):
             if "in progress" not in answer.complaint or time.monotonic() > deadline:
                 raise EngineBroken(f"`{self._client.name} rm` failed: {answer.complaint}")
             time.sleep(0.1)
+        if network := self._notes.get("network"):
+            bridge.remove(self._client, network, self._notes.get("fenced"))
         if parent := self._notes.get("cgroup"):
             if self._notes["systemd"]:
                 with suppress(FileNotFoundError):

@@ -75,13 +75,18 @@ class PodmanEngine(OciEngine):
                 f"--cpu-period={sandbox.CPU_PERIOD_US}",
                 f"--cpu-quota={limits.cpu_quota_us}",
             ]
+        if limits.cpuset:
+            options.append(f"--cpuset-cpus={limits.cpuset}")
+        if limits.cpu_shares:
+            options.append(f"--cpu-shares={limits.cpu_shares}")
         if limits.ram_bytes:
             options += [f"--memory={limits.ram_bytes}", f"--memory-swap={limits.ram_bytes}"]
         if ram_bytes := job.resources.get("ram_bytes"):
             options.append(f"--shm-size={ram_bytes}")
-        if job.network == "none":
-            options.append("--network=none")
-        if parent := self._own_cgroup_parent():
+        if job.network != "default":
+            options.append(f"--network={self._network(job)}")
+            options += [f"--publish={job.port_address}::{port}" for port in job.ports]
+        if parent := self._own_cgroup_parent(limits):
             options += [f"--cgroup-parent={parent}", "--cgroups=no-conmon"]
         return options
 

@@ -6,9 +6,10 @@ import os
 import re
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from crunch_run import processes
-from crunch_run.engines import ulimits
+from crunch_run.engines import affinity, ulimits
 from crunch_run.engines.environment import STANDARD_PATH, variables
 from crunch_run.engines.protocol import Account, Launch, Site, StartFailed, to_bytes
 from crunch_run.job import Job, Step
@@ -25,10 +26,13 @@ class ProcessEngine:
     def __init__(self) -> None:
         self._look_at = time.monotonic() + LOOK_INTERVAL_S
         self._peak_ram_bytes: int | None = None
+        self._mark = 0
 
     def prepare(self, job: Job, step: Step, site: Site) -> Launch:
-        if job.network == "none":
-            raise StartFailed("`network: none` needs an image: a plain process has the node's")
+        if job.network != "default":
+            raise StartFailed(
+                f"`network: {job.network}` needs an image: a plain process has the node's"
+            )
         workspace = site.workspace
         env = {b"HOME": os.fsencode(workspace.work), b"TMPDIR": os.fsencode(workspace.tmp)}
         given = {"PATH": STANDARD_PATH, **variables(job, step, site)}
@@ -36,7 +40,8 @@ class ProcessEngine:
             given["CUDA_VISIBLE_DEVICES"] = ",".join(site.gpus)
         env.update((to_bytes(name), to_bytes(value)) for name, value in given.items())
         argv = [to_bytes(word) for word in step.command]
-        return Launch(argv, env, workspace.work, ulimits.for_process(job))
+        self._mark = site.mark
+        return Launch(argv, env, workspace.work, ulimits.for_process(job), job.cpus)
 
     def watch(self) -> float:
         """The kernel keeps the peak of each process, but not of their sum."""
@@ -47,6 +52,14 @@ class ProcessEngine:
             total = sum(int(match[1]) * 1024 for match in found if match)
             self._peak_ram_bytes = max(total, self._peak_ram_bytes or 0)
         return self._look_at - time.monotonic()
+
+    def move(self, cpus: tuple[int, ...]) -> None:
+        affinity.move(self._mark, cpus)
+
+    def resize(self, old: Job, new: Job) -> None:
+        """Its CPU and RAM are only reserved, and never were limits."""
+        if new.cpus != old.cpus:
+            self.move(new.cpus)
 
     def stop(self) -> bool:
         return False
@@ -76,4 +89,7 @@ def enter(attempt_path: str, command: Sequence[str], added: Mapping[str, str]) -
     env = {name: value for name, sign, value in entries if name and sign}
     env.setdefault(b"PATH", STANDARD_PATH.encode())
     env.update((to_bytes(name), to_bytes(value)) for name, value in added.items())
-    return Launch([to_bytes(word) for word in command], env, f"{attempt_path}/work")
+    cpus: tuple[int, ...] = ()
+    with suppress(ProcessLookupError):
+        cpus = tuple(os.sched_getaffinity(oldest.pid))
+    return Launch([to_bytes(word) for word in command], env, f"{attempt_path}/work", cpus=cpus)

@@ -50,6 +50,12 @@ def enter(
         raise StartFailed(str(error)) from None
 
 
+def running_engine(attempt_path: str) -> ImageEngine | None:
+    """None for a plain process."""
+    notes = record.read(attempt_path)
+    return _image_engine(attempt_path, notes) if notes else None
+
+
 def remove_remains(directory: Directory, attempt_path: str, notes: Json | None = None) -> None:
     """Remove the container of an attempt whose supervisor did not."""
     notes = notes or record.read(attempt_path)

@@ -1,4 +1,4 @@
-"""What a supervisor looks after beside a command: its hooks and its stdin."""
+"""What a supervisor looks after beside a command: its hooks, its stdin and its inactivity."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import os
 from contextlib import ExitStack
 
 from crunch_run.directory import Directory
+from crunch_run.inside.activity import Clock
 from crunch_run.inside.hooks import HookRun
 from crunch_run.inside.stdin import Holder
 from crunch_run.job import Job
@@ -26,6 +27,10 @@ class Companions:
         self._holder: Holder | None = None
         self._hooks: HookRun | None = None
         self._moment = ""
+        self._clock: Clock | None = None
+        if job.inactivity_s:
+            self._clock = Clock(directory.attempt(job.attempt), job.inactivity_s)
+            cleanup.callback(self._clock.close)
         if job.stdin_timeout_s is not None:
             self._holder = Holder(directory.attempt(job.attempt), job.stdin_timeout_s)
             cleanup.callback(self._holder.close)
@@ -51,6 +56,9 @@ class Companions:
             failure, self._hooks = self._hooks.failure, None
             if failure:
                 return result("start_failed", failure)
+        if self._clock and not self._hooks and self._clock.has_run_out():
+            message = f"it had no exec or cp for {self.job.inactivity_s:g} s"
+            return {**result("cancelled", message), "inactive": True}
         cause = self._holder.tend() if self._holder else None
         return result("cancelled", cause) if cause else None
 

@@ -26,7 +26,7 @@ NOT_RUNNABLE = 126
 
 # An engine does not end a command when its client goes, and only root can signal it from outside.
 _SWEEP = """for p in /proc/[0-9]*; do
-  case $(tr '\\0' ' ' <"$p/environ") in *"$0"*) kill -9 "${p#/proc/}";; esac
+  case $(tr '\\0' ' ' <"$p/environ") in *"$0"*) kill "-$1" "${p#/proc/}";; esac
 done"""
 
 
@@ -66,6 +66,15 @@ class Guest:
         code = self._process.poll()
         return code if code is None or code >= 0 else 128 - code
 
+    def warn(self) -> None:
+        """Send TERM to the command and what it started, but not to an engine's client."""
+        if self._through_engine and os.geteuid() != 0:
+            return self._sweep("TERM")
+        own = self._process and not self._through_engine and self._process.poll() is None
+        roots = [processes.identify(self._process.pid)] if self._process and own else []
+        for process in self._remaining(roots):
+            processes.send(process, signal.SIGTERM)
+
     def end(self, adopter: Process | None = None) -> None:
         """Kill what bears our token, what is below that, and what `adopter` has gathered."""
         roots = [adopter] if adopter else []
@@ -74,7 +83,7 @@ class Guest:
                 roots.append(processes.identify(self._process.pid))
         _kill_all(lambda: self._remaining(roots).difference([adopter]))
         if self._through_engine and os.geteuid() != 0:
-            self._sweep()
+            self._sweep("KILL")
 
     def _remaining(self, roots: list[Process]) -> set[Process]:
         parents = processes.snapshot()
@@ -82,12 +91,12 @@ class Guest:
         found = {p for p in parents if p in roots or entry in processes.read_proc(p.pid, "environ")}
         return {*found, *processes.descendants(found, parents)}
 
-    def _sweep(self) -> None:
+    def _sweep(self, signal_name: str) -> None:
         with suppress(StartFailed, OSError):
             launch = enter(
                 self._directory,
                 self._attempt,
-                ["sh", "-c", _SWEEP, f"{VARIABLE}={self._token}"],
+                ["sh", "-c", _SWEEP, f"{VARIABLE}={self._token}", signal_name],
                 False,
                 {},
             )

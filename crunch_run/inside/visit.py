@@ -1,8 +1,9 @@
-"""`--exec`, `--cp` and `--stdin`: one client's visit to a running attempt."""
+"""`--exec`, `--cp`, `--stdin` and `--ports`: one client's visit to a running attempt."""
 
 from __future__ import annotations
 
 import fcntl
+import math
 import os
 import signal
 import struct
@@ -16,8 +17,9 @@ from typing import TypeVar
 
 from crunch_run import processes, spares
 from crunch_run.directory import Directory, try_lock
-from crunch_run.engines.protocol import StartFailed
-from crunch_run.inside import copy_job, stdin
+from crunch_run.engines.protocol import EngineBroken, StartFailed
+from crunch_run.engines.registry import enter, running_engine
+from crunch_run.inside import activity, copy_job, stdin
 from crunch_run.inside.guest import Guest
 from crunch_run.inside.peer import Gone, Peer
 from crunch_run.pidfile import Pidfile, read_facts, supervisor_in
@@ -26,8 +28,11 @@ from crunch_run.signals import WAKE
 from crunch_run.supervisor import become_subreaper
 
 START_WAIT_S = 20.0
+PORTS_WAIT_S = 2.0
 LOOK_INTERVAL_S = 0.05
 ENDED = "the container has ended"
+TIMED_OUT = 124
+KILLED = 128 + signal.SIGKILL
 
 T = TypeVar("T")
 
@@ -43,9 +48,12 @@ def serve(directory: Directory, role: str) -> int:
     with suppress(Gone):
         try:
             visit = _Visit(directory, peer)
-            carry_out = {"exec": visit.run_command, "cp": visit.copy, "stdin": visit.feed}[role]
-            peer.send("exit", exit_code=carry_out())
-        except (Refused, StartFailed, OSError) as error:
+            if role == "ports":
+                peer.send("ports", items=visit.ports())
+            else:
+                carry_out = {"exec": visit.run_command, "cp": visit.copy, "stdin": visit.feed}[role]
+                peer.send("exit", exit_code=carry_out(), **visit.ending)
+        except (Refused, StartFailed, EngineBroken, OSError) as error:
             peer.send("error", message=str(error), transient=isinstance(error, Busy))
         peer.flush()
     return 0
@@ -66,20 +74,30 @@ class _Visit:
         self._path = directory.attempt(self._attempt)
         self._look_at = 0.0
         self._open = True
+        self.ending: Json = {}
+        """More to say beside the exit code."""
 
     def run_command(self) -> int:
         request = self._request
         terminal = request["term"] if request["tty"] else None
+        self._hold_the_clock()
         guest = self._once_started(
             partial(Guest, self._directory, self._attempt, request["command"], terminal)
         )
         self._announce()
         become_subreaper()
+        kills_before = self._oom_kills()
         try:
             with_terminal = terminal is not None
             (self._start_on_terminal if with_terminal else self._start_on_pipes)(guest)
             self._peer.send("taken", total=0)
-            code = self._attend(lambda: guest.exit_code, with_terminal)
+            code = self._attend(lambda: guest.exit_code, with_terminal, request.get("timeout"))
+            if code is None and self._is_open():
+                guest.warn()
+                self._attend(lambda: guest.exit_code, with_terminal, request["kill_grace_s"])
+                code, self.ending = TIMED_OUT, {"end_reason": "timeout"}
+            elif code == KILLED and self._oom_kills() > kills_before:
+                self.ending = {"end_reason": "oom"}
         finally:
             guest.end(processes.identify(os.getpid()))
         self._drain()
@@ -87,7 +105,15 @@ class _Visit:
             raise Refused(ENDED)
         return code
 
+    def ports(self) -> list[Json]:
+        """Answers once the command runs, so it also tells that an exec would be taken."""
+        reach = partial(enter, self._directory, self._attempt, ["true"], False)
+        self._once_started(reach, PORTS_WAIT_S)
+        engine = running_engine(self._path)
+        return engine.ports() if engine else []
+
     def copy(self) -> int:
+        self._hold_the_clock()
         work = self._once_started(partial(_open_directory, f"{self._path}/work"))
         job = copy_job.CopyJob(work, self._request, "mirrored" in read_facts(self._path))
         try:
@@ -131,6 +157,17 @@ class _Visit:
             processes.send(supervisor, WAKE)
         return 0
 
+    def _hold_the_clock(self) -> None:
+        spares.withhold(self._directory, self._attempt)
+        if not activity.attend(self._path):
+            raise Refused(f"{ENDED}: it was inactive for too long")
+
+    def _oom_kills(self) -> int:
+        with suppress(EngineBroken):
+            if engine := running_engine(self._path):
+                return engine.oom_kills()
+        return 0
+
     def _is_open(self, now: bool = False) -> bool:
         if now or time.monotonic() >= self._look_at:
             self._look_at = time.monotonic() + LOOK_INTERVAL_S
@@ -138,9 +175,9 @@ class _Visit:
             self._open = supervisor_in(facts) is not None and "result" not in facts
         return self._open
 
-    def _once_started(self, reach: Callable[[], T]) -> T:
+    def _once_started(self, reach: Callable[[], T], wait_s: float = START_WAIT_S) -> T:
         """An attempt counts as running a little before its command does."""
-        deadline = time.monotonic() + START_WAIT_S
+        deadline = time.monotonic() + wait_s
         while self._is_open():
             spares.withhold(self._directory, self._attempt)
             try:
@@ -184,10 +221,16 @@ class _Visit:
         self._peer.sources[ours] = 1
         self._peer.sink = ours if self._request["stdin"] else None
 
-    def _attend(self, exit_code: Callable[[], int | None], terminal: bool = False) -> int | None:
-        """None if the container ended first."""
+    def _attend(
+        self,
+        exit_code: Callable[[], int | None],
+        terminal: bool = False,
+        limit_s: float | None = None,
+    ) -> int | None:
+        """None if the container ended first, or the limit passed."""
         peer = self._peer
-        while (code := exit_code()) is None and self._is_open():
+        deadline = math.inf if limit_s is None else time.monotonic() + limit_s
+        while (code := exit_code()) is None and self._is_open() and time.monotonic() < deadline:
             peer.turn(LOOK_INTERVAL_S if peer.sources else 0.005)
             if peer.input_delivered and peer.sink is not None:
                 if not terminal:

@@ -1,12 +1,13 @@
-"""The `network` and `ulimits` fields of a request."""
+"""The `network`, `ports` and `ulimits` fields of a request."""
 
 import re
 from typing import Annotated, Literal
 
 from pydantic import PlainValidator
 
+from dispatcher.model.network import parse_network, parse_ports
+
 UNLIMITED = -1
-NETWORKS = ("default", "none")
 ULIMITS = (
     *("core", "cpu", "data", "fsize", "memlock", "msgqueue", "nice", "nofile", "nproc"),
     *("rss", "rtprio", "rttime", "sigpending", "stack"),
@@ -14,12 +15,6 @@ ULIMITS = (
 
 # With fewer, an engine cannot start the command, and the fault would look like the node's.
 NOFILE_MIN = 32
-
-
-def _network(value: object) -> str:
-    if not isinstance(value, str) or value.lower() not in NETWORKS:
-        raise ValueError("must be default or none")
-    return value.lower()
 
 
 def _amount(value: object) -> int:
@@ -59,7 +54,10 @@ def _ulimits(value: object) -> dict[str, tuple[int, int]]:
     return pairs
 
 
-Network = Annotated[str, PlainValidator(_network, Literal["default", "none"])]
+Network = Annotated[
+    str, PlainValidator(parse_network, Literal["default", "none", "isolated", "off", "on"])
+]
+Ports = Annotated[tuple[str, ...], PlainValidator(parse_ports, list[int | str])]
 Ulimits = Annotated[
     dict[str, tuple[int, int]],
     PlainValidator(_ulimits, dict[str, int | str | dict[str, int | str]]),

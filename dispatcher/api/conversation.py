@@ -12,7 +12,8 @@ from crunch_run import frames
 from crunch_run.inside.peer import CHUNK_BYTES, SILENCE_S
 from crunch_run.protocol import Refused
 from dispatcher.api import fields, requests
-from dispatcher.model.errors import InvalidInput
+from dispatcher.model.errors import Conflict, InvalidInput
+from dispatcher.model.network import PORTS_MAX
 from dispatcher.worker.node import Duplex, NodeError
 from dispatcher.worker.ssh.wire import Count, Text
 
@@ -23,6 +24,7 @@ Extent = Annotated[int, Field(strict=True, ge=0, lt=2**16)]
 
 class Exec(requests.Request):
     command: fields.Command
+    timeout: fields.Timeout | None = None
     stdin: fields.Flag = False
     tty: fields.Flag = False
     term: fields.Name = "xterm"
@@ -60,12 +62,24 @@ class _Taken(BaseModel):
 class _Exit(BaseModel):
     type: Literal["exit"]
     exit_code: Annotated[int, Field(strict=True, ge=0, le=255)]
+    end_reason: Literal["timeout", "oom"] | None = None
 
 
 class _Error(BaseModel):
     type: Literal["error"]
     message: Text
     transient: bool = False
+
+
+class Port(BaseModel):
+    port: Text
+    address: Text
+    node_port: Extent
+
+
+class _Ports(BaseModel):
+    type: Literal["ports"]
+    items: Annotated[list[Port], Field(max_length=PORTS_MAX)]
 
 
 _News = _Output | _Taken | _Exit | _Error
@@ -94,6 +108,19 @@ async def receive(socket: web.WebSocketResponse) -> object:
             await socket.pong(message.data)
         elif message.type is not WSMsgType.PONG:
             raise ClientGone
+
+
+async def read_ports(node: Duplex) -> list[Port]:
+    decoder = frames.Decoder()
+    while data := await node.read():
+        try:
+            for header, _ in decoder.feed(data):
+                if header.get("type") == "error":
+                    raise Conflict(_Error.model_validate(header).message)
+                return _Ports.model_validate(header).items
+        except (Refused, ValidationError):
+            raise NodeError("the runner sent a bad message") from None
+    raise NodeError("the runner hung up")
 
 
 async def relay(socket: web.WebSocketResponse, node: Duplex) -> None:
@@ -145,7 +172,7 @@ async def _to_client(socket: web.WebSocketResponse, node: Duplex) -> None:
             if isinstance(news, _Output):
                 await socket.send_bytes(bytes([news.stream]) + body)
                 continue
-            await socket.send_json(news.model_dump())
+            await socket.send_json(news.model_dump(exclude_none=True))
             if not isinstance(news, _Taken):
                 return
     raise NodeError("the runner hung up")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dispatcher.config.environments import EnvironmentSettings
 from dispatcher.config.validation import suggestion
 from dispatcher.model.errors import InvalidInput
+from dispatcher.model.network import network_with
 
 
 def settings_for(
@@ -18,11 +19,14 @@ def settings_for(
     if (environment := environments.get(name)) is None:
         cause = f"{name[:100]!a} is not in Dispatch.Environments{suggestion(name, environments)}"
         raise InvalidInput(f"{prefix}environment: {cause}")
+    network = network_with(environment.network, environment.ports)
     fields: dict[str, object] = {
         "vcpus": environment.resources.centi_cpus,
         "ram": environment.ram_bytes,
         "image": environment.image,
-        "network": environment.network,
+        "network": network,
+        "ports": environment.ports if network else None,
+        "inactivity_timeout": environment.inactivity_s if given.get("sandbox") else None,
     }
     fields = {key: value for key, value in fields.items() if value is not None}
     if clashes := [key for key, value in fields.items() if given.get(key, value) != value]:

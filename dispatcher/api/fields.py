@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable
 from typing import Annotated
 
-from pydantic import Field, PlainValidator
+from pydantic import AfterValidator, Field, PlainValidator
 
 from crunch_run import image_names
+from dispatcher.model import type_labels
 from dispatcher.model.container import State
 from dispatcher.model.resources import CENTI
 from dispatcher.model.units import format_size, parse_duration, parse_size
@@ -192,6 +193,14 @@ def _mapping(
     return PlainValidator(check, dict[str, str])
 
 
+def _requirements_text(value: object) -> dict[str, str]:
+    """Where only text fits: `arch=arm64;gpu_model=A100,H100`."""
+    pairs = [part.partition("=") for part in _text(value).split(";") if part.strip()]
+    if not all(equals for _, equals, _ in pairs):
+        raise ValueError("write LABEL=VALUE, with ; between several")
+    return type_labels.checked({name: wanted for name, _, wanted in pairs})
+
+
 Text = Annotated[str, PlainValidator(_text, str)]
 Name = Annotated[str, PlainValidator(_name, str)]
 Image = Annotated[str, PlainValidator(_image, str)]
@@ -205,6 +214,8 @@ References = Annotated[tuple[str, ...], PlainValidator(_references, list[str])]
 SecretNames = Annotated[tuple[str, ...], PlainValidator(_secret_names, list[str])]
 Environment = Annotated[dict[str, str], _mapping(_env_name, _argument)]
 Labels = Annotated[dict[str, str], _mapping(_name, _text)]
+Requirements = Annotated[Labels, AfterValidator(type_labels.checked)]
+RequirementsText = Annotated[dict[str, str], PlainValidator(_requirements_text, str)]
 CentiCpus = Annotated[
     int, PlainValidator(_centi_cpus, Annotated[float, Field(ge=1 / CENTI, le=COUNT_MAX)])
 ]
@@ -216,4 +227,5 @@ Priority = Annotated[int, _whole(0, PRIORITY_MAX)]
 PageSize = Annotated[int, _whole(0, 1000)]
 Offset = Annotated[int, _whole(0, SIZE_BYTES_MAX)]
 Timeout = Annotated[float, _seconds(0.001, DURATION_S_MAX)]
+TimeoutOrZero = Annotated[float, _seconds(0, DURATION_S_MAX)]
 Wait = Annotated[float, _seconds(0, 3600)]

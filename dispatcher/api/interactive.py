@@ -1,4 +1,4 @@
-"""The WebSocket routes that reach into a running container: exec, cp and stdin."""
+"""The routes that reach into a running container: its ports, and exec, cp and stdin."""
 
 import asyncio
 from contextlib import closing, suppress
@@ -10,6 +10,7 @@ from crunch_run.inside.peer import WINDOW_BYTES
 from dispatcher.api import conversation, requests
 from dispatcher.api.parts import PARTS
 from dispatcher.api.streams import STREAMS
+from dispatcher.config.schema import DispatchSettings
 from dispatcher.model.container import Container, State
 from dispatcher.model.errors import Conflict, DispatchError, InvalidInput
 from dispatcher.worker.node import NodeError
@@ -20,6 +21,8 @@ OPENINGS: dict[str, type[requests.Request]] = {
     "cp": conversation.Copy,
     "stdin": conversation.Feed,
 }
+
+PORTS_WAIT_S = 25.0
 
 routes = web.RouteTableDef()
 
@@ -34,11 +37,10 @@ async def converse(request: web.Request) -> web.StreamResponse:
     if action == "stdin" and not container.spec.stdin:
         raise Conflict(f"container {container.uuid} was not submitted with `stdin: true`")
     run = _running(container, parts.scheduler.run_of(container.uuid))
-    wait_s = parts.scheduler.config.dispatch.timeout_request_s
     async with request.app[STREAMS].open(request, socket):
         with suppress(conversation.ClientGone):
             try:
-                await _carry_out(action, socket, run, wait_s)
+                await _carry_out(action, socket, run, parts.scheduler.config.dispatch)
             except DispatchError as error:
                 transient = isinstance(error, NodeError)
                 place = f"instance {run.worker.record.instance_id}: " if transient else ""
@@ -53,15 +55,33 @@ async def converse(request: web.Request) -> web.StreamResponse:
     return socket
 
 
+@routes.get("/api/v1/containers/{uuid}/ports", allow_head=False)
+async def list_ports(request: web.Request) -> web.Response:
+    parts = request.app[PARTS]
+    container = await parts.queue.get(requests.container_uuid(request))
+    run = _running(container, parts.scheduler.run_of(container.uuid))
+    try:
+        async with asyncio.timeout(PORTS_WAIT_S):
+            with closing(await run.worker.node.open_stream("ports")) as node:
+                await node.write(frames.pack({"attempt": run.attempt_id}))
+                ports = await conversation.read_ports(node)
+    except TimeoutError:
+        raise NodeError(f"its instance did not answer within {PORTS_WAIT_S:g} s") from None
+    return web.json_response({"items": [port.model_dump() for port in ports]})
+
+
 def _running(container: Container, run: Run | None) -> Run:
     if container.state is not State.RUNNING or run is None:
         raise Conflict(f"container {container.uuid} is {container.state}, not Running")
     return run
 
 
-async def _carry_out(action: str, socket: web.WebSocketResponse, run: Run, wait_s: float) -> None:
+async def _carry_out(
+    action: str, socket: web.WebSocketResponse, run: Run, settings: DispatchSettings
+) -> None:
     opening = requests.parse(OPENINGS[action], await conversation.receive(socket), "message")
-    first = frames.pack({**opening.model_dump(), "attempt": run.attempt_id})
+    ours = {"attempt": run.attempt_id, "kill_grace_s": settings.kill_grace_s}
+    first, wait_s = frames.pack(opening.model_dump() | ours), settings.timeout_request_s
     if len(first) > frames.HEADER_LIMIT:
         raise InvalidInput("message: is longer than the limit of 1 MiB")
     try:

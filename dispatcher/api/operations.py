@@ -86,6 +86,7 @@ OPERATIONS: dict[Handler, Operation] = {
         reply_headers=("Crunch-Attempt",),
     ),
     interactive.converse: Operation("Reach into a running container, by WebSocket", status=101),
+    interactive.list_ports: Operation("List a running container's ports", reply=work.Ports),
     events.stream_events: Operation("Follow changes", requests.EventQuery, reply=EVENTS),
     instances.list_instances: Operation("List workers, with their history", reply=fleet.Instances),
     cost.show: Operation("Report where the VMs' bill went", cost.CostQuery, reply=fleet.CostReport),

@@ -8,6 +8,7 @@ from dispatcher.api.hooks import hooks_reply
 from dispatcher.model.container import Attempt, Container
 from dispatcher.model.files import Input
 from dispatcher.model.resources import CENTI
+from dispatcher.model.type_labels import labels_of
 from dispatcher.scheduler.scheduler import Scheduler
 from dispatcher.worker.views import WorkerView
 
@@ -31,6 +32,7 @@ def container_reply(container: Container, scheduler: Scheduler) -> Json:
     last = container.attempts[-1] if container.attempts else None
     return {
         "uuid": container.uuid,
+        "user": container.owner,
         "submission": container.submission,
         "name": spec.name,
         "image": step.image,
@@ -40,6 +42,7 @@ def container_reply(container: Container, scheduler: Scheduler) -> Json:
         "ram": spec.resources.ram_bytes,
         "scratch": spec.resources.scratch_bytes,
         "gpus": spec.resources.gpus,
+        "cpu_bind": spec.cpu_bind,
         "preemptible": spec.preemptible,
         "timeout": spec.timeout_s,
         "priority": spec.priority,
@@ -51,8 +54,12 @@ def container_reply(container: Container, scheduler: Scheduler) -> Json:
         "ram_max": spec.ram_max_bytes,
         "max_attempts": spec.max_attempts,
         "labels": dict(spec.labels),
+        "requires": dict(spec.requires),
         "environment": spec.environment,
+        "sandbox": spec.inactivity_s is not None,
+        "inactivity_timeout": spec.inactivity_s,
         "network": spec.network,
+        "ports": spec.ports,
         "ulimits": {name: {"soft": s, "hard": h} for name, (s, h) in spec.ulimits.items()},
         "inputs": [_input_reply(entry) for entry in spec.inputs],
         "outputs": [{"path": o.path, "url": o.url, "optional": o.optional} for o in spec.outputs],
@@ -65,6 +72,7 @@ def container_reply(container: Container, scheduler: Scheduler) -> Json:
         "hooks": hooks_reply(spec.hooks),
         "state": container.state,
         "outcome": container.outcome,
+        "end_reason": _end_reason(container),
         "exit_code": container.exit_code,
         "message": container.message,
         "scheduling_status": "" if container.state.final else scheduler.status(container),
@@ -89,6 +97,7 @@ def instance_reply(view: WorkerView) -> Json:
         "instance_type": view.instance_type.name,
         "provider_type": view.instance_type.provider_type,
         "price": view.instance_type.price,
+        "labels": labels_of(view.instance_type),
         "state": view.state,
         "idle_behavior": view.intent,
         "vcpus": view.instance_type.vcpus,
@@ -107,6 +116,11 @@ def instance_reply(view: WorkerView) -> Json:
     }
 
 
+def _end_reason(container: Container) -> str | None:
+    result = container.attempts[-1].result if container.attempts else None
+    return "inactivity" if container.outcome and result and result.inactive else container.outcome
+
+
 def _input_reply(entry: Input) -> Json:
     source = {"content": entry.content} if entry.url is None else {"url": entry.url}
     return {"path": entry.path, **source, "optional": entry.optional}
@@ -121,6 +135,7 @@ def _attempt_reply(attempt: Attempt, number: int, now: float) -> Json:
         "instance_type": attempt.instance_type,
         "reason": attempt.reason,
         "ram": attempt.ram_bytes,
+        "cores": [{"core": n, "vcpus": vcpus(pieces)} for n, pieces in attempt.cores],
         "outcome": result.outcome if result else None,
         "exit_code": result.exit_code if result else None,
         "message": result.message if result else "",
@@ -138,4 +153,6 @@ def _attempt_reply(attempt: Attempt, number: int, now: float) -> Json:
 
 def _cost(attempt: Attempt, now: float) -> float:
     end = now if attempt.finished_at is None else attempt.finished_at
+    if attempt.earlier:
+        return sum(s.price * max(0.0, min(s.end, end) - s.start) for s in attempt.spans()) / 3600
     return attempt.price * max(0.0, end - attempt.locked_at) / 3600

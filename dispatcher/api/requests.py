@@ -7,7 +7,7 @@ from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 from dispatcher.api import fields
-from dispatcher.api.confinement import Network, Ulimits
+from dispatcher.api.confinement import Network, Ports, Ulimits
 from dispatcher.api.environment_settings import settings_for
 from dispatcher.api.errors import ERRORS_MAX
 from dispatcher.api.files import Inputs, Outputs
@@ -17,7 +17,9 @@ from dispatcher.config.environments import EnvironmentSettings
 from dispatcher.config.validation import validate
 from dispatcher.model.container import Spec, Step
 from dispatcher.model.errors import InvalidInput, NotFound
+from dispatcher.model.network import DEFAULT, network_with
 from dispatcher.model.resources import CENTI, Resources
+from dispatcher.model.sandbox import INACTIVITY_S, KEEP_UP
 
 CONTAINERS_MAX = 100_000
 _KEYS_MAX = 100
@@ -30,12 +32,15 @@ class Request(BaseModel):
 class NewContainer(Request):
     name: fields.Text = ""
     image: fields.Image | None = None
-    command: fields.Command
+    sandbox: fields.Flag = False
+    inactivity_timeout: fields.TimeoutOrZero | None = None
+    command: fields.Command | None = Field(default=None, validate_default=True)
     env: fields.Environment = Field(default_factory=dict)
     vcpus: fields.CentiCpus = CENTI
     ram: fields.RamBytes = 2**30
     scratch: fields.ScratchBytes = 0
     gpus: fields.Count = 0
+    cpu_bind: fields.Flag = False
     preemptible: fields.Flag = False
     timeout: fields.Timeout | None = None
     priority: fields.Priority = 1
@@ -46,14 +51,36 @@ class NewContainer(Request):
     ram_max: fields.RamBytes | None = None
     max_attempts: fields.Ordinal | None = None
     labels: fields.Labels = Field(default_factory=dict)
+    requires: fields.Requirements | None = None
     inputs: Inputs = Field(default_factory=list)
     outputs: Outputs = Field(default_factory=list)
     secrets: fields.SecretNames = ()
     stdin: fields.Flag = False
     hooks: NewHooks | None = None
-    network: Network = "default"
+    network: Network | None = None
+    ports: Ports = ()
     ulimits: Ulimits = Field(default_factory=dict)
     environment: fields.Name | None = None
+
+    @field_validator("command")
+    @classmethod
+    def _has_work(cls, command: object, info: ValidationInfo) -> object:
+        if command is None and not info.data.get("sandbox"):
+            raise ValueError("is required")
+        return command
+
+    @field_validator("inactivity_timeout")
+    @classmethod
+    def _is_a_sandbox(cls, seconds: float, info: ValidationInfo) -> float:
+        if not info.data.get("sandbox", True):
+            raise ValueError("is only for a sandbox: add `sandbox: true`")
+        return seconds
+
+    @field_validator("ports")
+    @classmethod
+    def _suit_the_network(cls, ports: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        network_with(info.data.get("network"), ports)
+        return ports
 
     @field_validator("stdin")
     @classmethod
@@ -66,11 +93,15 @@ class NewContainer(Request):
         return stdin
 
     def spec(self) -> Spec:
+        inactivity_s = INACTIVITY_S if self.inactivity_timeout is None else self.inactivity_timeout
+        # A sandbox that came back empty would deceive its client, so it must ask for that.
+        once = self.sandbox and not (self.max_attempts or self.retries or self.ram_max)
         return Spec(
-            steps=(Step(self.command, self.env, self.image),),
+            steps=(Step(self.command or KEEP_UP, self.env, self.image),),
             resources=Resources(self.vcpus, self.ram, self.scratch, self.gpus),
             name=self.name,
             priority=self.priority,
+            cpu_bind=self.cpu_bind,
             preemptible=self.preemptible,
             timeout_s=self.timeout,
             after=self.after,
@@ -78,9 +109,12 @@ class NewContainer(Request):
             row=self.row,
             retries=self.retries,
             ram_max_bytes=self.ram_max,
-            max_attempts=1 if self.stdin else self.max_attempts,
+            max_attempts=1 if self.stdin or once else self.max_attempts,
             labels=self.labels,
-            network=self.network,
+            requires=tuple(sorted(self.requires.items())) if self.requires else (),
+            inactivity_s=inactivity_s if self.sandbox else None,
+            network=network_with(self.network, self.ports) or DEFAULT,
+            ports=self.ports,
             ulimits=self.ulimits,
             environment=self.environment,
             inputs=tuple(entry.value() for entry in self.inputs),
@@ -97,6 +131,7 @@ class Change(Request):
     ram: fields.RamBytes | None = None
     scratch: fields.ScratchBytes | None = None
     gpus: fields.Count | None = None
+    cpu_bind: fields.Flag | None = None
 
 
 class Cancellation(Request):
@@ -107,6 +142,7 @@ class ListQuery(Request):
     state: fields.States = ()
     name: fields.Text | None = None
     submission: fields.Text | None = None
+    user: fields.Text | None = None
     limit: fields.PageSize = 100
     cursor: fields.Text | None = None
     order: Literal["oldest", "newest"] = "oldest"

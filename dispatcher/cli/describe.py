@@ -37,9 +37,17 @@ def ending(record: Json) -> str:
     if record["outcome"] is None:
         return ""
     how = f"exit code {record['exit_code']}" if record["outcome"] == "exited" else record["outcome"]
+    if record.get("end_reason") == "inactivity":
+        how = "inactivity"
     if aside(record):
         return f"{how} (also: {aside(record)})"
     return f"{how}: {record['message']}" if record["message"] else str(how)
+
+
+def inactivity(sandbox: Json) -> str:
+    if not (seconds := sandbox["inactivity_timeout"]):
+        return "stays up until it is cancelled"
+    return f"ends after {format_duration(seconds)} with no exec or cp"
 
 
 def aside(record: Json) -> str:
@@ -113,7 +121,20 @@ def container_table(containers: Sequence[Json]) -> list[str]:
         )
         for c in containers
     ]
-    return table([("UUID", "NAME", "STATE", "RESULT", "CREATED", "TIME", "STATUS"), *rows])
+    heading = ("UUID", "NAME", "STATE", "RESULT", "CREATED", "TIME", "STATUS")
+    return _with_users([heading, *rows], containers)
+
+
+def _with_users(rows: Sequence[Sequence[object]], records: Sequence[Json]) -> list[str]:
+    """A dispatcher that has no users shows no such column."""
+    if not any(map(_user, records)):
+        return table(rows)
+    users = ["USER", *(record["user"] for record in records)]
+    return table((row[0], user, *row[1:]) for row, user in zip(rows, users, strict=True))
+
+
+def _user(record: Json) -> str | None:
+    return None if record.get("user") == "admin" else record.get("user")
 
 
 def submission_table(submissions: Sequence[Json]) -> list[str]:
@@ -121,7 +142,8 @@ def submission_table(submissions: Sequence[Json]) -> list[str]:
         (s["id"], _local_time(s["created_at"]), *(s[n] for n in STANDINGS), s["name"], _notes(s))
         for s in submissions
     ]
-    return table([("SUBMISSION", "CREATED", *map(str.upper, STANDINGS), "NAME", "NOTES"), *rows])
+    heading = ("SUBMISSION", "CREATED", *map(str.upper, STANDINGS), "NAME", "NOTES")
+    return _with_users([heading, *rows], submissions)
 
 
 def _notes(submission: Json) -> str:
@@ -134,6 +156,7 @@ def _notes(submission: Json) -> str:
 def container_page(c: Json) -> list[str]:
     lines = _fields(
         ("uuid", c["uuid"]),
+        ("user", _user(c)),
         ("name", c["name"]),
         ("row", c["row"]),
         ("state", c["state"]),
@@ -145,9 +168,12 @@ def container_page(c: Json) -> list[str]:
         ("digest", c["attempts"][-1]["image_digest"] if c["attempts"] else None),
         ("environment", c.get("environment")),
         ("network", None if c["network"] == "default" else c["network"]),
+        ("ports", " ".join(c["ports"])),
+        ("sandbox", inactivity(c) if c["sandbox"] else None),
         ("ulimits", _pairs({n: f"{u['soft']}:{u['hard']}" for n, u in c["ulimits"].items()})),
         ("env", _pairs(c["env"])),
         ("vcpus", f"{c['vcpus']:g}"),
+        ("cpu bind", _binding(c) if c.get("cpu_bind") else None),
         ("ram", format_size(c["ram"])),
         ("scratch", format_size(c["scratch"]) if c["scratch"] else None),
         ("gpus", c["gpus"] or None),
@@ -161,6 +187,7 @@ def container_page(c: Json) -> list[str]:
         ("after any", " ".join(c["after_any"])),
         ("rerun of", c["rerun_of"]),
         ("labels", _pairs(c["labels"])),
+        ("requires", _pairs(c.get("requires", {}))),
         ("submission", c["submission"]),
         ("instance", c["instance"]),
         ("why there", c["attempts"][-1]["reason"] if c["attempts"] else None),
@@ -177,6 +204,11 @@ def container_page(c: Json) -> list[str]:
         for a in c["attempts"]
     ]
     return [*lines, "", *table([header, *rows])]
+
+
+def _binding(container: Json) -> str:
+    bound = container["attempts"][-1]["cores"] if container["attempts"] else ()
+    return ", ".join(f"{part['vcpus']:g} of core {part['core']}" for part in bound) or "yes"
 
 
 def _usage(attempt: Json) -> tuple[str | None, str | None]:

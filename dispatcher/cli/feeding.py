@@ -8,9 +8,9 @@ from contextlib import suppress
 from functools import partial
 
 from crunch_run.inside.peer import CHUNK_BYTES
-from dispatcher.cli.conversation import Conversation
-from dispatcher.cli.signals import Background
 from dispatcher.client.api import ApiClient
+from dispatcher.client.background import Background
+from dispatcher.client.conversation import Conversation
 from dispatcher.client.errors import Unreachable
 from dispatcher.client.replies import is_final
 from dispatcher.client.transport import RETRY_PAUSE_MAX_S

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from dispatcher.cli.batch.copies import Copies
     from dispatcher.config.yaml_text import Document
 
-PAIRS = ("env", "labels", "ulimits")
+PAIRS = ("env", "labels", "requires", "ulimits")
 PARENTS = ("after", "after_any")
 _PLACE = re.compile(r"\[(\d+)\]\.?(.*?): (.*)", re.DOTALL)
 
@@ -111,7 +111,8 @@ def with_option_names(problem: str) -> str:
 
 
 def _option(field: str) -> str:
-    return field[:-1] if field in ("labels", "secrets", "ulimits") else field.replace("_", "-")
+    plural = field in ("labels", "ports", "secrets", "ulimits")
+    return field[:-1] if plural else field.replace("_", "-")
 
 
 def _load(file: str, source: str) -> "Document":

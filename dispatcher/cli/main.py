@@ -23,6 +23,7 @@ MODULE_OF_COMMAND = {
     "cancel": "containers",
     "rerun": "submissions",
     "update": "containers",
+    "sandbox": "sandbox",
     "exec": "exec",
     "cp": "cp",
     "instance": "instances",

@@ -72,6 +72,7 @@ resource_options = stacked(
     click.option("--ram", metavar="SIZE", help="Memory, such as 512MiB."),
     click.option("--scratch", metavar="SIZE", help="Disk space."),
     click.option("--gpus", metavar="N", help="GPUs."),
+    click.option("--cpu-bind/--no-cpu-bind", default=None, help="Give it cores of its own."),
     click.option("--priority", metavar="N", help="Higher goes first; 0 holds it back."),
 )
 limit_options = stacked(
@@ -85,13 +86,18 @@ batch_options = stacked(
     limit_options,
     click.option("--dry-run", is_flag=True, help="Print the containers, and submit nothing."),
 )
+requires_option = click.option(
+    "--requires", multiple=True, metavar="LABEL=VALUE", help="Of its type, such as arch=arm64."
+)
 container_options = stacked(
     click.option("--name", help="A name for the container."),
     click.option("--image", help="Without one, the command runs directly on the node."),
     click.option("-e", "--env", multiple=True, metavar="NAME=VALUE", help="Repeatable."),
     resource_options,
+    requires_option,
     click.option("--preemptible/--no-preemptible", default=None, help="Use spot instances."),
-    click.option("--network", metavar="none", help="Cut the container off from every network."),
+    click.option("--network", metavar="none|isolated", help="No network, or a bridge of its own."),
+    click.option("--port", "ports", multiple=True, metavar="PORT", help="Publish it. Repeatable."),
     click.option(
         "--ulimit", "ulimits", multiple=True, metavar="NAME=SOFT[:HARD]", help="Repeatable."
     ),

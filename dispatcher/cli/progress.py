@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from dispatcher.cli import describe
-from dispatcher.cli.signals import Background
 from dispatcher.cli.terminal import STDERR, safe, status_area
 from dispatcher.cli.watch import Watch
+from dispatcher.client.background import Background
 from dispatcher.model.errors import DispatchError
 
 if TYPE_CHECKING:

@@ -9,7 +9,8 @@ import click
 
 from dispatcher.client.api import ApiClient
 from dispatcher.client.replies import Json, is_final
-from dispatcher.model.errors import Conflict, InvalidInput, NotFound
+from dispatcher.client.sandboxes import require_running
+from dispatcher.model.errors import InvalidInput, NotFound
 
 UNFINISHED = "Queued,Locked,Running"
 WORTH_A_LISTING = 50
@@ -40,10 +41,7 @@ def find_running(client: ApiClient, reference: str) -> str:
     """The uuid. Earlier containers of the same name do not count, if one is running."""
     running = client.page(name=reference, state="Running", limit=2)["items"] if reference else []
     container = running[0] if len(running) == 1 else find(client, reference)
-    if container["state"] != "Running":
-        standing = f"container {container['uuid']} is {container['state']}, not Running"
-        raise Conflict(": ".join(filter(None, [standing, container["scheduling_status"]])))
-    return str(container["uuid"])
+    return require_running(container)
 
 
 def select(

@@ -6,10 +6,10 @@ from pathlib import Path
 from dispatcher.cli import describe, exit_codes, failures
 from dispatcher.cli.progress import showing_progress
 from dispatcher.cli.selection import UNFINISHED
-from dispatcher.cli.signals import Background
 from dispatcher.cli.terminal import complain, print_json, print_lines
 from dispatcher.cli.watch import Watch
 from dispatcher.client.api import ApiClient
+from dispatcher.client.background import Background
 from dispatcher.client.replies import Json, is_final, succeeded
 
 RECENT_SUBMISSIONS = 100

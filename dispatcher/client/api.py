@@ -45,6 +45,9 @@ class ApiClient(Transport):
     def cancel(self, uuid: str) -> Json:
         return self._call("POST", _container_path(uuid) + "/cancel")
 
+    def ports(self, uuid: str) -> list[Json]:
+        return list(self._call("GET", _container_path(uuid) + "/ports")["items"])
+
     def page(self, **query: object) -> Json:
         return self._call("GET", CONTAINERS, query)
 

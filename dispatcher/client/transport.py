@@ -14,7 +14,7 @@ from dispatcher.client.errors import Denied, Unreachable
 from dispatcher.client.leader import cut_off_when
 from dispatcher.client.replies import Json, parse
 from dispatcher.config.advice import ADD_A_TOKEN
-from dispatcher.model.errors import Conflict, DispatchError, InvalidInput, NotFound
+from dispatcher.model.errors import Conflict, DispatchError, Forbidden, InvalidInput, NotFound
 
 Query = Mapping[str, object]
 
@@ -24,6 +24,7 @@ READ_TIMEOUT_S = 60
 RETRY_PAUSE_MAX_S = 1
 REFUSALS: Mapping[int, type[DispatchError]] = {
     400: InvalidInput,
+    403: Forbidden,
     404: NotFound,
     409: Conflict,
     413: InvalidInput,
@@ -210,15 +211,16 @@ def chunks(reply: http.client.HTTPResponse, may_be_quiet: bool = False) -> Itera
 
 def _refusal(server: Server, reply: http.client.HTTPResponse) -> DispatchError:
     status = f"{server.url} answered {reply.status} {reply.reason}"
-    if reply.status == 403 and b"ManagementToken is not set" in b"".join(chunks(reply)):
+    body = b"" if reply.status == 401 else b"".join(chunks(reply))
+    if reply.status == 403 and b"ManagementToken is not set" in body:
         return Denied(f"{server.url} has no ManagementToken, so nobody gets in. {ADD_A_TOKEN}")
-    if reply.status in (401, 403):
+    if reply.status == 401 or (reply.status == 403 and b'["wrong token"]' in body):
         return Denied(
-            f"{server.url} refused the token. Set CRUNCH_DISPATCH_TOKEN to its ManagementToken, "
-            "or give its config with --config."
+            f"{server.url} refused the token. Set CRUNCH_DISPATCH_TOKEN to your Token or its "
+            "ManagementToken, or give its config with --config."
         )
     try:
-        problems = [str(problem) for problem in json.loads(b"".join(chunks(reply)))["errors"]]
+        problems = [str(problem) for problem in json.loads(body)["errors"]]
     except (ValueError, KeyError, TypeError, RecursionError):
         problems = [f"{status}. Check the address, and look at the server's log."]
     return REFUSALS.get(reply.status, DispatchError)(*problems)

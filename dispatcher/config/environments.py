@@ -2,13 +2,14 @@
 
 import math
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from crunch_run import image_names
-from dispatcher.config.fields import AnyCase, Section
-from dispatcher.config.validation import Size
+from dispatcher.config.fields import Section
+from dispatcher.config.validation import Duration, Size
+from dispatcher.model.network import network_with, parse_network, parse_ports
 from dispatcher.model.resources import CENTI, Resources
 
 
@@ -39,12 +40,23 @@ class EnvironmentSettings(Section):
     image: Annotated[str, AfterValidator(_image)] | None = Field(
         default=None, alias="Image", description="Unset, each container may name its own."
     )
-    network: Annotated[Literal["default", "none"], AnyCase] | None = Field(
+    network: Annotated[str, BeforeValidator(parse_network)] | None = Field(
         default=None, alias="Network", description="Unset, each container may choose."
+    )
+    ports: Annotated[tuple[str, ...], BeforeValidator(parse_ports)] = Field(
+        default=(), alias="Ports", description="To publish from an isolated network."
+    )
+    inactivity_s: Annotated[Duration, Field(ge=0, le=10**8)] | None = Field(
+        default=None, alias="InactivityTimeout", description="For its sandboxes; 0 is none."
     )
     warm: int = Field(
         default=0, alias="Warm", ge=0, le=10**5, description="Keep room ready for this many."
     )
+
+    @model_validator(mode="after")
+    def _ports_suit_the_network(self) -> Self:
+        network_with(self.network, self.ports)
+        return self
 
     @property
     def resources(self) -> Resources:

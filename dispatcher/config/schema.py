@@ -1,6 +1,7 @@
 """Every key of the config. Names are Arvados's, but for those under `Dispatch`."""
 
 from collections.abc import Callable, Mapping
+from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -39,8 +40,9 @@ from dispatcher.config.queue import QueuePlace
 from dispatcher.config.registries import Registries
 from dispatcher.config.storage import S3Settings, StorageRoot, TransferSettings
 from dispatcher.config.tes import TesSettings
-from dispatcher.config.users import Users
+from dispatcher.config.users import ForSomeUsers, Users
 from dispatcher.config.validation import Duration, Size
+from dispatcher.model import type_labels
 from dispatcher.model.instance_type import InstanceType
 
 LOCAL_CLUSTER = "local"
@@ -268,6 +270,7 @@ class GpuSettings(Section):
     )
     device_count: Count = Field(default=0, alias="DeviceCount", description="The number of GPUs.")
     vram_bytes: Size = Field(default=0, alias="VRAM", description="The memory of each GPU.")
+    model: str = Field(default="", alias="Model", description="Such as A100.")
 
 
 class TypeSettings(Section):
@@ -300,6 +303,21 @@ class TypeSettings(Section):
         default=False, alias="Preemptible", description="Whether it is bought as a spot instance."
     )
     gpu: GpuSettings = Field(default_factory=GpuSettings, alias="GPU", description="Its GPUs.")
+    labels: dict[str, str] = Field(
+        default={}, alias="Labels", description="What a container can ask for with `requires`."
+    )
+
+    @field_validator("labels", mode="before")
+    @classmethod
+    def _flags_as_text(cls, labels: object) -> object:
+        if not isinstance(labels, dict):
+            return labels
+        return {k: str(v).lower() if isinstance(v, bool) else v for k, v in labels.items()}
+
+    @field_validator("labels")
+    @classmethod
+    def _can_be_required(cls, labels: dict[str, str]) -> dict[str, str]:
+        return type_labels.own(labels)
 
     @field_validator("ram_bytes", "usable_ram_bytes")
     @classmethod
@@ -354,8 +372,11 @@ class SpotSettings(Section):
     )
 
 
-class SecretSettings(Section):
+class SecretSettings(ForSomeUsers):
     file: File = Field(alias="File", description="Holds the value; read when an attempt starts.")
+    users: tuple[str, ...] = Field(
+        default=(), alias="Users", description="Who may ask for it, beside the admin."
+    )
 
 
 class DispatchSettings(Section):
@@ -387,6 +408,9 @@ class DispatchSettings(Section):
         description="The most that all bought instances together may cost. 0 is no limit.",
     )
     users: Users = Field(default={}, alias="Users", description="Who else may submit, by name.")
+    aging_s: Duration | None = Field(
+        default=None, alias="Aging", description="The wait that adds 1 to a priority; 0 for never."
+    )
     isolation: Annotated[Literal["none", "user"], AnyCase] = Field(
         default="none", alias="Isolation", description="With `user`, an instance serves one user."
     )
@@ -403,6 +427,11 @@ class DispatchSettings(Section):
     )
     max_processes: Annotated[int, Field(ge=32, le=2**22)] = Field(
         default=16384, alias="MaxProcesses", description="Processes and threads in one container."
+    )
+    port_address: IPv4Address = Field(
+        default=IPv4Address("127.0.0.1"),
+        alias="PortAddress",
+        description="Where on its node a container's `ports` listen.",
     )
     enforce_limits: bool = Field(
         default=True,

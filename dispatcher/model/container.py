@@ -1,9 +1,12 @@
 """A container, and its attempts to run. Times are seconds since the epoch, on our own clock."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
+from dispatcher.model.cores import Cores
 from dispatcher.model.files import Collected, Input, Output
 from dispatcher.model.gpu_request import GpuRequest
 from dispatcher.model.hooks import Hooks
@@ -88,7 +91,11 @@ class Spec:
     stdin: bool = False
     """A client feeds the command's stdin."""
     hooks: Hooks | None = None
+    inactivity_s: float | None = None
+    """Set for a sandbox: how long it may go without an exec or a cp, or 0 for ever."""
     network: str = "default"
+    ports: tuple[str, ...] = ()
+    """Such as 8080/tcp."""
     ulimits: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     """By name: soft and hard, with -1 for no limit."""
     volumes: tuple[str, ...] = ()
@@ -97,6 +104,9 @@ class Spec:
     supervisor: bool = False
     """It submits other containers, and waits for them."""
     gpu: GpuRequest | None = None
+    cpu_bind: bool = False
+    requires: tuple[tuple[str, str], ...] = ()
+    """Labels that its instance type must have, sorted."""
     environment: str | None = None
     """Its settings were copied into the other fields at submission."""
 
@@ -131,6 +141,8 @@ class Result:
     image_digest: str | None = None
     steps: tuple[StepResult, ...] = ()
     """May be empty if there is only one."""
+    inactive: bool = False
+    """A sandbox that was left alone. Its outcome is `cancelled`, as the list of those is fixed."""
 
     @property
     def blames_the_node(self) -> bool:
@@ -140,6 +152,26 @@ class Result:
 
     def log_bytes(self, stream: Stream) -> int:
         return self.stdout_bytes if stream is Stream.STDOUT else self.stderr_bytes
+
+
+class Resize(NamedTuple):
+    """The size that a running attempt is to have."""
+
+    id: str
+    centi_cpus: int
+    ram_bytes: int
+    cores: Cores
+    share: float
+    price: float
+
+
+class Span(NamedTuple):
+    """A time for which an attempt had one size."""
+
+    start: float
+    end: float
+    share: float
+    price: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,6 +192,21 @@ class Attempt:
     """The RAM that it was given. The queue fills this in."""
     share: float = 0.0
     """The largest fraction that it took of any one of the instance's resources."""
+    cores: Cores = ()
+    """Those that it has bound."""
+    resizing: Resize | None = None
+    """Asked of its node, which has yet to answer."""
+    earlier: tuple[Span, ...] = ()
+    """The sizes that it had before its present one."""
+
+    def spans(self) -> tuple[Span, ...]:
+        """One for each size. The last has no end while the attempt is open."""
+        end = math.inf if self.finished_at is None else self.finished_at
+        if not self.earlier:
+            return (Span(self.locked_at, end, self.share, self.price),)
+        spans = (*self.earlier, Span(self.earlier[-1].end, end, self.share, self.price))
+        # An end may be dated back to before a resize was stored.
+        return tuple(s._replace(start=min(s.start, end), end=min(s.end, end)) for s in spans)
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,6 +230,8 @@ class Container:
     exit_code: int | None = None
     message: str = ""
     finished_at: float | None = None
+    planned_on: str = ""
+    """The token of the worker that a strategy chose for its first attempt."""
 
     @property
     def open_attempt(self) -> Attempt | None:

@@ -27,7 +27,7 @@ async def test_the_document_describes_every_route(api):
 
     models = document["components"]["schemas"]
     assert set(re.findall(r'"#/components/schemas/(\w+)"', json.dumps(document))) <= set(models)
-    assert models["NewContainer"]["required"] == ["command"]
+    assert models["_NewHook"]["required"] == ["command"]
     for name, model in models.items():
         for field, schema in model.get("properties", {}).items():
             assert schema.keys() & {"type", "anyOf", "$ref"}, f"{name}.{field} has no type"

@@ -11,7 +11,7 @@ import aiohttp
 import psutil
 import pytest
 
-from dispatcher.cli.conversation import Conversation
+from dispatcher.client.conversation import Conversation
 from test.cli.conftest import until
 from test.inside.conftest import TOKEN, odd_sleep, sleepers
 

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from dispatcher.cli.conversation import Conversation
+from dispatcher.client.conversation import Conversation
 from dispatcher.model.errors import InvalidInput
 from test.cli.conftest import until
 from test.inside.conftest import serving

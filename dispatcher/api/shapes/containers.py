@@ -1,6 +1,7 @@
 """Containers and submissions."""
 
 from datetime import datetime
+from typing import Literal
 
 from dispatcher.api.shapes.base import Shape
 from dispatcher.model.container import Outcome, State
@@ -46,6 +47,11 @@ class Hooks(Shape):
     before_stop: list[Hook]
 
 
+class BoundCore(Shape):
+    core: int
+    vcpus: float
+
+
 class Attempt(Shape):
     id: str
     number: int
@@ -53,6 +59,7 @@ class Attempt(Shape):
     instance_type: str
     reason: str
     ram: int
+    cores: list[BoundCore]
     outcome: Outcome | None
     exit_code: int | None
     message: str
@@ -71,6 +78,7 @@ class Container(Shape):
     """Sizes are in bytes, and durations in seconds."""
 
     uuid: str
+    user: str
     submission: str
     name: str
     image: str | None
@@ -80,6 +88,7 @@ class Container(Shape):
     ram: int
     scratch: int
     gpus: int
+    cpu_bind: bool
     preemptible: bool
     timeout: float | None
     priority: int
@@ -91,8 +100,12 @@ class Container(Shape):
     ram_max: int | None
     max_attempts: int | None
     labels: dict[str, str]
+    requires: dict[str, str]
     environment: str | None
+    sandbox: bool
+    inactivity_timeout: float | None
     network: str
+    ports: list[str]
     ulimits: dict[str, Ulimit]
     inputs: list[Input]
     outputs: list[Output]
@@ -102,6 +115,7 @@ class Container(Shape):
     hooks: Hooks | None
     state: State
     outcome: Outcome | None
+    end_reason: Outcome | Literal["inactivity"] | None
     exit_code: int | None
     message: str
     scheduling_status: str
@@ -111,6 +125,16 @@ class Container(Shape):
     started_at: datetime | None
     finished_at: datetime | None
     attempts: list[Attempt]
+
+
+class Port(Shape):
+    port: str
+    address: str
+    node_port: int
+
+
+class Ports(Shape):
+    items: list[Port]
 
 
 class Containers(Shape):
@@ -124,6 +148,7 @@ class ContainerPage(Containers):
 
 class Submission(Shape):
     id: str
+    user: str
     name: str
     created_at: datetime
     max_running: int | None

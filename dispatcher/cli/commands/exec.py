@@ -13,12 +13,17 @@ from pathlib import Path
 import click
 
 from dispatcher.cli import exit_codes, options
-from dispatcher.cli.conversation import Conversation
 from dispatcher.cli.feeding import read_stdin
 from dispatcher.cli.selection import find_running
-from dispatcher.cli.signals import Background
 from dispatcher.cli.terminal import complain, print_json, write
+from dispatcher.client.background import Background
+from dispatcher.client.conversation import Conversation
 from dispatcher.model.errors import DispatchError, InvalidInput
+
+ENDINGS = {
+    "timeout": "timeout: the command ran past --timeout, and was ended",
+    "oom": "oom: the container ran out of RAM, and the kernel killed the command",
+}
 
 
 @click.command("exec")
@@ -26,12 +31,14 @@ from dispatcher.model.errors import DispatchError, InvalidInput
 @click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
 @click.option("-i", "--stdin", "with_stdin", is_flag=True, help="Pass stdin on.")
 @click.option("-t", "--tty", "with_tty", is_flag=True, help="Give it a terminal.")
+@click.option("--timeout", metavar="DURATION", help="End it after this long, and exit with 124.")
 @options.common_options
 def exec(
     container: str,
     command: tuple[str, ...],
     with_stdin: bool,
     with_tty: bool,
+    timeout: str | None,
     config: Path | None,
     as_json: bool,
 ) -> None:
@@ -42,6 +49,8 @@ def exec(
     if with_tty and as_json:
         raise click.UsageError("Give --tty or --json, not both.")
     opening: dict[str, object] = {"command": command, "stdin": with_stdin, "tty": with_tty}
+    if timeout is not None:
+        opening["timeout"] = timeout
     if with_tty:
         opening |= {"term": os.environ.get("TERM") or None, **_size()}
     try:
@@ -63,6 +72,8 @@ def exec(
         # Our usual codes could be mistaken for the command's.
         complain(*error.problems)
         sys.exit(exit_codes.RUN_FAILED)
+    if conversation.end_reason in ENDINGS and not as_json:
+        complain(ENDINGS[conversation.end_reason])
     sys.exit(conversation.exit_code)
 
 
@@ -72,11 +83,9 @@ def _print(conversation: Conversation) -> None:
 
 
 def _print_as_json(conversation: Conversation) -> None:
-    held = {1: bytearray(), 2: bytearray()}
-    for descriptor, data in conversation.outputs():
-        held[descriptor] += data
-    stdout, stderr = (data.decode(errors="surrogateescape") for data in held.values())
-    print_json({"exit_code": conversation.exit_code, "stdout": stdout, "stderr": stderr})
+    stdout, stderr = (data.decode(errors="surrogateescape") for data in conversation.exchange())
+    ending = {"exit_code": conversation.exit_code, "end_reason": conversation.end_reason}
+    print_json({**ending, "stdout": stdout, "stderr": stderr})
 
 
 def _pass_stdin(conversation: Conversation) -> None:

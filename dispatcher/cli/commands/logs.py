@@ -10,9 +10,9 @@ import click
 
 from dispatcher.cli import describe, options, output
 from dispatcher.cli.selection import find
-from dispatcher.cli.signals import Background
 from dispatcher.cli.terminal import STDOUT, complain, print_json, write
 from dispatcher.client import following
+from dispatcher.client.background import Background
 from dispatcher.client.replies import is_final
 from dispatcher.model.errors import NotFound
 

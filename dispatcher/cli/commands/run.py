@@ -17,10 +17,11 @@ from dispatcher.cli.file_urls import has_own_files
 from dispatcher.cli.jobs import Job
 from dispatcher.cli.local import local_dispatcher
 from dispatcher.cli.progress import showing_progress
-from dispatcher.cli.signals import Background, Interrupted, first_signal_deferred
+from dispatcher.cli.signals import Interrupted, first_signal_deferred
 from dispatcher.cli.terminal import complain, print_json, tell
 from dispatcher.cli.watch import Watch
 from dispatcher.client.api import ApiClient
+from dispatcher.client.background import Background
 from dispatcher.client.errors import Unreachable
 from dispatcher.client.replies import succeeded
 from dispatcher.model.errors import DispatchError, InvalidInput

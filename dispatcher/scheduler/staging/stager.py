@@ -43,9 +43,9 @@ class Stager:
 
     async def with_outputs(self, run: Run, container: Container, result: Result) -> Result:
         """Publish the outputs of a final attempt, and say how that leaves its result."""
-        if result.outcome not in RAN_TO_AN_END or result.node_fault:
+        if not (result.outcome in RAN_TO_AN_END or result.inactive) or result.node_fault:
             return result
-        harvest = Harvest(self.means, run.attempt_id, container.spec)
+        harvest = Harvest(self.means, run.attempt_id, container.spec, container.owner)
         try:
             if not await _unless(run.unwanted.wait(), self._fetch(run, harvest)):
                 return _noting(result, Outcome.CANCELLED, ["its outputs were not collected"])
@@ -65,7 +65,8 @@ class Stager:
         return replace(result, collected=collected)
 
     async def discard_drafts(self, run: Run, container: Container) -> None:
-        await Harvest(self.means, run.attempt_id, container.spec).discard_older_drafts()
+        harvest = Harvest(self.means, run.attempt_id, container.spec, container.owner)
+        await harvest.discard_older_drafts()
 
     async def _open(self, run: Run, role: str) -> Talk:
         return Talk(await run.worker.node.open_stream(role), self.means.patience_s)

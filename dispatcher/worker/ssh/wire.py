@@ -17,7 +17,7 @@ from crunch_run.job import STEPS_MAX
 from dispatcher.model.container import Outcome, Result, Spec, StepResult
 from dispatcher.model.files import Output
 from dispatcher.model.mirror import absolute, needs_mirror
-from dispatcher.worker.node import AttemptStatus, Job, NodeError, Phase, Report
+from dispatcher.worker.node import AttemptStatus, Job, NodeError, Phase, Report, Verdict
 
 Message = dict[str, Any]
 Model = TypeVar("Model", bound=BaseModel)
@@ -51,6 +51,7 @@ class _Result(BaseModel):
     exit_code: _ExitCode | None = None
     message: Text = ""
     node_fault: bool = False
+    inactive: bool = False
     runtime_s: _Seconds | None = None
     stdout_bytes: Count = 0
     stderr_bytes: Count = 0
@@ -92,6 +93,11 @@ class _Listing(BaseModel):
     ram_bytes: Annotated[Count, Field(gt=0)] | None = None
 
 
+class _Verdict(BaseModel):
+    settled: bool
+    refusal: Text | None = None
+
+
 def encode(message: Message) -> bytes:
     return _ENCODER.encode(message).encode() + b"\n"
 
@@ -126,6 +132,8 @@ def describe_job(job: Job) -> Message:
             for step in job.spec.steps
         ],
     }
+    if job.cores:
+        described["cores"] = job.cores
     return described | _describe_mirror(job.spec) if needs_mirror(job.spec) else described
 
 
@@ -162,6 +170,11 @@ def read_pull(message: Message) -> AttemptStatus:
     if status.phase is not Phase.RUNNING:
         raise NodeError("the runner reported a pull for an attempt that is not running")
     return status
+
+
+def read_verdict(message: Message) -> Verdict | None:
+    verdict = _validate(_Verdict, message)
+    return Verdict(verdict.refusal) if verdict.settled else None
 
 
 def read_report(message: Message) -> Report:

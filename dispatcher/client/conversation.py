@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 from collections.abc import Coroutine, Iterator
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from typing import Any, Self, TypeVar
 
@@ -11,8 +12,8 @@ import aiohttp
 
 from crunch_run import frames
 from crunch_run.inside.peer import CHUNK_BYTES, SILENCE_S, WINDOW_BYTES
-from dispatcher.cli.signals import Background
 from dispatcher.client.api import CONTAINERS, ApiClient
+from dispatcher.client.background import Background
 from dispatcher.client.errors import Unreachable
 from dispatcher.client.replies import Json
 from dispatcher.client.transport import CONNECT_TIMEOUT_S
@@ -33,13 +34,15 @@ class Conversation:
         self._loop = asyncio.new_event_loop()
         self._progress = threading.Condition()
         self.over = False
+        self._closed = False
         self._sent = 0
         self.taken = 0
         """How many bytes of input have reached the command."""
         self.exit_code = 0
+        self.end_reason = "exited"
 
     def __enter__(self) -> Self:
-        Background(self._loop.run_forever)
+        Background(self._run_loop)
         self._session = self._call(self._new_session())
         try:
             self._call(self._connect())
@@ -52,10 +55,14 @@ class Conversation:
 
     def __exit__(self, *exception: object) -> None:
         self.hang_up()
+        with self._progress:
+            self._closed = True
+            self._loop.call_soon_threadsafe(self._loop.stop)
 
     def hang_up(self) -> None:
         self._end()
-        self._call(self._hang_up())
+        with suppress(Unreachable):
+            self._call(self._hang_up())
 
     def write(self, data: bytes) -> bool:
         """Wait while the command is behind. Return False once the conversation is over."""
@@ -84,11 +91,25 @@ class Conversation:
         finally:
             self._end()
 
+    def exchange(self, data: bytes | None = None) -> tuple[bytes, bytes]:
+        """Send all of the input, and return all of stdout and stderr."""
+        if data is not None:
+            Background(lambda: self._feed(data))
+        held = {1: bytearray(), 2: bytearray()}
+        for descriptor, piece in self.outputs():
+            held[descriptor] += piece
+        return bytes(held[1]), bytes(held[2])
+
+    def _feed(self, data: bytes) -> None:
+        self.write(data)
+        self.tell("eof")
+
     def _note(self, news: Any) -> None:
         if news["type"] == "error":
             raise (Unreachable if news["transient"] else DispatchError)(news["message"])
         if news["type"] == "exit":
             self.exit_code = news["exit_code"]
+            self.end_reason = news.get("end_reason", "exited")
             self._end()
         elif news["type"] == "taken":
             with self._progress:
@@ -102,12 +123,24 @@ class Conversation:
 
     def _send(self, send: Any, message: object) -> None:
         # The reader learns of a broken connection too, and knows more of the cause.
-        with suppress(OSError, aiohttp.ClientError):
+        with suppress(OSError, aiohttp.ClientError, Unreachable):
             if not self.over:
                 self._call(send(message))
 
     def _call(self, work: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        with suppress(CancelledError):
+            with self._progress:
+                if self._closed:
+                    work.close()
+                    raise CancelledError
+                future = asyncio.run_coroutine_threadsafe(work, self._loop)
+            return future.result()
+        raise Unreachable("the conversation is over")
+
+    def _run_loop(self) -> None:
+        """The runner cancels what is left and closes the loop, so a library's caller leaks none."""
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.get_loop().run_forever()
 
     async def _new_session(self) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=CONNECT_TIMEOUT_S))

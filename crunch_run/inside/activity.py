@@ -1,0 +1,56 @@
+"""A sandbox's clock, which its supervisor keeps so that it needs no dispatcher.
+
+A visitor holds a shared lock on one file while it lives. The file's length is the state, since a
+full disk lets that change too.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import time
+from contextlib import suppress
+
+from crunch_run.directory import try_lock
+
+NAME = "activity"
+VISITED, IDLE, EXPIRED = range(3)
+
+
+def attend(attempt_path: str) -> bool:
+    """Hold the clock until this process ends. Return False if it has run out."""
+    # A sandbox's supervisor makes the file too, so a failure here means that it has no clock.
+    with suppress(OSError):
+        fd = _open(attempt_path)
+        fcntl.flock(fd, fcntl.LOCK_SH)
+        if os.fstat(fd).st_size == EXPIRED:
+            return False
+        os.ftruncate(fd, VISITED)
+    return True
+
+
+class Clock:
+    def __init__(self, attempt_path: str, timeout_s: float) -> None:
+        self._fd = _open(attempt_path)
+        self._timeout_s = timeout_s
+        self._idle_since = time.monotonic()
+
+    def has_run_out(self) -> bool:
+        """Call often once the command runs. After a True, every visitor is turned away."""
+        if not try_lock(self._fd):
+            return False
+        try:
+            if os.fstat(self._fd).st_size == VISITED:
+                self._idle_since = time.monotonic()
+            over = time.monotonic() - self._idle_since >= self._timeout_s
+            os.ftruncate(self._fd, EXPIRED if over else IDLE)
+            return over
+        finally:
+            fcntl.flock(self._fd, fcntl.LOCK_UN)
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+
+def _open(attempt_path: str) -> int:
+    return os.open(f"{attempt_path}/{NAME}", os.O_RDWR | os.O_CREAT, 0o600)
