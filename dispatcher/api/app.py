@@ -20,7 +20,9 @@ from dispatcher.api import (
     transfers,
 )
 from dispatcher.api import logs as log_routes
-from dispatcher.api.auth import require_token
+from dispatcher.api.access import authorize
+from dispatcher.api.actions import log_actions
+from dispatcher.api.auth import GATE, Gate
 from dispatcher.api.bodies import BODY_BYTES_MAX
 from dispatcher.api.census import CENSUS, Census
 from dispatcher.api.core import CORE, Cluster, Core
@@ -70,11 +72,12 @@ def make_management_app(
 
 
 def _common_app(core: Core, token: Callable[[], str]) -> web.Application:
-    traffic = Traffic()
+    traffic, gate = Traffic(), Gate(token, lambda: core.scheduler.config.dispatch.users)
     app = web.Application(
-        middlewares=[traffic.measure, errors_as_json, require_token(token)],
+        middlewares=[traffic.measure, gate.admit, log_actions, errors_as_json, authorize],
         client_max_size=BODY_BYTES_MAX,
     )
+    app[GATE] = gate
     app[CORE] = core
     app[CENSUS] = Census(core.queue)
     app[TRAFFIC] = traffic

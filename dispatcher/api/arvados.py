@@ -29,6 +29,7 @@ async def search(request: web.Request) -> web.StreamResponse:
         if (not query.state or container.state in query.state)
         and query.name in (None, container.spec.name)
         and query.submission in (None, container.submission)
+        and query.user in (None, container.owner)
     ]
     sign = -1 if query.order == "newest" else 1
     left = [c for c in found if not query.cursor or sign * c.sequence > sign * int(query.cursor)]

@@ -1,28 +1,39 @@
-"""Who gets in."""
+"""Who gets in, and as whom."""
 
 import base64
 import hashlib
-import hmac
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from aiohttp import web
-from aiohttp.typedefs import Handler, Middleware
+from aiohttp.typedefs import Handler
 
 from dispatcher.api.errors import error_reply
+from dispatcher.api.streams import cut
 from dispatcher.api.tes.paths import is_tes
+from dispatcher.config.users import UserSettings
 from dispatcher.model.container import ADMIN
+from dispatcher.model.errors import Forbidden
 
 HEALTH_PATH = "/_health/ping"
 _MANAGEMENT_PREFIXES = ("/arvados/", "//arvados/", "/metrics")
+_CALLER = web.RequestKey("caller", str)
 
 
-def require_token(token: Callable[[], str]) -> Middleware:
-    """`token` is asked on each request, so a reload takes effect at once."""
+class Gate:
+    """The tokens are asked for on each request, so a reload takes effect at once."""
+
+    def __init__(
+        self, token: Callable[[], str], users: Callable[[], Mapping[str, UserSettings]]
+    ) -> None:
+        self._token = token
+        self._users = users
+        self._source: tuple[str, Mapping[str, UserSettings]] = ("", {})
+        self._holders: dict[bytes, str] = {}
+        self._inside: dict[int, tuple[web.Request, bytes]] = {}
 
     @web.middleware
-    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        expected = token()
-        if not expected:
+    async def admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if not (holders := self._holders_by_digest()):
             status = 404 if request.path == HEALTH_PATH else 403
             return error_reply(status, "ManagementToken is not set, so no one may use this API")
         offered = _offered_tokens(request)
@@ -32,16 +43,49 @@ def require_token(token: Callable[[], str]) -> Middleware:
             if is_tes(request.path):
                 reply.headers.add("WWW-Authenticate", 'Basic realm="crunch-dispatch"')
             return reply
-        if not any(_same(candidate, _encode(expected)) for candidate in offered):
+        digest = next((digest for digest in map(_digest, offered) if digest in holders), None)
+        if digest is None:
             return error_reply(403, "wrong token")
-        return await handler(request)
+        request[_CALLER] = holders[digest]
+        self._inside[id(request)] = request, digest
+        try:
+            return await handler(request)
+        finally:
+            del self._inside[id(request)]
 
-    return check
+    def expel_revoked(self) -> None:
+        """End the streams and other requests whose tokens no longer stand for their callers."""
+        holders = self._holders_by_digest()
+        for request, digest in list(self._inside.values()):
+            if holders.get(digest) != caller(request):
+                cut(request)
+
+    def _holders_by_digest(self) -> Mapping[bytes, str]:
+        """The time that it takes to look a digest up tells nothing of a token."""
+        token, users = self._token(), self._users()
+        if token != self._source[0] or users is not self._source[1]:
+            tokens = {user.token: name for name, user in users.items()} | {token: ADMIN}
+            self._holders = {_digest(_encode(t)): name for t, name in tokens.items() if t and token}
+            self._source = token, users
+        return self._holders
+
+
+GATE = web.AppKey("gate", Gate)
 
 
 def caller(request: web.Request) -> str:
-    """Whose token let it in. There is one token, and Basic's user name proves nothing."""
-    return ADMIN
+    """Whose token let it in. Basic's user name proves nothing."""
+    return request[_CALLER]
+
+
+def whose(request: web.Request, asked: str | None = None) -> str | None:
+    """The owner whose work a reply may show, or None for everyone's."""
+    user = caller(request)
+    if user == ADMIN:
+        return asked
+    if asked not in (None, user):
+        raise Forbidden(f"user: only the admin sees others' work, and you are {user}")
+    return user
 
 
 def _offered_tokens(request: web.Request) -> list[bytes]:
@@ -86,6 +130,5 @@ def _encode(text: str) -> bytes:
     return text.encode(errors="surrogatepass")
 
 
-def _same(offered: bytes, expected: bytes) -> bool:
-    # Comparing digests hides the token's length too.
-    return hmac.compare_digest(hashlib.sha256(offered).digest(), hashlib.sha256(expected).digest())
+def _digest(token: bytes) -> bytes:
+    return hashlib.sha256(token).digest()

@@ -7,12 +7,12 @@ from dataclasses import replace
 from aiohttp import web
 
 from dispatcher.api import requests
+from dispatcher.api.auth import caller, whose
 from dispatcher.api.bodies import read_json
 from dispatcher.api.lookups import LOOKUPS
 from dispatcher.api.parts import PARTS
 from dispatcher.api.replies import container_reply
-from dispatcher.api.secrets import check_secrets
-from dispatcher.api.storage_check import check_urls
+from dispatcher.api.rights import check_rights
 from dispatcher.api.streams import send_items
 from dispatcher.api.submissions import limits_of
 from dispatcher.api.watches import WATCHES
@@ -27,20 +27,19 @@ routes = web.RouteTableDef()
 
 @routes.post("/api/v1/containers")
 async def submit(request: web.Request) -> web.StreamResponse:
-    parts = request.app[PARTS]
+    parts, user = request.app[PARTS], caller(request)
     key, limits = requests.idempotency_key(request), limits_of(request)
     body = await read_json(request)
     is_list = isinstance(body, list)
     specs = await requests.parse_specs(body, parts.scheduler.config.dispatch.environments)
     del body
     try:
-        await check_secrets(specs, parts.scheduler.config.dispatch.secrets)
-        await check_urls(specs, parts.scheduler.config)
-        stored = await parts.queue.submit(specs, idempotency_key=key, limits=limits)
+        await check_rights(specs, user, parts.scheduler.config)
+        stored = await parts.queue.submit(specs, owner=user, idempotency_key=key, limits=limits)
     except InvalidInput as error:
         if is_list:
             raise
-        raise InvalidInput(*(text.removeprefix("[0].") for text in error.problems)) from None
+        raise type(error)(*(text.removeprefix("[0].") for text in error.problems)) from None
     return await send_items(request, (container_reply(c, parts.scheduler) for c in stored))
 
 
@@ -52,6 +51,7 @@ async def search(request: web.Request) -> web.StreamResponse:
         states=query.state,
         name=query.name,
         submission=query.submission,
+        owner=whose(request, query.user),
         limit=query.limit,
         cursor=query.cursor,
         newest_first=query.order == "newest",
@@ -84,12 +84,19 @@ async def update(request: web.Request) -> web.Response:
         Resources._fields, (change.vcpus, change.ram, change.scratch, change.gpus), strict=True
     )
     amounts = {name: amount for name, amount in given if amount is not None}
-    if amounts and (old := parts.queue.unfinished.get(uuid)) and not old.open_attempt:
+    old, bind = parts.queue.unfinished.get(uuid), change.cpu_bind
+    if old and old.open_attempt and (amounts or bind is not None):
+        wanted = old.spec.resources._replace(**amounts)
+        await parts.scheduler.resize(old, wanted, old.spec.cpu_bind if bind is None else bind)
+        if change.priority is None:
+            return _reply(request, await request.app[LOOKUPS].get(uuid))
+        amounts, bind = {}, None
+    elif old and amounts:
         # A slip here would end a container that its owner means to keep.
         spec = replace(old.spec, resources=old.spec.resources._replace(**amounts))
         if why := parts.scheduler.misfit(replace(old, spec=spec)):
             raise InvalidInput(f"body: no instance type would fit: {why}")
-    container = await parts.queue.update(uuid, priority=change.priority, **amounts)
+    container = await parts.queue.update(uuid, priority=change.priority, cpu_bind=bind, **amounts)
     return _reply(request, container)
 
 

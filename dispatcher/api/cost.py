@@ -15,6 +15,7 @@ from aiohttp import web
 from pydantic import AfterValidator, PlainValidator
 
 from dispatcher.api import fields, requests
+from dispatcher.api.auth import whose
 from dispatcher.api.parts import PARTS, Parts
 from dispatcher.api.replies import Json, timestamp, vcpus
 from dispatcher.api.streams import STREAMS
@@ -57,6 +58,7 @@ class CostQuery(requests.Request):
     by: Annotated[fields.Text, AfterValidator(_known_grouping)] = "name"
     since: Moment = -math.inf
     until: Moment = math.inf
+    user: fields.Text | None = None
 
 
 @routes.get("/api/v1/cost", allow_head=False)
@@ -65,7 +67,7 @@ async def show(request: web.Request) -> web.StreamResponse:
     if query.since >= query.until:
         raise InvalidInput("since: must be earlier than until")
     response = web.StreamResponse(headers={"Content-Type": "application/json"})
-    async with aclosing(_pieces(request.app[PARTS], query)) as pieces:
+    async with aclosing(_pieces(request.app[PARTS], query, whose(request, query.user))) as pieces:
         first = asyncio.ensure_future(anext(pieces))
         try:
             # An early failure still gets its status. After that, spaces keep the client waiting.
@@ -85,13 +87,13 @@ async def show(request: web.Request) -> web.StreamResponse:
     return response
 
 
-async def _pieces(parts: Parts, query: CostQuery) -> AsyncGenerator[bytes, None]:
+async def _pieces(parts: Parts, query: CostQuery, owner: str | None) -> AsyncGenerator[bytes, None]:
     window = Window(time.time(), query.since, query.until)
     history, config = parts.queue.history, parts.scheduler.config
     thread = ThreadPoolExecutor(1, "cost")
     try:
-        async with open_report(history, config, query.by, window, thread) as report:
-            yield json.dumps(_head(report, query.by)).removesuffix("]}").encode()
+        async with open_report(history, config, query.by, window, thread, owner) as report:
+            yield json.dumps({"user": owner} | _head(report, query.by)).removesuffix("]}").encode()
             separator = ""
             async for page in report.pages:
                 items = (json.dumps(_item(item, query.by, report)) for item in page)

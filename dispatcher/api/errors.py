@@ -6,11 +6,24 @@ import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from dispatcher.model.errors import Conflict, DispatchError, InvalidInput, NotFound, StorageFull
+from dispatcher.model.errors import (
+    Conflict,
+    DispatchError,
+    Forbidden,
+    InvalidInput,
+    NotFound,
+    StorageFull,
+)
 
 ERRORS_MAX = 20
 ERROR_LENGTH_MAX = 1000
-_STATUSES = ((InvalidInput, 400), (NotFound, 404), (Conflict, 409), (StorageFull, 507))
+_STATUSES = (
+    (Forbidden, 403),
+    (InvalidInput, 400),
+    (NotFound, 404),
+    (Conflict, 409),
+    (StorageFull, 507),
+)
 
 log = structlog.get_logger()
 

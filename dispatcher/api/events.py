@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from aiohttp import web
 
 from dispatcher.api import requests
+from dispatcher.api.auth import whose
 from dispatcher.api.pacing import paced
 from dispatcher.api.parts import PARTS
 from dispatcher.api.replies import container_reply, instance_reply
@@ -31,14 +32,17 @@ class _Backlog:
     def __init__(self, request: web.Request, submission: str | None) -> None:
         self._request = request
         self._submission = submission
+        self._owner = whose(request)
         self._changes: deque[Change] = deque()
         self.filled = asyncio.Event()
 
     def add_containers(self, containers: Sequence[Container]) -> None:
-        self._add(c for c in containers if self._submission in (None, c.submission))
+        visible = (c for c in containers if self._owner in (None, c.owner))
+        self._add(c for c in visible if self._submission in (None, c.submission))
 
     def add_worker(self, view: WorkerView, gone: bool) -> None:
-        self._add([(view, gone)])
+        if self._owner is None:
+            self._add([(view, gone)])
 
     def drain(self) -> Iterator[Change]:
         while self._changes:

@@ -8,7 +8,8 @@ from itertools import groupby
 from aiohttp import web
 
 from dispatcher.api import requests
-from dispatcher.api.auth import HEALTH_PATH
+from dispatcher.api.actions import DETAILS
+from dispatcher.api.auth import HEALTH_PATH, caller
 from dispatcher.api.bodies import read_form
 from dispatcher.api.census import likeness_of
 from dispatcher.api.containers import CANCELLED_BY_REQUEST
@@ -16,7 +17,7 @@ from dispatcher.api.core import CORE, Core
 from dispatcher.api.pacing import paced
 from dispatcher.api.replies import Json, timestamp
 from dispatcher.api.streams import send_encoded_items, send_items
-from dispatcher.model.container import Container, State
+from dispatcher.model.container import ADMIN, Container, State
 from dispatcher.model.errors import InvalidInput, NotFound
 from dispatcher.model.instance import Intent
 from dispatcher.model.instance_type import in_arvados_form
@@ -38,6 +39,8 @@ async def health(request: web.Request) -> web.Response:
     problems = core.scheduler.problems()
     if core.cluster and core.cluster.problem:
         problems = [core.cluster.problem, *problems]
+    if problems and caller(request) != ADMIN:
+        problems = ["only the admin is told why"]
     if problems:
         return web.json_response({"health": "ERROR", "error": "; ".join(problems)})
     return web.json_response({"health": "OK"})
@@ -100,6 +103,7 @@ async def kill_instance(request: web.Request) -> web.Response:
 
 async def _subject_and_reason(request: web.Request, key: str) -> tuple[str, str]:
     form = await read_form(request)
+    request[DETAILS] = {name: form[name][:200] for name in (key, "reason") if form.get(name)}
     if not form.get(key):
         raise InvalidInput(f"{key}: required, in the query or in a form")
     return form[key], requests.parse(requests.Cancellation, {"reason": form.get("reason")}).reason

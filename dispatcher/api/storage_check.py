@@ -12,9 +12,9 @@ from dispatcher.model.errors import InvalidInput
 from dispatcher.storage.roots import Location, OutsideRoots, Roots
 
 
-async def check_urls(specs: Sequence[Spec], config: Config) -> None:
+async def check_urls(specs: Sequence[Spec], user: str, config: Config) -> None:
     if any(spec.inputs or spec.outputs for spec in specs):
-        await asyncio.to_thread(_check, specs, Roots(config))
+        await asyncio.to_thread(_check, specs, Roots(config, user))
 
 
 def _check(specs: Sequence[Spec], roots: Roots) -> None:

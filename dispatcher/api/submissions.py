@@ -3,9 +3,11 @@
 from aiohttp import web
 
 from dispatcher.api import fields, requests
+from dispatcher.api.auth import caller, whose
 from dispatcher.api.bodies import read_json
 from dispatcher.api.parts import PARTS
 from dispatcher.api.replies import Json, container_reply, timestamp
+from dispatcher.api.rights import require_images
 from dispatcher.api.streams import send_items
 from dispatcher.model.resources import Resources
 from dispatcher.model.submission import Limits, Standing
@@ -22,6 +24,7 @@ class LimitsQuery(requests.Request):
 
 
 class PageQuery(requests.Request):
+    user: fields.Text | None = None
     limit: fields.PageSize = 100
     cursor: fields.Text | None = None
 
@@ -38,7 +41,8 @@ def limits_of(request: web.Request) -> Limits:
 @routes.get("/api/v1/submissions", allow_head=False)
 async def search(request: web.Request) -> web.StreamResponse:
     query = requests.parse_query(PageQuery, request)
-    page = await request.app[PARTS].queue.submissions(query.limit, query.cursor)
+    owner = whose(request, query.user)
+    page = await request.app[PARTS].queue.submissions(query.limit, query.cursor, owner)
     return await send_items(request, map(_reply, page.items), {"next": page.next})
 
 
@@ -67,6 +71,7 @@ async def rerun(request: web.Request) -> web.StreamResponse:
         amendment=Amendment(amounts, asked.timeout, asked.priority),
         limits=Limits(asked.max_running, asked.max_failures),
         idempotency_key=requests.idempotency_key(request),
+        vet=lambda specs: require_images(specs, caller(request), parts.scheduler.config),
     )
     return await send_items(request, (container_reply(c, parts.scheduler) for c in copies))
 
@@ -75,6 +80,7 @@ def _reply(standing: Standing) -> Json:
     submission = standing.submission
     return {
         "id": submission.id,
+        "user": submission.owner,
         "name": submission.name,
         "created_at": timestamp(submission.created_at),
         "max_running": submission.limits.max_running,

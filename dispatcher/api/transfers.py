@@ -18,6 +18,7 @@ from aiohttp.http import HttpProcessingError
 from crunch_run.protocol import Refused
 from crunch_run.staging import archive
 from dispatcher.api import fields, requests
+from dispatcher.api.auth import caller
 from dispatcher.api.bodies import read_json
 from dispatcher.api.pacing import paced
 from dispatcher.api.parts import PARTS, Parts
@@ -25,7 +26,7 @@ from dispatcher.api.streams import STREAMS
 from dispatcher.model.errors import Conflict, DispatchError, InvalidInput, StorageFull
 from dispatcher.model.units import format_size
 from dispatcher.storage.errors import TransferFailed
-from dispatcher.storage.roots import TRANSFER_ID, Roots
+from dispatcher.storage.roots import TRANSFER_ID, Roots, area_name, roots_for
 from dispatcher.storage.sharing import shared_mark
 from dispatcher.storage.transfers.areas import Areas
 from dispatcher.storage.transfers.landing import Expected, Landing, packed
@@ -84,7 +85,7 @@ class Transfers:
             spec = container.spec
             for url in [*(i.url or "" for i in spec.inputs), *(o.url for o in spec.outputs)]:
                 if url.lower().startswith("transfer://"):
-                    in_use.add(url.split("/")[2])
+                    in_use.add(area_name(url.split("/")[2], container.owner))
         lifetime_s = self._parts.scheduler.config.dispatch.transfers.lifetime_s
         await asyncio.to_thread(self.areas.sweep, areas, in_use | set(self._busy), lifetime_s)
 
@@ -117,7 +118,8 @@ def add_to(app: web.Application) -> None:
 @routes.get("/api/v1/transfers/roots")
 async def list_roots(request: web.Request) -> web.Response:
     """Lets a client find which of its paths the server sees too, and so need no copy."""
-    roots = request.app[PARTS].scheduler.config.dispatch.storage_roots
+    config, user = request.app[PARTS].scheduler.config, caller(request)
+    roots = [root for root in roots_for(config, user) if root.is_open_to(user)]
 
     def describe() -> list[dict[str, object]]:
         paths = ((os.path.realpath(r.url), r.read_only) for r in roots if r.url.startswith("/"))
@@ -128,17 +130,17 @@ async def list_roots(request: web.Request) -> web.Response:
 
 @routes.put(AREA)
 async def create(request: web.Request) -> web.Response:
-    transfers, area = request.app[TRANSFERS], request.match_info["id"]
+    transfers, area = request.app[TRANSFERS], _area(request)
     size_bytes = requests.parse_query(Room, request).bytes
     with _errors_in_words():
         await asyncio.to_thread(transfers.check_size, area, size_bytes)
         await asyncio.to_thread(transfers.areas.create, area)
-    return web.json_response({"url": f"transfer://{area}/"})
+    return web.json_response({"url": f"transfer://{request.match_info['id']}/"})
 
 
 @routes.delete(AREA)
 async def release(request: web.Request) -> web.Response:
-    transfers, area = request.app[TRANSFERS], request.match_info["id"]
+    transfers, area = request.app[TRANSFERS], _area(request)
     with _errors_in_words():
         await asyncio.to_thread(transfers.areas.release, area)
         await transfers.sweep([area])
@@ -147,7 +149,7 @@ async def release(request: web.Request) -> web.Response:
 
 @routes.put(f"{AREA}/files")
 async def upload(request: web.Request) -> web.Response:
-    transfers, area = request.app[TRANSFERS], request.match_info["id"]
+    transfers, area = request.app[TRANSFERS], _area(request)
     with _errors_in_words():
         async with transfers.turn(area) as thread:
             path = await thread.run(_path_of, request, request.query.get("path", ""))
@@ -164,7 +166,7 @@ async def upload(request: web.Request) -> web.Response:
 
 @routes.post(f"{AREA}/download")
 async def download(request: web.Request) -> web.StreamResponse:
-    transfers, area = request.app[TRANSFERS], request.match_info["id"]
+    transfers, area = request.app[TRANSFERS], _area(request)
     wanted = requests.parse(Wanted, await read_json(request))
     response = web.StreamResponse(headers={"Content-Type": "application/octet-stream"})
     with _errors_in_words():
@@ -179,8 +181,12 @@ async def download(request: web.Request) -> web.StreamResponse:
     return response
 
 
+def _area(request: web.Request) -> str:
+    return area_name(request.match_info["id"], caller(request))
+
+
 def _path_of(request: web.Request, path: str) -> Path:
-    roots = Roots(request.app[PARTS].scheduler.config)
+    roots = Roots(request.app[PARTS].scheduler.config, caller(request))
     return roots.in_transfer(f"transfer://{request.match_info['id']}/{path}").path
 
 

@@ -104,7 +104,7 @@ class Carrier:
         if self._outputs:
             complain(
                 "outputs that were not downloaded stay on the server for "
-                f"Dispatch.Transfers.Lifetime, in transfers/{self._id}/files of its state directory"
+                f"Dispatch.Transfers.Lifetime, in transfers/{self._id}* of its state directory"
             )
 
     def _download(self, url: str) -> str | None:

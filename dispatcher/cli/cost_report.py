@@ -22,10 +22,13 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 def as_lines(report: Json) -> list[str]:
     shown = [kind for kind in OVERHEADS if kind not in ("warm", "deleted") or report.get(kind)]
     totals = {"containers": "containers"} | {kind: OVERHEADS[kind] for kind in shown}
+    totals["bill"] = "the VMs' bill"
+    if user := report.get("user"):
+        shown, totals = [], {"containers": f"containers of {user}"}
     lines = [*_items(report, shown), ""] if report["items"] else []
     lines += table(
         (label, _money(report[kind]), f"{report[kind] / (report['bill'] or 1):4.0%}")
-        for kind, label in (totals | {"bill": "the VMs' bill"}).items()
+        for kind, label in totals.items()
     )
     if report["oversized"]:
         lines += ["", "Requests far above measured use:", *_advice(report["oversized"])]

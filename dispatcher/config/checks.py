@@ -2,7 +2,7 @@
 
 import ipaddress
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from dispatcher.config import arvados
@@ -11,8 +11,9 @@ from dispatcher.config.fields import Mark, Section, is_zero_or_less
 from dispatcher.config.instance_types import instance_types
 from dispatcher.config.queue import ARVADOS
 from dispatcher.config.schema import LOOPBACK, STATIC, CloudSettings, ClusterSettings, TypeSettings
-from dispatcher.config.users import shared_tokens
+from dispatcher.config.users import ForSomeUsers, shared_tokens
 from dispatcher.config.validation import KeyPath, Problem, suggestion
+from dispatcher.model.container import ADMIN
 from dispatcher.model.instance_type import DEFAULT_CLOUD, USABLE_RAM_PERCENT
 from dispatcher.model.units import format_duration, format_size
 
@@ -61,11 +62,8 @@ def warnings_in(settings: ClusterSettings, data: Mapping[str, Any]) -> Iterator[
         yield Problem(("Dispatch", "Queue"), cause)
     if 0 < len(settings.management_token) < _TOKEN_LENGTH_MIN:
         yield Problem(("ManagementToken",), f"is shorter than {_TOKEN_LENGTH_MIN} characters")
-    for name, user in settings.dispatch.users.items():
-        if len(user.token) < _TOKEN_LENGTH_MIN:
-            short = f"is shorter than {_TOKEN_LENGTH_MIN} characters"
-            cause = short if user.token else "is unset, so this user cannot get in"
-            yield Problem(("Dispatch", "Users", name, "Token"), cause)
+    yield from _weak_tokens(settings)
+    yield from _unknown_users(settings)
     if not settings.tls.certificate and not _is_loopback(settings.dispatch.listen[0]):
         cause = "reaches beyond this host without TLS, so the token travels in the clear"
         yield Problem(("Dispatch", "Listen"), cause)
@@ -86,6 +84,29 @@ def warnings_in(settings: ClusterSettings, data: Mapping[str, Any]) -> Iterator[
         if settings.dispatch.clouds and "driver" not in cloud.model_fields_set:
             cause = f"names no Driver, so it is {LOOPBACK}; clouds inherit nothing from each other"
             yield Problem(path_of(name), cause)
+
+
+def _weak_tokens(settings: ClusterSettings) -> Iterator[Problem]:
+    for name, user in settings.dispatch.users.items():
+        if len(user.token) < _TOKEN_LENGTH_MIN:
+            short = f"is shorter than {_TOKEN_LENGTH_MIN} characters"
+            cause = short if user.token else "is unset, so this user cannot get in"
+            yield Problem(("Dispatch", "Users", name, "Token"), cause)
+
+
+def _unknown_users(settings: ClusterSettings) -> Iterator[Problem]:
+    """No error, or a reload that drops a user could be refused, and leave their token working."""
+    dispatch = settings.dispatch
+    lists: dict[str, Iterable[tuple[str | int, ForSomeUsers]]] = {
+        "StorageRoots": enumerate(dispatch.storage_roots),
+        "Mounts": enumerate(dispatch.mounts),
+        "Secrets": dispatch.secrets.items(),
+    }
+    for key, entries in lists.items():
+        for place, entry in entries:
+            for name in sorted(set(entry.users or ()) - {ADMIN, *dispatch.users}):
+                cause = f"{name!r} is not in Dispatch.Users{suggestion(name, dispatch.users)}"
+                yield Problem(("Dispatch", key, place, "Users"), cause)
 
 
 def _errors_in_type(

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from dispatcher.config.fields import Section
+from dispatcher.config.users import ForSomeUsers
 
 _TAKEN = ("/work", "/proc", "/sys")
 
@@ -26,7 +26,7 @@ NodePath = Annotated[str, AfterValidator(_node_path)]
 NodeText = Annotated[str, AfterValidator(_no_nul)]
 
 
-class MountSettings(Section):
+class MountSettings(ForSomeUsers):
     source: NodePath = Field(alias="Source", description="A file or folder on the node.")
     target: NodePath | None = Field(
         default=None, alias="Target", description="Its path in a container. Unset, the same."

@@ -22,7 +22,7 @@ async def read_secrets(names: Sequence[str], files: Mapping[str, Path]) -> dict[
     for name in names:
         place = f"secret {name}"
         if name not in files:
-            raise Unreadable(f"{place}: it is no longer in Dispatch.Secrets")
+            raise Unreadable(f"{place}: it is no longer in Dispatch.Secrets for this user")
         try:
             async with asyncio.timeout(READ_WAIT_S):
                 values[name] = await asyncio.to_thread(_read, files[name])

@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from dispatcher.config.fields import Section, Token, resolve_path
+from dispatcher.config.users import ForSomeUsers
 from dispatcher.config.validation import Duration, Size
 
 BUCKET = r"[A-Za-z0-9][\w.-]{1,254}"
@@ -32,7 +33,7 @@ def _region(value: str) -> str:
     return value
 
 
-class StorageRoot(Section):
+class StorageRoot(ForSomeUsers):
     url: str = Field(alias="URL", description="A directory, or s3://BUCKET/PREFIX.")
     read_only: bool = Field(default=False, alias="ReadOnly", description="For inputs alone.")
 
@@ -43,7 +44,10 @@ class StorageRoot(Section):
 
     @model_serializer
     def _as_written(self) -> str | dict[str, object]:
-        return {"URL": self.url, "ReadOnly": True} if self.read_only else self.url
+        limits: dict[str, object] = {"ReadOnly": True} if self.read_only else {}
+        if self.users is not None:
+            limits["Users"] = list(self.users)
+        return {"URL": self.url, **limits} if limits else self.url
 
     @field_validator("url")
     @classmethod

@@ -40,6 +40,17 @@ class UserSettings(Section):
     )
 
 
+class ForSomeUsers(Section):
+    """What the admin always has, and may keep from users."""
+
+    users: tuple[str, ...] | None = Field(
+        default=None, alias="Users", description="Who has it, beside the admin. Unset, everyone."
+    )
+
+    def is_open_to(self, user: str) -> bool:
+        return self.users is None or user == ADMIN or user in self.users
+
+
 Users = dict[Annotated[str, AfterValidator(_name)], UserSettings]
 
 

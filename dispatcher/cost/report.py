@@ -39,7 +39,12 @@ class Report:
 
 @asynccontextmanager
 async def open_report(
-    history: History, config: Config, by: str, window: Window, thread: Executor
+    history: History,
+    config: Config,
+    by: str,
+    window: Window,
+    thread: Executor,
+    owner: str | None = None,
 ) -> AsyncIterator[Report]:
     """`thread` must have only one."""
 
@@ -53,7 +58,7 @@ async def open_report(
         while page := await call(lambda: list(itertools.islice(steps, _STEPS_AT_ONCE))):
             yield page
 
-    sheet = await call(Worksheet, by)
+    sheet = await call(Worksheet, by, owner)
     try:
         async for containers in history.containers(window.since, window.until):
             await call(sheet.add_containers, containers, window)

@@ -20,7 +20,7 @@ ADVICE_MAX = 20
 
 # Users' text is kept as JSON, which can hold any. Amounts are padded text, which cannot overflow.
 _SCHEMA = """
-CREATE TABLE stays (vm TEXT, start REAL, stop REAL, share REAL, key TEXT, name TEXT, request TEXT);
+CREATE TABLE stays (vm TEXT, start REAL, stop REAL, share REAL, key, name, request, opens);
 CREATE INDEX stays_by_vm ON stays (vm, start);
 CREATE TABLE uses (name TEXT PRIMARY KEY, ram, vcpus, ram_measures, cpu_measures);
 CREATE TABLE spendings (name TEXT, request TEXT, amount TEXT, PRIMARY KEY (name, request));
@@ -34,7 +34,7 @@ _ADD_SPENDING = """INSERT INTO spendings VALUES (?, ?, ?) ON CONFLICT (name, req
     DO UPDATE SET amount = plus(amount, excluded.amount)"""
 _ADD_ITEM = """INSERT INTO items VALUES (?, ?, ?, ?) ON CONFLICT (key)
     DO UPDATE SET attempts = attempts + excluded.attempts, amount = plus(amount, excluded.amount)"""
-_STAYS = """SELECT start, stop, share, key, name, request FROM stays
+_STAYS = """SELECT start, stop, share, key, name, request, opens FROM stays
     WHERE vm = ? AND stop > ? ORDER BY start"""
 
 
@@ -50,12 +50,17 @@ class _Payer(NamedTuple):
     key: str
     name: str
     request: str
+    """Empty for a container that the report leaves out."""
+    opens: bool
+    """An attempt that was resized has several stays, and counts once."""
 
 
 class Worksheet:
     """Add all containers, then work through all VMs, then read. One thread must make every call."""
 
-    def __init__(self, by: str) -> None:
+    def __init__(self, by: str, owner: str | None = None) -> None:
+        """With an `owner`, the bill is what that one's containers cost, and nothing else."""
+        self._owner = owner
         self.bill = 0
         self.containers = 0
         self.overheads: defaultdict[str, Counter[Overhead]] = defaultdict(Counter)
@@ -74,23 +79,27 @@ class Worksheet:
         for container in containers:
             spec = container.spec
             key, name = json.dumps(self._key_of(container)), json.dumps(spec.name)
+            # Others' stays are still needed, as they may scale down the owner's share of a VM.
+            counts = self._owner in (None, container.owner)
             for attempt in container.attempts:
                 start = attempt.locked_at
                 stop = math.inf if attempt.finished_at is None else attempt.finished_at
                 if stop > window.since and start < window.until:
                     asked = spec.resources._replace(ram_bytes=attempt.ram_bytes)
-                    request = json.dumps([asked, spec.preemptible])
+                    request = json.dumps([asked, spec.preemptible]) if counts else ""
                     vm = json.dumps([attempt.cloud, attempt.instance])
-                    stays.append((vm, start, stop, attempt.share, key, name, request))
-                    if spec.name:
+                    spans = (s for s in attempt.spans() if s.end > window.since)
+                    stays += [(vm, *s[:3], key, name, request, not n) for n, s in enumerate(spans)]
+                    if spec.name and counts:
                         uses.append((name, *sizing.use_of(attempt)))
-        self._file.executemany("INSERT INTO stays VALUES (?, ?, ?, ?, ?, ?, ?)", stays)
+        self._file.executemany("INSERT INTO stays VALUES (?, ?, ?, ?, ?, ?, ?, ?)", stays)
         self._file.executemany(_ADD_USE, uses)
 
     def work_through(self, vms: Iterable[InstanceRecord], window: Window) -> Iterator[None]:
         """Yields after each small step, as one VM may have had most of the containers."""
         for vm in vms:
-            self.bill += billing.bill(vm, window)
+            if self._owner is None:
+                self.bill += billing.bill(vm, window)
             found = self._file.execute(
                 _STAYS, (json.dumps([vm.cloud, vm.instance_id]), vm.created_at)
             )
@@ -118,6 +127,10 @@ class Worksheet:
 
     def _book(self, charge: Charge[_Payer]) -> None:
         payer, date = charge.payer, grouping.date_of(charge.day)
+        if self._owner is not None:
+            if isinstance(payer, Overhead) or not payer.request:
+                return
+            self.bill += charge.amount
         if isinstance(payer, Overhead):
             self.overheads[date][payer] += charge.amount
             if self._by_day:
@@ -125,7 +138,7 @@ class Worksheet:
             return
         self.containers += charge.amount
         key, amount = json.dumps(date) if self._by_day else payer.key, _padded(charge.amount)
-        self._file.execute(_ADD_ITEM, (key, payer.name, int(charge.first), amount))
+        self._file.execute(_ADD_ITEM, (key, payer.name, int(charge.first and payer.opens), amount))
         self._file.execute(_ADD_SPENDING, (payer.name, payer.request, amount))
 
 

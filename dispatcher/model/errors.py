@@ -13,6 +13,10 @@ class InvalidInput(DispatchError):
     """A config, job file or request is wrong. Each problem reads `place: cause`."""
 
 
+class Forbidden(InvalidInput):
+    """The admin could ask for this, but this user may not."""
+
+
 class NotFound(DispatchError):
     pass
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 _TRANSFER = re.compile(
-    r"transfer://[0-9a-f]{32}(?=/)|(?<=')/[^']*/transfers/[0-9a-f]{32}/files(?=/)"
+    r"transfer://[0-9a-f]{32}(?=/)|(?<=')/[^']*/transfers/[0-9a-f]{32}[^'/]*/files(?=/)"
 )
 
 

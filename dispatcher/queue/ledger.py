@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from dispatcher.model.container import Container, Result, State
+from dispatcher.model.container import ADMIN, Container, Result, State
 from dispatcher.model.submission import NO_LIMITS, Submission
 from dispatcher.queue import dependencies, lifecycle
 from dispatcher.queue.limits import Limited
@@ -46,6 +46,7 @@ class Ledger:
         finished: Mapping[State, int],
         last_sequence: int,
         limited: Mapping[str, Limited],
+        user_counts: Mapping[tuple[str, State], int],
     ) -> None:
         self.unfinished = {container.uuid: container for container in unfinished}
         self.last_sequence = last_sequence
@@ -53,6 +54,8 @@ class Ledger:
         """The unfinished submissions that have limits."""
         self.counts = Counter(finished)
         self.counts.update(container.state for container in self.unfinished.values())
+        self.user_counts = Counter(user_counts)
+        """By owner and state. The admin has the rest."""
         self.open_counts = Counter((c.submission, c.state) for c in self.unfinished.values())
         """Of unfinished containers, by submission and state."""
         self.dependents: dict[str, list[Dependent]] = {}
@@ -77,6 +80,10 @@ class Ledger:
             if before := self.unfinished.get(uuid):
                 self._uncount(before)
             self.counts[container.state] += 1
+            if container.owner != ADMIN:
+                self.user_counts[container.owner, container.state] += 1
+                if before:
+                    self.user_counts[before.owner, before.state] -= 1
             if container.state.final:
                 self.unfinished.pop(uuid, None)
                 self.dependents.pop(uuid, None)
@@ -84,6 +91,14 @@ class Ledger:
                 self.unfinished[uuid] = container
                 self.open_counts[container.submission, container.state] += 1
         return tuple((overlay.changed | self._throttle(overlay.changed.values())).values())
+
+    def counts_of(self, owner: str) -> dict[State, int]:
+        if owner != ADMIN:
+            return {state: self.user_counts[owner, state] for state in State}
+        rest = {state: self.counts[state] for state in State}
+        for (_, state), count in self.user_counts.items():
+            rest[state] -= count
+        return rest
 
     def _uncount(self, container: Container) -> None:
         self.counts[container.state] -= 1

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from dispatcher.model.container import Container, Spec
+from dispatcher.model.container import ADMIN, Container, Spec
 from dispatcher.model.errors import Conflict
 from dispatcher.model.submission import Limits, Submission
 from dispatcher.queue import dependencies
@@ -89,8 +89,12 @@ def admit(
 
 
 def _resolved(overlay: Overlay, request: Request, uuids: Sequence[str]) -> list[Spec]:
+    def is_known(uuid: str) -> bool:
+        parent = overlay.get(uuid)
+        return parent is not None and request.owner in (ADMIN, parent.owner)
+
     if not request.originals:
-        return dependencies.resolve(request.specs, uuids, lambda u: overlay.get(u) is not None)
+        return dependencies.resolve(request.specs, uuids, is_known)
     copies = {old.uuid: uuid for old, uuid in zip(request.originals, uuids, strict=True)}
     return [dependencies.rewired(s, lambda u, _: [copies.get(u, u)]) for s in request.specs]
 

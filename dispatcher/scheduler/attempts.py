@@ -8,6 +8,7 @@ from functools import partial
 import structlog
 
 from dispatcher.config.schema import Config
+from dispatcher.model import cores
 from dispatcher.model.container import Attempt, Container, Outcome, Result
 from dispatcher.model.copies import changed
 from dispatcher.model.resources import Resources
@@ -56,6 +57,10 @@ class Attempts:
     ) -> None:
         assert worker.record.instance_id is not None
         share = need.share_of(worker.instance_type.size)
+        bound: cores.Cores | None = ()
+        if container.spec.cpu_bind:
+            bound = cores.plan(worker.instance_type.vcpus, worker.bound, need.centi_cpus)
+        assert bound is not None, "its room had the cores"
         attempt = Attempt(
             id=self._context.random_hex(24),
             cloud=worker.record.cloud,
@@ -65,17 +70,22 @@ class Attempts:
             share=share,
             locked_at=self._context.clock(),
             reason=reason,
+            cores=bound,
         )
         job = Job(
             attempt_id=attempt.id,
             attempt_number=len(container.attempts) + 1,
             container_uuid=container.uuid,
             spec=container.spec,
+            owner=container.owner,
             engine=config.containers.runtime_engine or "",
             kill_grace_s=config.dispatch.kill_grace_s,
             stdin_timeout_s=config.dispatch.stdin_timeout_s,
+            cores=bound,
         )
         run = worker.add_run(attempt.id, container.uuid, need, Stage.RESERVED)
+        if bound:
+            worker.allot(run, need, bound)
         tracked = self._track(run, container, attempt)
         self._context.tasks.spawn(self._start_and_follow(tracked, container, job, config))
 

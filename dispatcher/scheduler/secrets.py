@@ -11,7 +11,8 @@ from dispatcher.worker.run import Run
 
 async def with_secrets(job: Job, run: Run, config: Config) -> Job:
     """End the run if one cannot be read."""
-    files = {name: secret.file for name, secret in config.dispatch.secrets.items()}
+    secrets = config.dispatch.secrets.items()
+    files = {name: secret.file for name, secret in secrets if secret.is_open_to(job.owner)}
     try:
         return replace(job, secrets=await read_secrets(job.spec.secrets, files))
     except Unreadable as error:

@@ -80,7 +80,7 @@ class Retention:
         async with self._queue.between_batches:
             spared = await needs.submissions()
             doomed = [container for container in doomed if container.submission not in spared]
-            self._queue.set_finished_counts(await transact(partial(expiry.delete, doomed=doomed)))
+            self._queue.note_deleted(doomed, await transact(partial(expiry.delete, doomed=doomed)))
         return len(doomed)
 
 

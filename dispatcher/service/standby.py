@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 import structlog
 from aiohttp import web
 
-from dispatcher.api.auth import require_token
+from dispatcher.api.auth import Gate
 from dispatcher.api.errors import error_reply
 from dispatcher.config.schema import Config
 from dispatcher.model.errors import StorageError
@@ -29,8 +29,9 @@ class Standby:
 
     async def begin(self, reason: str) -> None:
         if not self._url:
-            token = require_token(lambda: self._config().management_token)
-            app = web.Application(middlewares=[token])
+            config = self._config
+            gate = Gate(lambda: config().management_token, lambda: config().dispatch.users)
+            app = web.Application(middlewares=[gate.admit])
             app.router.add_route("*", "/{path:.*}", self._refuse)
             self._url = await self._listener.enter_async_context(listen(app, self._config()))
         self._explain(reason)

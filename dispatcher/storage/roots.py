@@ -9,8 +9,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from crunch_run.staging import patterns
 from dispatcher.config.schema import Config
 from dispatcher.config.storage import ANY_BUCKET, BUCKET, StorageRoot
+from dispatcher.model.container import ADMIN
 from dispatcher.model.errors import InvalidInput
 
 KEY_MAX_BYTES = 1024
@@ -56,9 +58,26 @@ class OutsideRoots(InvalidInput):
         """A root that would allow it."""
 
 
+def area_name(transfer_id: str, user: str) -> str:
+    """Clients choose the ids, so each user has a set of their own."""
+    return transfer_id if user == ADMIN else f"{transfer_id}-{user}"
+
+
+def roots_for(config: Config, user: str) -> list[StorageRoot]:
+    """Closed ones too. Of the entries for one URL, those that name the user count."""
+    roots = config.dispatch.storage_roots
+
+    def rank(root: StorageRoot) -> tuple[bool, bool]:
+        return root.is_open_to(user), root.users is not None
+
+    best = {root.url: rank(root) for root in sorted(roots, key=rank)}
+    return [root for root in roots if rank(root) == best[root.url]]
+
+
 class Roots:
-    def __init__(self, config: Config) -> None:
-        roots = config.dispatch.storage_roots
+    def __init__(self, config: Config, user: str = ADMIN) -> None:
+        roots = roots_for(config, user)
+        self._user = user
         self._buckets = [root for root in roots if root.url.startswith("s3://")]
         self._folders = [root for root in roots if root not in self._buckets]
         self._state_dir = config.dispatch.state_dir
@@ -91,7 +110,7 @@ class Roots:
         match = re.fullmatch(rf"transfer://({TRANSFER_ID})/(.+)", url, re.DOTALL)
         if not match:
             raise InvalidInput(f"{url!r} must look like transfer://ID/PATH")
-        area = _resolved(self._state_dir) / TRANSFERS / match[1] / "files"
+        area = _resolved(self._state_dir) / TRANSFERS / area_name(match[1], self._user) / "files"
         path = _resolved(f"{area}/{match[2]}")
         if area not in path.parents:
             raise InvalidInput(f"{url!r} leads out of its transfer")
@@ -104,18 +123,18 @@ class Roots:
         state_dir = _resolved(self._state_dir)
         if path.is_relative_to(state_dir):
             raise InvalidInput(f"{text!r} is in the dispatcher's state directory")
-        resolved = ((_resolved(root.url), root) for root in self._folders)
+        resolved = [(_resolved(root.url), root) for root in self._folders]
         above = [(folder, root) for folder, root in resolved if path.is_relative_to(folder)]
         if not above:
             raise self._outside(text, os.path.dirname(os.path.normpath(text)), path != Path(text))
         if state_dir.is_relative_to(path) and not self._is_the_users_own:
             raise InvalidInput(f"{text!r} holds the dispatcher's state directory: name a subfolder")
-        folder, root = max(above, key=lambda pair: (len(pair[0].parts), pair[1].read_only))
-        _check_access(text, root, writing)
-        # A directory output could write into a read-only root below it.
-        for root in self._folders if writing else ():
-            if _resolved(root.url).is_relative_to(path):
-                _check_access(text, root, writing)
+        folder, root = max(above, key=lambda pair: len(pair[0].parts))
+        self._check_access(text, root, writing)
+        # A directory would take in the roots below it, and two roots may lead to one folder.
+        for place, root in resolved:
+            if place == folder or place.is_relative_to(path):
+                self._check_access(text, root, writing)
         return LocalPath(path, folder)
 
     def _s3(self, url: str, rest: str, writing: bool) -> S3Location:
@@ -129,13 +148,23 @@ class Roots:
         above = [r for r in self._buckets if r.url == ANY_BUCKET or text.startswith(f"{r.url}/")]
         if not above:
             raise self._outside(url, str(location).rpartition("/")[0])
-        _check_access(url, max(above, key=lambda root: (len(root.url), root.read_only)), writing)
+        nearest = max(above, key=lambda root: (len(root.url), root.read_only))
+        self._check_access(url, nearest, writing)
+        if not writing and (wild := patterns.split(location.key)):
+            text = f"s3://{location.bucket}/{wild[0]}".rstrip("/") + "/"
         for root in self._buckets:
             if root.url.startswith(text):
-                _check_access(url, root, writing)
+                self._check_access(url, root, writing)
         if not _has_boto3():
             raise InvalidInput(NO_BOTO3)
         return location
+
+    def _check_access(self, url: str, root: StorageRoot, writing: bool) -> None:
+        if not root.is_open_to(self._user):
+            cause = f"the root {root.url} does not have {self._user} among its Users"
+            raise InvalidInput(f"{url!r} is closed to you: {cause}")
+        if writing and root.read_only:
+            raise InvalidInput(f"{url!r} cannot be written: the root {root.url} is ReadOnly")
 
     def _outside(self, url: str, wanted: str, redirected: bool = False) -> InvalidInput:
         if redirected and self._folders:
@@ -191,11 +220,6 @@ def _resolved(path: str | Path) -> Path:
     except (ValueError, OSError, RecursionError):
         pass
     raise InvalidInput(f"{str(path)!r} is not a path that can be resolved")
-
-
-def _check_access(url: str, root: StorageRoot, writing: bool) -> None:
-    if writing and root.read_only:
-        raise InvalidInput(f"{url!r} cannot be written: the root {root.url} is ReadOnly")
 
 
 def _path_in(url: str, rest: str) -> str:

@@ -6,7 +6,8 @@ from enum import StrEnum
 from typing import Protocol
 
 from dispatcher.drivers.protocol import Endpoint
-from dispatcher.model.container import Result, Spec, Stream
+from dispatcher.model.container import ADMIN, Resize, Result, Spec, Stream
+from dispatcher.model.cores import Cores
 from dispatcher.model.errors import DispatchError
 from dispatcher.model.instance import InstanceRecord
 
@@ -58,6 +59,15 @@ class Job:
     kill_grace_s: float
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     stdin_timeout_s: float = 60.0
+    owner: str = ADMIN
+    cores: Cores = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """What became of a resize."""
+
+    refusal: str | None = None
 
 
 class NodeEvents(Protocol):
@@ -116,6 +126,9 @@ class Node(Protocol):
 
     async def kill(self, attempt_id: str) -> None:
         """Begin to end an attempt. Safe to repeat; its exit is the proof."""
+
+    async def resize(self, attempt_id: str, resize: Resize) -> Verdict | None:
+        """None while it is under way. Repeat it for the verdict: each id is carried out once."""
 
     async def read_log(self, attempt_id: str, stream: Stream, offset: int) -> bytes:
         """The next chunk; empty at the present end, or if the node has no such log."""

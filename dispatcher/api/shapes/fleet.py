@@ -22,6 +22,7 @@ class Instance(Shape):
     instance_type: str
     provider_type: str
     price: float
+    labels: dict[str, str]
     state: WorkerState
     idle_behavior: Intent
     vcpus: int
@@ -90,6 +91,7 @@ class Oversized(Shape):
 
 
 class CostReport(Shape):
+    user: str | None
     by: str
     since: datetime | None
     until: datetime

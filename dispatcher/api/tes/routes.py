@@ -3,18 +3,19 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from aiohttp import web
 
 from dispatcher.api import requests
-from dispatcher.api.auth import caller
+from dispatcher.api.auth import caller, whose
 from dispatcher.api.bodies import read_json
 from dispatcher.api.containers import CANCELLED_BY_REQUEST
 from dispatcher.api.lookups import LOOKUPS
 from dispatcher.api.pacing import paced
 from dispatcher.api.parts import PARTS
 from dispatcher.api.replies import Json
-from dispatcher.api.storage_check import check_urls
+from dispatcher.api.rights import check_rights
 from dispatcher.api.streams import STREAMS
 from dispatcher.api.tes import service_info
 from dispatcher.api.tes.documents import NewTask
@@ -33,9 +34,9 @@ async def create(request: web.Request) -> web.Response:
     task = requests.parse(NewTask, await read_json(request))
     spec = spec_of(task, user, parts.scheduler.config.dispatch.tes)
     try:
-        await check_urls([spec], parts.scheduler.config)
+        await check_rights([spec], user, parts.scheduler.config)
     except InvalidInput as error:
-        raise InvalidInput(*(text.removeprefix("[0].") for text in error.problems)) from None
+        raise type(error)(*(text.removeprefix("[0].") for text in error.problems)) from None
     [container] = await parts.queue.submit([spec], owner=user, idempotency_key=key)
     return web.json_response({"id": container.uuid})
 
@@ -55,7 +56,8 @@ async def search(request: web.Request) -> web.StreamResponse:
     query, view = list_query(request), view_of(request)
     size = query.page_size or PAGE_SIZE
     before = int(query.page_token) if query.page_token else None
-    found = await request.app[PARTS].queue.tasks.find(query.wanted, size + 1, before)
+    wanted = replace(query.wanted, user=whose(request))
+    found = await request.app[PARTS].queue.tasks.find(wanted, size + 1, before)
     page = found[:size]
     rest: Json = {"next_page_token": str(page[-1].sequence)} if len(found) > size else {}
     if view is View.MINIMAL:
@@ -86,7 +88,7 @@ async def _send_tasks(
 async def _named_task(request: web.Request) -> Container:
     with suppress(NotFound):
         container = await request.app[LOOKUPS].get(requests.container_uuid(request))
-        if container.spec.tes:
+        if container.spec.tes and whose(request) in (None, container.owner):
             return container
     raise NotFound(f"no task has the id {request.match_info['uuid']!a}")
 

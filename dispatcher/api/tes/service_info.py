@@ -6,9 +6,10 @@ from pathlib import Path
 
 from aiohttp import web
 
+from dispatcher.api.auth import caller
 from dispatcher.api.parts import PARTS
 from dispatcher.api.tes.parameters import Parameters
-from dispatcher.config.schema import Config
+from dispatcher.storage.roots import roots_for
 
 _NAME = "crunch-dispatch"
 _DESCRIPTION = "Runs batch containers on cloud VMs that it buys and gives back"
@@ -27,7 +28,7 @@ async def show(request: web.Request) -> web.Response:
                 "name": config.cluster_id,
                 "url": f"{request.scheme}://{request.host}",
             },
-            "storage": _storage(config),
+            "storage": _storage(request),
             "tesResources_backend_parameters": list(Parameters.model_fields),
         }
     )
@@ -35,12 +36,12 @@ async def show(request: web.Request) -> web.Response:
 
 async def show_as_before_1_0(request: web.Request) -> web.Response:
     """The drafts of TES had it at another path, with these fields and no others."""
-    config = request.app[PARTS].scheduler.config
-    return web.json_response({"name": _NAME, "doc": _DESCRIPTION, "storage": _storage(config)})
+    return web.json_response({"name": _NAME, "doc": _DESCRIPTION, "storage": _storage(request)})
 
 
-def _storage(config: Config) -> list[str]:
-    urls = (root.url for root in config.dispatch.storage_roots)
+def _storage(request: web.Request) -> list[str]:
+    config, user = request.app[PARTS].scheduler.config, caller(request)
+    urls = (root.url for root in roots_for(config, user) if root.is_open_to(user))
     return [Path(url).as_uri() if url.startswith("/") else url for url in urls]
 
 

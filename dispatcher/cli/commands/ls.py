@@ -22,6 +22,7 @@ from dispatcher.client.replies import Json
 )
 @click.option("--name", help="Only containers of this name.")
 @click.option("--submission", metavar="ID", help="Only containers of this submission.")
+@click.option("--user", metavar="NAME", help="Only this user's, for the admin.")
 @click.option("--submissions", is_flag=True, help="List submissions, with their counts.")
 @click.option(
     "-n",
@@ -36,6 +37,7 @@ def ls(
     states: tuple[str, ...],
     name: str | None,
     submission: str | None,
+    user: str | None,
     submissions: bool,
     limit: int,
     config: Path | None,
@@ -46,10 +48,16 @@ def ls(
     if submissions:
         if states or name is not None or submission is not None:
             raise click.UsageError("--submissions takes no --state, --name or --submission.")
-        _list_submissions(client, limit, as_json)
+        _list_submissions(client, user, limit, as_json)
         return
     state = ",".join(states).title() or None
-    query = {"state": state, "name": name, "submission": submission, "order": "newest"}
+    query = {
+        "state": state,
+        "name": name,
+        "submission": submission,
+        "user": user,
+        "order": "newest",
+    }
     page = client.page(**query, limit=min(limit or PAGE_SIZE, PAGE_SIZE))
     items, total = page["items"], page["total"]
     if page["next"] and len(items) != limit:
@@ -64,12 +72,12 @@ def ls(
         tell(f"the newest {len(items):,} of {total:,}; --limit 0 lists all")
 
 
-def _list_submissions(client: ApiClient, limit: int, as_json: bool) -> None:
+def _list_submissions(client: ApiClient, user: str | None, limit: int, as_json: bool) -> None:
     items: list[Json] = []
     cursor = None
     while True:
         size = min(limit - len(items), PAGE_SIZE) if limit else PAGE_SIZE
-        page = client.submission_page(limit=size, cursor=cursor)
+        page = client.submission_page(user=user, limit=size, cursor=cursor)
         items += page["items"]
         if not (cursor := page["next"]) or len(items) == limit:
             break

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import sqlalchemy as sa
 
-from dispatcher.model.container import Container, State
+from dispatcher.model.container import ADMIN, Container, State
 from dispatcher.model.errors import InvalidInput
 from dispatcher.queue.sql import rows
-from dispatcher.queue.sql.tables import containers
+from dispatcher.queue.sql.tables import OF_A_USER, containers
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +26,7 @@ class Filter:
     states: Sequence[State]
     name: str | None = None
     submission: str | None = None
+    owner: str | None = None
 
     def in_state(self, state: State) -> list[sa.ColumnElement[bool]]:
         conditions = [containers.c.state == state.value]
@@ -34,7 +35,13 @@ class Filter:
             conditions += [containers.c.name == name, _indexed(containers.c.name) == _indexed(name)]
         if self.submission is not None:
             conditions.append(containers.c.submission == self.submission)
+        if self.owner is not None:
+            conditions.append(owned_by(containers, self.owner))
         return conditions
+
+
+def owned_by(table: sa.Table, owner: str) -> sa.ColumnElement[bool]:
+    return table.c.owner == owner if owner == ADMIN else sa.and_(table.c.owner == owner, OF_A_USER)
 
 
 def _indexed(name: sa.ColumnElement[str]) -> sa.ColumnElement[str]:
@@ -66,6 +73,11 @@ def page(
     unfinished: Mapping[str, Container],
 ) -> Page:
     start = position(limit, cursor)
+    if wanted.submission is not None and wanted.owner is not None:
+        # A submission has one owner, and its index is the narrower.
+        owner = sa.select(containers.c.owner).filter_by(submission=wanted.submission).limit(1)
+        states = wanted.states if connection.scalar(owner) == wanted.owner else []
+        wanted = replace(wanted, states=states, owner=None)
     sequence = containers.c.sequence
     order = sequence.desc() if newest_first else sequence.asc()
     query = sa.select(sequence).order_by(order).limit(limit + 1)

@@ -9,10 +9,19 @@ from typing import Any, Self, TypeVar
 import sqlalchemy as sa
 import structlog
 
-from dispatcher.model.container import ADMIN, Attempt, Container, Outcome, Result, Spec, State
+from dispatcher.model.container import (
+    ADMIN,
+    Attempt,
+    Container,
+    Outcome,
+    Resize,
+    Result,
+    Spec,
+    State,
+)
 from dispatcher.model.errors import DispatchError, NotFound
 from dispatcher.model.submission import NO_LIMITS, Limits, Standing
-from dispatcher.queue import codec, dependencies, lifecycle
+from dispatcher.queue import codec, dependencies, lifecycle, resizing
 from dispatcher.queue.batcher import Batcher
 from dispatcher.queue.ledger import Ledger, Overlay, Recalled, Receipt, RequestKey, Rule
 from dispatcher.queue.protocol import Listener, Restoration
@@ -120,8 +129,9 @@ class SqlQueue:
         await self._database.transact(lambda c: rows.put_setting(c, rows.RESTORATION, surveyed))
         self.restoration = surveyed
 
-    def set_finished_counts(self, counts: Mapping[State, int]) -> None:
-        """Call while holding `between_batches`."""
+    def note_deleted(self, deleted: Sequence[Container], counts: Mapping[State, int]) -> None:
+        """Call while holding `between_batches`, with how many finished ones are left."""
+        self._ledger.user_counts.subtract((c.owner, c.state) for c in deleted if c.owner != ADMIN)
         for state, count in counts.items():
             self._ledger.counts[state] = count
 
@@ -131,12 +141,17 @@ class SqlQueue:
         states: Collection[State] = (),
         name: str | None = None,
         submission: str | None = None,
+        owner: str | None = None,
         limit: int = 100,
         cursor: str | None = None,
         newest_first: bool = False,
     ) -> Page:
-        wanted = listing.Filter([s for s in State if not states or s in states], name, submission)
-        counts = await self.count_by_state()
+        chosen = [state for state in State if not states or state in states]
+        counts = await self.count_by_state() if owner is None else self._ledger.counts_of(owner)
+        if owner == ADMIN:
+            # No index has the admin's rows, so a search for none would read all the others.
+            chosen = [state for state in chosen if counts[state]]
+        wanted = listing.Filter(chosen, name, submission, owner)
         page = await self._database.transact(
             lambda c: listing.page(c, wanted, limit, cursor, newest_first, counts, self.unfinished)
         )
@@ -163,11 +178,13 @@ class SqlQueue:
         request = Request(tuple(specs), owner, limits, key, fingerprint)
         return await self._admit(request, dependencies.outside_references(specs))
 
-    async def submission(self, submission: str) -> Standing:
-        return await self._with_counts(lambda c, counts: submissions.one(c, counts, submission))
+    async def submission(self, submission: str, owner: str | None = None) -> Standing:
+        return await self._with_counts(lambda c, n: submissions.one(c, n, submission, owner))
 
-    async def submissions(self, limit: int = 100, cursor: str | None = None) -> SubmissionPage:
-        return await self._with_counts(lambda c, counts: submissions.page(c, counts, limit, cursor))
+    async def submissions(
+        self, limit: int = 100, cursor: str | None = None, owner: str | None = None
+    ) -> SubmissionPage:
+        return await self._with_counts(lambda c, n: submissions.page(c, n, limit, cursor, owner))
 
     async def _with_counts(self, read: Callable[[sa.Connection, OpenCounts], T]) -> T:
         """Memory has the counts that a walk of the rows would give, but only between batches."""
@@ -185,6 +202,7 @@ class SqlQueue:
         amendment: Amendment,
         limits: Limits = NO_LIMITS,
         idempotency_key: str | None = None,
+        vet: Callable[[Sequence[Spec]], None] = lambda specs: None,
     ) -> list[Container]:
         """Submit copies of an ended submission's containers that did not succeed, once only."""
         old, originals, specs = await self._with_counts(
@@ -192,6 +210,7 @@ class SqlQueue:
         )
         if not originals:
             return []
+        vet(specs)
         limits = Limits(
             limits.max_running or old.limits.max_running,
             limits.max_failures or old.limits.max_failures,
@@ -226,6 +245,7 @@ class SqlQueue:
         ram_bytes: int | None = None,
         scratch_bytes: int | None = None,
         gpus: int | None = None,
+        cpu_bind: bool | None = None,
     ) -> Container:
         given = {
             "centi_cpus": centi_cpus,
@@ -235,8 +255,14 @@ class SqlQueue:
         }
         amounts = {name: amount for name, amount in given.items() if amount is not None}
         return await self._edit(
-            uuid, lambda current, now: lifecycle.update(current, priority, amounts, now)
+            uuid, lambda current, now: lifecycle.update(current, priority, amounts, now, cpu_bind)
         )
+
+    async def begin_resize(self, uuid: str, attempt_id: str, resize: Resize) -> None:
+        await self._advance(uuid, lambda current, _: resizing.begin(current, attempt_id, resize))
+
+    async def end_resize(self, uuid: str, resize: Resize, applied: bool) -> None:
+        await self._advance(uuid, lambda current, now: resizing.end(current, resize, applied, now))
 
     async def lock(self, container: Container, attempt: Attempt) -> bool:
         return await self._advance(

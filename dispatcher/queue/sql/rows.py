@@ -16,6 +16,7 @@ from dispatcher.queue.protocol import Restoration
 from dispatcher.queue.sql import task_terms
 from dispatcher.queue.sql.schema import Damaged
 from dispatcher.queue.sql.tables import (
+    OF_A_USER,
     containers,
     finished_counts,
     idempotency_keys,
@@ -55,6 +56,8 @@ def load_ledger(connection: sa.Connection) -> Ledger:
         submissions.c.id.in_(sa.select(containers.c.submission).where(UNFINISHED)),
         submissions.c.max_running.is_not(None) | submissions.c.max_failures.is_not(None),
     )
+    owned = containers.c.owner, containers.c.state
+    of_users = sa.select(*owned, sa.func.count()).where(OF_A_USER).group_by(*owned)
     counts = connection.execute(finished_counts.select())
     return Ledger(
         sorted(found, key=lambda container: container.sequence),
@@ -64,6 +67,7 @@ def load_ledger(connection: sa.Connection) -> Ledger:
             row.id: Limited(Limits(row.max_running, row.max_failures), row.failed)
             for row in connection.execute(limited)
         },
+        {(owner, State(state)): count for owner, state, count in connection.execute(of_users)},
     )
 
 

@@ -25,18 +25,22 @@ class SubmissionPage:
     next: str | None
 
 
-def one(connection: sa.Connection, counts: OpenCounts, submission: str) -> Standing:
+def one(
+    connection: sa.Connection, counts: OpenCounts, submission: str, owner: str | None = None
+) -> Standing:
     found = connection.execute(submissions.select().where(submissions.c.id == submission)).all()
-    if not found:
+    if not found or owner not in (None, found[0].owner):
         raise NotFound(f"there is no submission {submission!r}")
     return _standings(connection, counts, found)[0]
 
 
 def page(
-    connection: sa.Connection, counts: OpenCounts, limit: int, cursor: str | None
+    connection: sa.Connection, counts: OpenCounts, limit: int, cursor: str | None, owner: str | None
 ) -> SubmissionPage:
     before = listing.position(limit, cursor)
     query = submissions.select().order_by(submissions.c.sequence.desc()).limit(limit + 1)
+    if owner is not None:
+        query = query.where(listing.owned_by(submissions, owner))
     if before is not None:
         query = query.where(submissions.c.sequence < before)
     found = connection.execute(query).all()

@@ -20,6 +20,15 @@ class AnyText(sa.TypeDecorator[str]):
         return value and value.encode("ascii").decode("unicode_escape")
 
 
+OF_A_USER = sa.text("owner <> 'admin'")
+"""A query must have this very term to use an index of owners."""
+
+
+def _index_of_owners(name: str, *columns: str) -> sa.Index:
+    """Without the admin's rows, so that a dispatcher with no users pays nothing for it."""
+    return sa.Index(name, "owner", *columns, sqlite_where=OF_A_USER, postgresql_where=OF_A_USER)
+
+
 metadata = sa.MetaData()
 
 containers = sa.Table(
@@ -46,6 +55,8 @@ containers = sa.Table(
     # On PostgreSQL, only the start of the name.
     sa.Index("containers_by_name", "name", "state", "sequence"),
     sa.Index("containers_by_submission", "submission", "state", "sequence"),
+    _index_of_owners("containers_by_owner", "state", "sequence"),
+    _index_of_owners("containers_by_owner_and_name", "name", "state", "sequence"),
 )
 
 submissions = sa.Table(
@@ -68,6 +79,7 @@ submissions = sa.Table(
     sa.Column("failed", sa.Integer, nullable=False),
     sa.Column("cancelled", sa.Integer, nullable=False),
     sa.Index("submissions_by_id", "id", unique=True),
+    _index_of_owners("submissions_by_owner", "sequence"),
 )
 
 task_terms = sa.Table(

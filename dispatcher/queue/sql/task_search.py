@@ -9,7 +9,14 @@ import sqlalchemy as sa
 from dispatcher.model.task_state import TaskState
 from dispatcher.queue.sql.database import Database
 from dispatcher.queue.sql.tables import containers, escaped, task_terms
-from dispatcher.queue.sql.task_terms import BLOCK, NAME_LENGTH_KEPT, of_name, of_state, of_tag
+from dispatcher.queue.sql.task_terms import (
+    BLOCK,
+    NAME_LENGTH_KEPT,
+    of_name,
+    of_owner,
+    of_state,
+    of_tag,
+)
 
 _COUNTED_MAX = 1000
 _PAST_ANY_ESCAPED = "\x7f"
@@ -25,6 +32,8 @@ class Wanted:
     state: str | None = None
     tags: Sequence[tuple[str, str]] = ()
     """An empty value matches any."""
+    user: str | None = None
+    """Not the admin, whose tasks have no such term."""
 
 
 class Found(NamedTuple):
@@ -72,6 +81,8 @@ class _Search:
         criteria = [_with_term(of_tag(key, value)) for key, value in wanted.tags]
         if wanted.state:
             criteria.append(_with_term(of_state(wanted.state)))
+        if wanted.user:
+            criteria.append(_with_term(of_owner(wanted.user)))
         if wanted.name_prefix or not criteria:
             criteria.append(_with_name_prefix(wanted.name_prefix))
         self._counts = sa.select(*(_count(criterion.lead) for criterion in criteria))

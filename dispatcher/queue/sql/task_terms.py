@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 import sqlalchemy as sa
 
-from dispatcher.model.container import Container
+from dispatcher.model.container import ADMIN, Container
 from dispatcher.model.task_state import task_state
 from dispatcher.queue.sql.tables import escaped, task_terms
 
@@ -28,6 +28,10 @@ def of_name(name: str) -> str:
 
 def of_state(state: str) -> str:
     return f"state {state}"
+
+
+def of_owner(owner: str) -> str:
+    return f"owner {escaped(owner)}"
 
 
 def of_tag(key: str, value: str) -> str:
@@ -61,6 +65,7 @@ def _terms(task: Container) -> set[str]:
     return {
         of_name(task.spec.name),
         of_state(task_state(task)),
+        *([] if task.owner == ADMIN else [of_owner(task.owner)]),
         *(of_tag(key, value) for key in tags for value in (tags[key], "")),
     }
 

@@ -46,7 +46,7 @@ class Delivery:
             content = (entry.content or "").encode(errors="surrogateescape")
             await self._talk.ask({"op": "content", "path": entry.path}, content)
             return True
-        roots = self._means.roots
+        roots = self._means.roots(self._container.owner)
         match await self._means.on_disk(roots.check, entry.url, False):
             case LocalPath() as path:
                 parcels = await self._means.on_disk(local_inputs.parcels, roots, entry.url, path)

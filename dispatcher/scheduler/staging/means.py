@@ -28,9 +28,8 @@ class Means:
         self.flows = asyncio.Semaphore(FLOWS_MAX)
         """Held while files pass through our memory, which this bounds for a fleet of any size."""
 
-    @property
-    def roots(self) -> Roots:
-        return Roots(self._config())
+    def roots(self, user: str) -> Roots:
+        return Roots(self._config(), user)
 
     @property
     def s3(self) -> S3:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from crunch_run.staging.archive import Entry, Malformed, read_entries
 from crunch_run.staging.listing import ENTRIES_MAX
-from dispatcher.model.container import Spec
+from dispatcher.model.container import ADMIN, Spec
 from dispatcher.model.errors import Deposed, InvalidInput
 from dispatcher.model.files import Collected, Output
 from dispatcher.model.mirror import absolute, needs_mirror
@@ -19,7 +19,7 @@ from dispatcher.scheduler.staging.means import Means
 from dispatcher.scheduler.staging.talk import Talk, naming
 from dispatcher.storage.errors import TransferFailed
 from dispatcher.storage.local_outputs import Draft
-from dispatcher.storage.roots import LocalPath, S3Location, key_problem
+from dispatcher.storage.roots import LocalPath, Location, S3Location, key_problem
 from dispatcher.storage.s3 import OBJECTS_MAX
 from dispatcher.worker.node import NodeError
 from dispatcher.worker.ssh.wire import Count, Text
@@ -43,11 +43,12 @@ class _Found(BaseModel):
 class Harvest:
     """Remembers what it has, so that a second try goes on where the first broke off."""
 
-    def __init__(self, means: Means, attempt_id: str, spec: Spec) -> None:
+    def __init__(self, means: Means, attempt_id: str, spec: Spec, owner: str = ADMIN) -> None:
         outputs = spec.outputs
         self._mirrored = needs_mirror(spec)
         self._means = means
         self._attempt_id = attempt_id
+        self._owner = owner
         self._outputs = outputs
         self._drafts: dict[int, Draft] = {}
         self._collected: dict[int, Collected] = {}
@@ -69,7 +70,7 @@ class Harvest:
         with naming(_subject(output)):
             found = await self._find(talk, output)
             if found.count:
-                location = await self._means.on_disk(self._means.roots.check, output.url, True)
+                location = await self._destination(output)
                 if isinstance(location, S3Location):
                     files = await self._upload(talk, location)
                 else:
@@ -111,9 +112,12 @@ class Harvest:
         """Those of a dispatcher that died."""
         for index, output in enumerate(self._outputs):
             with suppress(InvalidInput):
-                location = await self._means.on_disk(self._means.roots.check, output.url, True)
+                location = await self._destination(output)
                 if isinstance(location, LocalPath):
                     await self._means.on_disk(self._new_draft(index, location).discard)
+
+    async def _destination(self, output: Output) -> Location:
+        return await self._means.on_disk(self._means.roots(self._owner).check, output.url, True)
 
     async def _discard(self, draft: Draft) -> None:
         try:

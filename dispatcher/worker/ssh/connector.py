@@ -8,7 +8,7 @@ import asyncssh
 
 from crunch_run import bundle
 from dispatcher.config.schema import Config
-from dispatcher.model.container import Stream
+from dispatcher.model.container import Resize, Stream
 from dispatcher.worker.node import (
     AttemptStatus,
     Duplex,
@@ -18,6 +18,7 @@ from dispatcher.worker.node import (
     NodeEvents,
     Report,
     Target,
+    Verdict,
 )
 from dispatcher.worker.ssh import commands, wire
 from dispatcher.worker.ssh.channel import Reply, RunnerChannel, StderrLog
@@ -67,7 +68,7 @@ class SshNode(Host):
     async def start(self, job: Job) -> AttemptStatus:
         settings = self._connector.config().dispatch
         described = wire.describe_job(job) | {"max_log_bytes": settings.max_log_bytes}
-        described |= describe_confinement(job.spec, settings)
+        described |= describe_confinement(job.spec, job.owner, settings)
         if any(step.image for step in job.spec.steps):
             described["registries"] = await describe_registries(job.spec, settings)
         reply = await self._request(
@@ -84,6 +85,11 @@ class SshNode(Host):
 
     async def kill(self, attempt_id: str) -> None:
         await self._request("kill", attempt=attempt_id)
+
+    async def resize(self, attempt_id: str, resize: Resize) -> Verdict | None:
+        size = {name: getattr(resize, name) for name in ("centi_cpus", "ram_bytes", "cores")}
+        reply = await self._request("resize", attempt=attempt_id, resize=resize.id, size=size)
+        return wire.read_verdict(reply.fields)
 
     async def read_log(self, attempt_id: str, stream: Stream, offset: int) -> bytes:
         return (await self._request("read", attempt=attempt_id, stream=stream, offset=offset)).body

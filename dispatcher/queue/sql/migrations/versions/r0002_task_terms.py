@@ -1,4 +1,4 @@
-"""The index of TES tasks. No earlier container is one, so it starts empty."""
+"""The indexes of TES tasks and of users' work. No earlier container is either."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -17,3 +17,14 @@ def upgrade() -> None:
         sa.Column("sequence", sa.BigInteger, primary_key=True, autoincrement=False),
         sqlite_with_rowid=False,
     )
+
+    of_a_user = sa.text("owner <> 'admin'")
+    on_postgres = op.get_bind().dialect.name == "postgresql"
+    name = sa.text("substr(name, 1, 200)" if on_postgres else "name")
+    for index, table, columns in (
+        ("containers_by_owner", "containers", ["state"]),
+        ("containers_by_owner_and_name", "containers", [name, "state"]),
+        ("submissions_by_owner", "submissions", []),
+    ):
+        keys = ["owner", *columns, "sequence"]
+        op.create_index(index, table, keys, sqlite_where=of_a_user, postgresql_where=of_a_user)

@@ -1,0 +1,52 @@
+"""Logs who changed what, and who was refused."""
+
+import structlog
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from dispatcher.api.auth import caller
+
+DETAILS = web.RequestKey("details", dict[str, str])
+"""What an action was about, where its path does not say. A query may hold a token."""
+
+_PATH_LENGTH_KEPT = 200
+_ROUTINE_ENDS = ("/containers", "/tasks")
+
+log = structlog.get_logger()
+
+
+@web.middleware
+async def log_actions(request: web.Request, handler: Handler) -> web.StreamResponse:
+    if not _is_action(request):
+        return await handler(request)
+    if request.method == "GET":
+        # A visit may last for days, and outlive this process.
+        _note(request, None)
+        return await handler(request)
+    status = None
+    try:
+        response = await handler(request)
+        status = response.status
+        return response
+    finally:
+        _note(request, status)
+
+
+def _is_action(request: web.Request) -> bool:
+    """A submission needs no line, as the queue keeps its owner; nor do the files that it needs."""
+    if request.method in ("GET", "HEAD"):
+        return request.match_info.get("action") in ("exec", "cp", "stdin")
+    path = request.path
+    return not (path.endswith(_ROUTINE_ENDS) or path.startswith("/api/v1/transfers/"))
+
+
+def _note(request: web.Request, status: int | None) -> None:
+    log.info(
+        "action",
+        user=caller(request),
+        address=request.remote,
+        method=request.method,
+        path=request.path[:_PATH_LENGTH_KEPT],
+        status=status,
+        **request.get(DETAILS, {}),
+    )
