@@ -137,6 +137,7 @@ class Attempts:
                 boot=processes.boot_id(),
                 mark=marks.new_mark(),
                 kill_grace_s=job.kill_grace_s,
+                sizable=True,
             )
             if job.mirror is not None:
                 pidfile.add(mirrored=True)
@@ -176,8 +177,10 @@ class Attempts:
             return final
         facts = read_facts(path)
         if facts.get("attempt", attempt) != attempt:
-            # With no journal, a power cut can bring back the last pidfile of a reused directory.
-            facts = {}
+            # With no journal, a power cut can bring back the last files of a reused directory.
+            logs.discard(path)
+            disowned = _result(self._directory, path, {}) | {"stdout_bytes": 0, "stderr_bytes": 0}
+            return status(attempt, "", "finished", disowned)
         container = facts.get("container", "")
         if "result" not in facts and facts.get("boot") == processes.boot_id():
             phase = self._open_phase(attempt)

@@ -146,9 +146,7 @@ class Execution:
         grace_s = self._job.kill_grace_s
         ending: Ending | None = None
         try:
-            if self._sizer or job.cores or bindings.any_bound(self._directory):
-                job = self._sized().before_step(job)
-            launch = engine.prepare(job, step, site)
+            launch = engine.prepare(self._on_its_cores(job), step, site)
             if interruption := self._interruption():
                 return interruption
             self._spawn(launch)
@@ -181,7 +179,9 @@ class Execution:
         return interruption
 
     def _out_of_memory(self) -> Json | None:
-        limit_mib = (self._sizer.job if self._sizer else job).resources.get("ram_bytes", 0) / 2**20
+        limit_mib = (self._sizer.job if self._sizer else self._job).resources.get(
+            "ram_bytes", 0
+        ) / 2**20
         cause = f"it needed more than its {limit_mib:,.0f} MiB of RAM"
         if self._exit_code:
             return result("oom", cause)
@@ -288,6 +288,11 @@ class Execution:
                 return interruption
             if self._companions and (interruption := self._companions.tend()):
                 return interruption
+
+    def _on_its_cores(self, job: Job) -> Job:
+        if self._sizer or job.cores or bindings.any_bound(self._directory):
+            return self._sized().before_step(job)
+        return job
 
     def _sized(self) -> Sizer:
         from crunch_run.sizer import Sizer

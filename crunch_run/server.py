@@ -131,12 +131,16 @@ class Server:
             return self._attempts.report()
         if op == "revoke":
             return {"status": self._attempts.revoke(id_field(request, "attempt"))}
+        if op == "resize":
+            from crunch_run.resizes import ask
+
+            return ask(self._directory, request)
         if op == "kill":
             self._attempts.kill(id_field(request, "attempt"))
         elif op == "forget":
             self._trash_waits |= self._attempts.forget(id_field(request, "attempt"))
         else:
-            raise Refused("op: must be start, revoke, kill, list, read or forget")
+            raise Refused("op: must be start, revoke, kill, resize, list, read or forget")
         return {}
 
     def _read(self, request: Json) -> bytes:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from crunch_run import (
+    bindings,
     diagnostics,
     logs,
     orphans,
@@ -103,6 +104,7 @@ def _conclude(directory: Directory, task: Json, pidfile_fd: int, signals: Signal
         else:
             path = directory.attempt(task["attempt"])
             orphans.end(directory, path, held, held.facts()["kill_grace_s"])
+            bindings.release(directory, task["attempt"])
             notice = spot.notice(directory)
             ended = notice.result() if notice else result("lost", "its supervisor died")
             ended.update(logs.salvage(directory.attempt(task["attempt"])))

@@ -11,10 +11,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from crunch_run import processes
-from crunch_run.engines import bridge, cgroups
+from crunch_run.bindings import FULL_WEIGHT
+from crunch_run.engines import bridge, cgroups, sandbox
 from crunch_run.engines.cgroups import Cgroup
 from crunch_run.engines.image_engine import ImageEngine
-from crunch_run.engines.protocol import Account, EngineBroken, Launch, StartFailed, StepLost
+from crunch_run.engines.protocol import (
+    Account,
+    EngineBroken,
+    Launch,
+    NotRunning,
+    StartFailed,
+    StepLost,
+)
 from crunch_run.job import Job
 from crunch_run.processes import Process
 from crunch_run.protocol import Json

@@ -21,6 +21,10 @@ class StepLost(Exception):
     """Something outside ended the step, or cut us off from it. The engine itself works."""
 
 
+class NotRunning(Exception):
+    """The container has yet to start, or has just ended."""
+
+
 class Workspace(NamedTuple):
     work: str
     tmp: str
@@ -34,6 +38,7 @@ class Launch(NamedTuple):
     cwd: str
     ulimits: tuple[tuple[int, int, int], ...] = ()
     """To set in the process before it runs: (resource, soft, hard)."""
+    cpus: tuple[int, ...] = ()
 
 
 class Site(NamedTuple):
@@ -66,6 +71,15 @@ class Engine(Protocol):
 
     def watch(self) -> float:
         """Called while the launch runs. Return the seconds after which to call again."""
+
+    def move(self, cpus: tuple[int, ...]) -> None:
+        """Confine the running command to these CPUs. Raises as `resize` does."""
+
+    def resize(self, old: Job, new: Job) -> None:
+        """Give the running command other limits, or leave them and raise.
+
+        NotRunning is worth another try. StartFailed and EngineBroken say why it cannot be done.
+        """
 
     def stop(self) -> bool:
         """Send the command TERM. Return False to have the launch's own processes signalled."""

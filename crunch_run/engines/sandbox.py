@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from crunch_run import bindings
 from crunch_run.engines import environment
 from crunch_run.engines.protocol import Site, StartFailed
 from crunch_run.job import Job, Mount, Step
@@ -29,6 +30,8 @@ class Limits(NamedTuple):
     cpu_quota_us: int
     ram_bytes: int
     pids: int
+    cpuset: str = ""
+    cpu_shares: int = 0
 
 
 def limits(job: Job, engine: str, controllers: Collection[str]) -> Limits:
@@ -41,10 +44,15 @@ def limits(job: Job, engine: str, controllers: Collection[str]) -> Limits:
             "and delegation by systemd: see docs/engines.md. To run with no such limit, "
             "set `Dispatch: {EnforceLimits: false}` in the config"
         )
+    if job.cores and "cpuset" not in controllers:
+        raise StartFailed(f"cpu_bind: {engine} cannot bind cores here: see docs/cores.md")
+    has_quota = "cpu" in controllers and not job.cores
     return Limits(
-        job.resources.get("centi_cpus", 0) * CPU_PERIOD_US // 100 if "cpu" in controllers else 0,
+        job.resources.get("centi_cpus", 0) * CPU_PERIOD_US // 100 if has_quota else 0,
         job.resources.get("ram_bytes", 0) if "memory" in controllers else 0,
         job.pids_max if "pids" in controllers else 0,
+        ",".join(map(str, job.cpus)) if "cpuset" in controllers else "",
+        bindings.weight(job.cores) if job.cores and "cpu" in controllers else 0,
     )
 
 

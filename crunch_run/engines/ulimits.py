@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import resource
 
 from crunch_run.engines.protocol import Launch, StartFailed
@@ -27,3 +28,5 @@ def apply(launch: Launch) -> None:
     """For the child, between fork and exec."""
     for number, soft, hard in launch.ulimits:
         resource.setrlimit(number, (soft, hard))
+    if launch.cpus:
+        os.sched_setaffinity(0, launch.cpus)

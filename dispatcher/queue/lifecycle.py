@@ -7,6 +7,7 @@ from dispatcher.model.container import Attempt, Container, Outcome, Result, Stat
 from dispatcher.model.copies import changed
 from dispatcher.model.errors import Conflict
 from dispatcher.model.units import format_size
+from dispatcher.queue.resizing import carried_over
 
 MOST_PREEMPTIONS = 100
 _RAM_STEP_BYTES = 2**20
@@ -74,6 +75,8 @@ def finish(
         finished_at=now if attempt.finished_at is None else attempt.finished_at,
         ram_bytes=opened.ram_bytes,
     )
+    if opened.earlier or attempt.resizing:
+        attempt = carried_over(opened, attempt)
     closed = changed(container, attempts=(*container.attempts[:-1], attempt))
 
     if will_retry(container, result, max_attempts, fits):
@@ -156,18 +159,23 @@ def cancel(container: Container, reason: str, now: float) -> Container:
 
 
 def update(
-    container: Container, priority: int | None, amounts: Mapping[str, int], now: float
+    container: Container,
+    priority: int | None,
+    amounts: Mapping[str, int],
+    now: float,
+    cpu_bind: bool | None = None,
 ) -> Container:
     """`amounts` holds the fields of `Resources` that are to change."""
     standing = f"container {container.uuid} is {container.state}"
     if container.state.final:
         raise Conflict(f"{standing}, and can no longer be changed")
-    if amounts and container.state is not State.QUEUED:
+    if (amounts or cpu_bind is not None) and container.state is not State.QUEUED:
         raise Conflict(f"{standing}; its resources can change only while it is Queued")
     spec = changed(
         container.spec,
         priority=container.spec.priority if priority is None else priority,
         resources=container.spec.resources._replace(**amounts),
+        cpu_bind=container.spec.cpu_bind if cpu_bind is None else cpu_bind,
     )
     if spec == container.spec:
         return container

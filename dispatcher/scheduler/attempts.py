@@ -9,7 +9,7 @@ import structlog
 
 from dispatcher.config.schema import Config
 from dispatcher.model import cores
-from dispatcher.model.container import Attempt, Container, Outcome, Result
+from dispatcher.model.container import Attempt, Container, Outcome, Result, Spec
 from dispatcher.model.copies import changed
 from dispatcher.model.resources import Resources
 from dispatcher.model.stats import Samples
@@ -53,8 +53,15 @@ class Attempts:
         self._settling: dict[str, asyncio.Event] = {}
 
     def begin(
-        self, container: Container, worker: Worker, need: Resources, config: Config, reason: str
+        self,
+        container: Container,
+        spec: Spec,
+        worker: Worker,
+        need: Resources,
+        config: Config,
+        reason: str,
     ) -> None:
+        """`spec` is the container's, but perhaps with its image pinned."""
         assert worker.record.instance_id is not None
         share = need.share_of(worker.instance_type.size)
         bound: cores.Cores | None = ()
@@ -76,7 +83,7 @@ class Attempts:
             attempt_id=attempt.id,
             attempt_number=len(container.attempts) + 1,
             container_uuid=container.uuid,
-            spec=container.spec,
+            spec=spec,
             owner=container.owner,
             engine=config.containers.runtime_engine or "",
             kill_grace_s=config.dispatch.kill_grace_s,

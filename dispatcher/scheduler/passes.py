@@ -14,6 +14,10 @@ from dispatcher.scheduler.policy.protocol import Policy
 from dispatcher.scheduler.policy.purse import Purse
 from dispatcher.scheduler.policy.room import Room
 from dispatcher.scheduler.policy.starvation import STARVED_AFTER_S, first_blocked, worker_to_hold
+from dispatcher.scheduler.policy.warm import OwnRoom
+from dispatcher.scheduler.reservations import Reservations
+from dispatcher.scheduler.sharing import Sharing
+from dispatcher.scheduler.warmth import Warmth
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.price import give_back
 from dispatcher.worker.states import IDLE
@@ -35,7 +39,9 @@ class Passes:
         forecast: Forecast,
         policy: Policy,
         begin: Callable[[Placement, Worker], None],
-        allowance: Callable[[], Allowance] = Allowance,
+        allowance: Callable[[], Allowance],
+        sharing: Sharing,
+        warmth: Warmth,
     ) -> None:
         self.backlog = Backlog()
         self.plan = Plan()
@@ -48,6 +54,9 @@ class Passes:
         self._forecast = forecast
         self._begin = begin
         self._allowance = allowance
+        self._sharing = sharing
+        self._warmth = warmth
+        self._reservations = Reservations(sharing.shares, forecast.horizons, warmth.may_be_held)
         self._bookings: dict[str, Room] = {}
         """By token, for workers that are on their way."""
         self._held: tuple[Lane, Worker] | None = None
@@ -59,11 +68,42 @@ class Passes:
     def start_over(self, policy: Policy) -> None:
         self.backlog, self.plan, self.policy = Backlog(), Plan(), policy
         self._held, self._declined = None, []
+        self._reservations.release_all()
         for room in self._bookings.values():
             room.booked = []
 
     def run(self) -> float:
         """Returns how long the next run can wait if nothing happens."""
+        if not self._warmth.active:
+            return self._place_and_buy()
+        self._claim_warm_room()
+        if self._place_in_warm_room():
+            self._claim_warm_room()
+        wait_s = self._place_and_buy()
+        return min(wait_s, self._warmth.refill(self.plan, self._market))
+
+    def _claim_warm_room(self) -> None:
+        if self._warmth.is_due():
+            rooms = self._bookings.items()
+            booked = {token for token, room in rooms if any(lane.entries for lane in room.booked)}
+            released = self._warmth.review(self.plan, self._market(), booked, self._held_for)
+            self.changed_rooms |= dict.fromkeys(released)
+
+    def _place_in_warm_room(self) -> bool:
+        waiting = len(self.backlog)
+        wanted = {lane.shape.environment for lane in self.backlog.lanes()}
+        for pool in (pool for name, pool in self._warmth.pools.items() if name in wanted):
+            rooms = {}
+            for worker, slots in self._warmth.free_slots(pool):
+                room = self._whole_room(worker)
+                room.free_slots, room.held_for = min(slots, room.free_slots), None
+                rooms[room] = worker
+            for placement in place(self.backlog, rooms, OwnRoom(pool.name), self._market(), []):
+                self._begin(placement, rooms[placement.room])
+                self._warmth.taken(pool, rooms[placement.room])
+        return len(self.backlog) < waiting
+
+    def _place_and_buy(self) -> float:
         if now() >= self._review_at - 1e-6:
             self.try_all_rooms |= bool(self._declined)
             self._review_at, self._stalled_until = math.inf, -math.inf
@@ -72,6 +112,7 @@ class Passes:
         self._place()
         if not self.backlog:
             self.plan, self._held = Plan(), None
+            self._reservations.release_all()
             return math.inf
         due_at = max(self._plan_due_at, min(self._stalled_until, self._review_at))
         if now() < due_at - 1e-6:
@@ -91,12 +132,16 @@ class Passes:
     def _market(self) -> Market:
         fleets = self._pool.fleets
         offers = {name: fleet.buyer.offer() for name, fleet in fleets.items()}
+        allowance = self._allowance()
+        allowance.quota_of = self._sharing.quota
         return Market(
             now(),
             offers,
             lambda kind: fleets[kind.cloud].buyer.refusal(kind),
-            self._allowance(),
+            allowance,
             purse=self._purse(),
+            standing=self._sharing.standing,
+            isolates=self._sharing.isolates,
         )
 
     def _purse(self) -> Purse:
@@ -138,7 +183,9 @@ class Passes:
         self.plan = plan(self.backlog.lanes(), self._bookings.values(), self.policy, market)
         for room, reason in self.plan.purchases:
             kind = room.instance_type
-            self._bookings[fleets[kind.cloud].buyer.buy(kind, reason).record.token] = room
+            worker = fleets[kind.cloud].buyer.buy(kind, reason)
+            self._sharing.assign(worker, room.user)
+            self._bookings[worker.record.token] = room
             self._forecast.wanted(kind)
         for name, fleet in fleets.items():
             if wanted := {t: n for t, n in self.plan.crowded_out.items() if t.cloud == name}:
@@ -146,11 +193,20 @@ class Passes:
         if self.plan.priced_out:
             spare = (worker for fleet in fleets.values() for worker in fleet.not_at_work())
             give_back(spare, self.plan.priced_out - self._purse().left)
-        self._hold_room()
+        if self._sharing.shares.users:
+            self._reserve()
+        else:
+            self._hold_room()
         for lane, prospect in self.plan.prospects.items():
             if prospect.covered < len(lane.entries) and (self._declined or not prospect.obstacle):
                 gap_s = self.policy.patience_s(lane, market) / SECOND_THOUGHTS_IN_A_BOOT
                 self._review_at = min(self._review_at, now() + max(gap_s, PLAN_GAP_S))
+
+    def _reserve(self) -> None:
+        workers = list(self._pool.workers())
+        released, due_at = self._reservations.review(self.plan, workers, self._sharing.isolates)
+        self.changed_rooms |= dict.fromkeys(released)
+        self._review_at = min(self._review_at, now() if released else due_at)
 
     def _hold_room(self) -> None:
         lane = first_blocked(self.plan)
@@ -164,13 +220,21 @@ class Passes:
         if now() < lane.waiting_since + STARVED_AFTER_S - 1e-6:
             self._review_at = min(self._review_at, lane.waiting_since + STARVED_AFTER_S)
             return
-        ready = {w.record.token: w for w in self._pool.workers() if w.takes_work}
+        workers = (w for w in self._pool.workers() if self._warmth.may_be_held(lane, w))
+        ready = {w.record.token: w for w in workers if w.takes_work}
         kinds = {token: worker.instance_type for token, worker in ready.items()}
         left_s, moment = self._forecast.horizons.left_s, now()
         if token := worker_to_hold(lane, kinds, lambda token: left_s(token, moment)):
             self._held = lane, ready[token]
 
+    def _held_for(self, worker: Worker) -> Lane | None:
+        held = self._held[0] if self._held and self._held[1] is worker else None
+        return held or self._reservations.lane_for(worker)
+
     def _room(self, worker: Worker) -> Room:
+        return self._warmth.withhold(self._whole_room(worker))
+
+    def _whole_room(self, worker: Worker) -> Room:
         slots = worker.settings.max_running_containers_per_instance or sys.maxsize
         return Room(
             worker=worker.record.token,
@@ -178,5 +242,8 @@ class Passes:
             free=worker.instance_type.size.minus(worker.used),
             free_slots=slots - worker.slots_used,
             containers=worker.slots_used,
-            held_for=self._held[0] if self._held and self._held[1] is worker else None,
+            bound=worker.bound,
+            held_for=self._held_for(worker),
+            user=self._sharing.user_of(worker),
+            isolates=self._sharing.isolates,
         )

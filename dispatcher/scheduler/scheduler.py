@@ -22,8 +22,11 @@ from dispatcher.scheduler.policy.menu import Menu
 from dispatcher.scheduler.policy.place import Placement
 from dispatcher.scheduler.policy.runtimes import family_of
 from dispatcher.scheduler.recovery import Recovery
+from dispatcher.scheduler.resizes import Resizes
+from dispatcher.scheduler.sharing import Sharing
 from dispatcher.scheduler.staging.means import Means
 from dispatcher.scheduler.staging.stager import Stager
+from dispatcher.scheduler.warmth import Warmth
 from dispatcher.storage.logs import Logs
 from dispatcher.worker.node import NodeError
 from dispatcher.worker.pool import Pool
@@ -41,6 +44,7 @@ class Scheduler:
         self._stager = Stager(Means(lambda: self.config, pool.context.require_lead))
         self._attempts = Attempts(queue, logs, self._stager, pool.context, self._settled)
         self._recovery = Recovery(queue, pool, logs, self._attempts, self.need)
+        self._resizes = Resizes(queue, pool.context, self.need)
         self.failure = pool.context.tasks.failure
         self.time_to_start_s = self._attempts.time_to_start_s
         self._alarm = Alarm()
@@ -56,7 +60,11 @@ class Scheduler:
             self._limits = Limits(queue, pool, self._active, lambda: self.config)
         allowance = self._limits.allowance if self._limits else Allowance
         policy = self._forecast.policy(config)
-        self._passes = Passes(pool, self._forecast, policy, self._begin, allowance)
+        self.sharing = Sharing(config)
+        self.warmth = Warmth(pool, self._alarm.ring)
+        self._passes = Passes(
+            pool, self._forecast, policy, self._begin, allowance, self.sharing, self.warmth
+        )
         self.config = config
         self._menu = Menu(config, list(config.types.values()), frozenset())
 
@@ -69,6 +77,8 @@ class Scheduler:
             if attempt := container.open_attempt:
                 run = self._pool.expect(container.uuid, attempt, self.need(container))
                 self._attempts.resume(run, container, attempt)
+                self._resizes.resume(run, container)
+                self.sharing.found(run, container.owner)
                 age_s = max(0.0, self._context.clock() - attempt.locked_at)
                 self._forecast.started(run, family_of(container.spec), age_s)
         self._unsubscribe = self._queue.subscribe(self._queue_changed)
@@ -87,14 +97,22 @@ class Scheduler:
 
     def reconfigure(self, config: Config) -> None:
         self.config = config
+        self.sharing.reconfigure(config)
         self._pool.reconfigure(config)
         self.types_changed()
+
+    def hold(self, user: str, reason: str | None) -> None:
+        """Start and buy nothing for this user, whose containers give this reason. None ends it."""
+        if self.sharing.hold(user, reason):
+            self._passes.try_all_rooms = True
+            self._alarm.ring()
 
     # News
 
     def types_changed(self) -> None:
         types = [kind for fleet in self._pool.fleets.values() for kind in fleet.types]
         self._menu = Menu(self.config, types, self._dry_types())
+        self.warmth.configure(self.config, self._menu)
         self._passes.start_over(self._forecast.policy(self.config))
         for container in self._queue.unfinished.values():
             self._consider(container, fitted_before=True)
@@ -109,6 +127,7 @@ class Scheduler:
 
     def run_ended(self, run: Run) -> None:
         self._forecast.ended(run)
+        self._passes.try_all_rooms |= self.sharing.ended(run)
 
     def emptied(self, worker: Worker) -> None:
         self._forecast.emptied(worker)
@@ -129,6 +148,7 @@ class Scheduler:
 
     def _queue_changed(self, containers: Sequence[Container]) -> None:
         for container in containers:
+            self._passes.try_all_rooms |= self.sharing.changed(container, self._passes.backlog)
             self._consider(container, fitted_before=False)
         self._alarm.ring()
 
@@ -143,6 +163,7 @@ class Scheduler:
         if self._inheritance:
             self._inheritance.note(container)
         if run := self._attempts.by_container.get(uuid):
+            self.sharing.count(run, container.owner)
             if container.cancel_reason is not None or container.state.final:
                 run.kill()
             return
@@ -165,7 +186,8 @@ class Scheduler:
         ):
             options = instead
         entry = container.sequence, container.uuid
-        opened = passes.backlog.add(entry, container.spec.priority, family, options, now())
+        priority, youth = container.spec.priority, self.sharing.youth(container)
+        opened = passes.backlog.add(entry, priority, family, options, now(), container.owner, youth)
         passes.try_all_rooms |= opened
 
     # Passes
@@ -181,8 +203,12 @@ class Scheduler:
 
     def _begin(self, placement: Placement, worker: Worker) -> None:
         container, lane = self._queue.unfinished[placement.uuid], placement.lane
-        self._attempts.begin(container, worker, lane.shape.need, self.config, placement.reason)
-        self._forecast.started(self._attempts.by_container[container.uuid], lane.family)
+        self.sharing.assign(worker, container.owner)
+        spec, reason = self.warmth.pinned(container.spec), placement.reason
+        self._attempts.begin(container, spec, worker, lane.shape.need, self.config, reason)
+        run = self._attempts.by_container[container.uuid]
+        self._forecast.started(run, lane.family)
+        self.sharing.placed(run, container.owner)
 
     @property
     def _orphans(self) -> Collection[str]:
@@ -249,7 +275,10 @@ class Scheduler:
         return for_boot, at_limit
 
     def problems(self) -> list[str]:
-        return self._pool.problems()
+        return self._pool.problems() + self.warmth.problems()
+
+    async def resize(self, container: Container, wanted: Resources, bind: bool) -> None:
+        await self._resizes.resize(self.run_of(container.uuid), container, wanted, bind)
 
     def run_of(self, uuid: str) -> Run | None:
         return self._attempts.by_container.get(uuid)

@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from dispatcher.model.container import Outcome
+from dispatcher.model.container import Outcome, Resize
 from dispatcher.model.resources import Resources
 from dispatcher.simulation.link import now
 from dispatcher.worker.node import Job
@@ -58,6 +58,14 @@ class Ledger:
         earlier.append(run)
         self.on_start(run)
         return run
+
+    def run_resized(self, run: Run, resize: Resize) -> None:
+        had = run.job.spec.resources
+        wanted = had._replace(centi_cpus=resize.centi_cpus, ram_bytes=resize.ram_bytes)
+        room = self._room[run.instance_id].plus(had)
+        self.require(wanted.fits_in(room), f"overfilled {run.instance_id} by a resize to {wanted}")
+        self._room[run.instance_id] = room.minus(wanted)
+        run.job = replace(run.job, spec=replace(run.job.spec, resources=wanted), cores=resize.cores)
 
     def run_ended(self, run: Run, outcome: Outcome, exit_code: int | None = None) -> None:
         run.ended_at, run.outcome, run.exit_code = now(), outcome, exit_code

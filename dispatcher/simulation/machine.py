@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from dispatcher.drivers.protocol import Order, Status
-from dispatcher.model.container import Outcome, Result, Stream
+from dispatcher.model.container import Outcome, Resize, Result, Stream
 from dispatcher.simulation.ledger import Ledger, Run
 from dispatcher.simulation.link import Link, after, now
-from dispatcher.worker.node import AttemptStatus, Job, NodeError, Phase, Report
+from dispatcher.worker.node import AttemptStatus, Job, NodeError, Phase, Report, Verdict
 
 _LISTED = (Phase.RUNNING, Phase.STALE, Phase.FINISHED)
 _TERMINATED_EXIT_CODE = 143
@@ -58,9 +58,14 @@ class Machine:
         self.low_disk: str | None = None
         """While it is set, starts fail."""
         self.ram_bytes: int | None = None
+        self.resize_refusal: str | None = None
         self.lists_address = True
         self.fault = ""
         self.notice: str | None = None
+        self.registry: dict[str, str] = {}
+        """The digest of each tag."""
+        self.images: dict[str, str] = {}
+        self.pull_s = 0.0
         self.held = False
         """What the last probe said."""
         self.exit_listeners: list[Callable[[AttemptStatus], None]] = []
@@ -71,6 +76,7 @@ class Machine:
         self._statuses: dict[str, AttemptStatus] = {}
         self._behaviours: dict[str, Behaviour] = {}
         self._runs: dict[str, Run] = {}
+        self._verdicts: dict[str, Verdict] = {}
         ledger.instance_created(instance_id, order.instance_type.size)
 
     @property
@@ -159,6 +165,22 @@ class Machine:
         if attempt_id in self._runs:
             delay_s = self._behaviours[attempt_id].kill_s
             after(delay_s, lambda: self._end(attempt_id, Outcome.CANCELLED, _TERMINATED_EXIT_CODE))
+
+    def resize(self, attempt_id: str, resize: Resize) -> Verdict:
+        if resize.id not in self._verdicts:
+            run = self._runs.get(attempt_id)
+            self._verdicts[resize.id] = Verdict(self.resize_refusal if run else "it has ended")
+            if run and self.resize_refusal is None:
+                self._ledger.run_resized(run, resize)
+        return self._verdicts[resize.id]
+
+    def pull(self, image: str) -> str:
+        digest = self.images.get(image) or image.partition("@")[2] or self.registry.get(image)
+        if not digest:
+            raise NodeError(f"cannot pull the image {image}: there is no such image")
+        name = image.partition("@")[0]
+        self.images[image] = self.images[f"{name}@{digest}"] = digest
+        return digest
 
     def read_log(self, attempt_id: str, stream: Stream, offset: int) -> bytes:
         behaviour = self._behaviours.get(attempt_id)

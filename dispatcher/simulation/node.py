@@ -5,10 +5,18 @@ import math
 from collections.abc import Callable
 from typing import TypeVar
 
-from dispatcher.model.container import Stream
+from dispatcher.model.container import Resize, Stream
 from dispatcher.simulation.link import after, now
 from dispatcher.simulation.machine import Machine
-from dispatcher.worker.node import AttemptStatus, Duplex, Job, NodeError, NodeEvents, Report
+from dispatcher.worker.node import (
+    AttemptStatus,
+    Duplex,
+    Job,
+    NodeError,
+    NodeEvents,
+    Report,
+    Verdict,
+)
 
 T = TypeVar("T")
 
@@ -44,11 +52,18 @@ class ModelNode:
     async def kill(self, attempt_id: str) -> None:
         await self._call("kill", lambda: self._machine.kill(attempt_id))
 
+    async def resize(self, attempt_id: str, resize: Resize) -> Verdict | None:
+        return await self._call("resize", lambda: self._machine.resize(attempt_id, resize))
+
     async def read_log(self, attempt_id: str, stream: Stream, offset: int) -> bytes:
         return await self._call("read", lambda: self._machine.read_log(attempt_id, stream, offset))
 
     async def forget(self, attempt_id: str) -> None:
         await self._call("forget", lambda: self._machine.forget(attempt_id))
+
+    async def pull(self, image: str) -> str | None:
+        await asyncio.sleep(0 if image in self._machine.images else self._machine.pull_s)
+        return await self._call("pull", lambda: self._machine.pull(image))
 
     async def open_stream(self, role: str) -> Duplex:
         raise NodeError("a modelled machine has no streams")

@@ -136,6 +136,9 @@ class Node(Protocol):
     async def forget(self, attempt_id: str) -> None:
         """Delete a finished attempt's files. Its id stays used."""
 
+    async def pull(self, image: str) -> str | None:
+        """Get an image ahead of need, which may take long. Returns its registry's digest."""
+
     async def open_stream(self, role: str) -> Duplex:
         """Run `crunch-run --ROLE` in a session of its own. Its turn may be long in coming."""
 

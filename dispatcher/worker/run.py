@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING
 
 from dispatcher.model.container import Outcome, Result, Stream
+from dispatcher.model.cores import Cores
 from dispatcher.model.resources import Resources
 from dispatcher.worker.node import AttemptStatus, Job, NodeError, Phase
 from dispatcher.worker.timing import Alarm, now
@@ -36,6 +37,7 @@ class Run:
         self.attempt_id = attempt_id
         self.container_uuid = container_uuid
         self.need = need
+        self.cores: Cores = ()
         self.stage = stage
         self.result: Result | None = None
         """Stays None if the attempt is proven never to have started."""

@@ -11,6 +11,7 @@ import structlog
 from dispatcher.config.schema import CloudSettings
 from dispatcher.drivers.protocol import Instance
 from dispatcher.model.container import Outcome, Result
+from dispatcher.model.cores import Cores
 from dispatcher.model.instance import InstanceRecord, Intent
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.model.resources import Resources
@@ -64,6 +65,7 @@ class Worker:
         self.runs: dict[str, Run] = {}
         """Until their results are stored. They give up their resources sooner, at their exit."""
         self.used = Resources()
+        self.bound: Cores = ()
         self.slots_used = 0
         self.appeared_at = now()
         self.create_in_doubt = False
@@ -131,6 +133,10 @@ class Worker:
         return self._last_container is not None
 
     @property
+    def is_warm(self) -> bool:
+        return len(self.record.warm_changes) % 2 == 1
+
+    @property
     def will_take_work(self) -> bool:
         """Its room is worth waiting for, rather than buying more."""
         if self.record.intent is not Intent.RUN or self.state is SHUTDOWN or self.takes_work:
@@ -181,10 +187,14 @@ class Worker:
             self.change_record()
 
     def mark_warm(self, warm: bool) -> None:
-        """While it is marked, `cost` puts its boot and its empty time down to warmth."""
+        """While it is marked it stays, and `cost` puts its boot and empty time down to warmth."""
         marked = self.record.marked_warm(warm, self.context.clock())
         if marked is not self.record:
             self.change_record(warm_changes=marked.warm_changes)
+            self._idle_since = now()
+            self.set_idle_timer()
+            if warm and self.takes_work:
+                self.probe_soon()  # Its probes may now be due more often.
 
     def start_probing(self) -> None:
         """Even with no address: its probes then fail, and its timeouts run."""
@@ -349,6 +359,17 @@ class Worker:
             self._move("filled", f"container {container_uuid} is on it")
         return run
 
+    def allot(self, run: Run, need: Resources, cores: Cores) -> None:
+        """Change what a run holds here."""
+        if run.stage is not Stage.OVER:
+            run.need, run.cores = need, cores
+            self.bound = self.bound_but_for(run) + cores
+            self.recount()
+
+    def bound_but_for(self, run: Run) -> Cores:
+        others = (r for r in self.runs.values() if r is not run and r.stage is not Stage.OVER)
+        return tuple(piece for other in others for piece in other.cores)
+
     def sum_of_runs(self) -> tuple[Resources, int]:
         needs = [run.need for run in self.runs.values() if run.stage is not Stage.OVER]
         return reduce(Resources.plus, needs, Resources()), len(needs)
@@ -360,6 +381,8 @@ class Worker:
     def run_ended(self, run: Run) -> None:
         self.used = self.used.minus(run.need)
         self.slots_used -= 1
+        if run.cores:
+            self.bound = self.bound_but_for(run)
         self.fleet.listener.run_ended(run)
         self.fleet.room_changed(self)
 
@@ -430,7 +453,7 @@ class Worker:
         if self._idle_timer:
             self._idle_timer.cancel()
             self._idle_timer = None
-        if self.state is IDLE and not self.record.owned:
+        if self.state is IDLE and not (self.record.owned or self.is_warm):
             left_s = self._idle_since + self.fleet.listener.idle_time_s(self) - now()
             self._idle_timer = self.context.tasks.call_later(left_s, self._idle_time_is_up)
 

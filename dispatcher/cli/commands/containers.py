@@ -85,10 +85,11 @@ def cancel(
 @click.argument("container")
 @options.resource_options
 @options.common_options
-def update(container: str, config: Path | None, as_json: bool, **fields: str | None) -> None:
+def update(container: str, config: Path | None, as_json: bool, **fields: object) -> None:
     """Change a container's priority or resources.
 
-    Resources change only while it is queued. Priority 0 holds it back, or cancels it if it runs.
+    While it runs, its CPUs, RAM and binding can change, if its instance has the room.
+    Priority 0 holds it back, or cancels it if it runs.
     """
     changes = {name: value for name, value in fields.items() if value is not None}
     if not changes:

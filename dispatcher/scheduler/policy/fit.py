@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from dispatcher.model import cores
 from dispatcher.model.container import Spec
 from dispatcher.model.gpu_request import GpuRequest
 from dispatcher.model.instance_type import USABLE_RAM_PERCENT, InstanceType
 from dispatcher.model.resources import CENTI, Resources
+from dispatcher.model.type_labels import labels_of, satisfies
 from dispatcher.model.units import format_size
 
 
@@ -17,9 +19,16 @@ class Shape(NamedTuple):
     preemptible: bool
     supervisor: bool = False
     gpu: GpuRequest | None = None
+    requires: tuple[tuple[str, str], ...] = ()
+    cpu_bind: bool = False
+    environment: str | None = None
 
-    def copies_in(self, room: Resources) -> int:
+    def copies_in(self, room: Resources, cpus: int = 0, bound: cores.Cores = ()) -> int:
+        """`room` is a whole instance, unless `cpus` and `bound` tell of one that is in use."""
         copies = self.need.copies_in(room)
+        if self.cpu_bind:
+            count = cpus or room.centi_cpus // CENTI
+            copies = min(copies, cores.copies(count, bound, self.need.centi_cpus))
         return min(copies, 1) if self.gpu else copies
 
 
@@ -46,7 +55,15 @@ def shape_of(spec: Spec, reserve_extra_ram_bytes: int) -> Shape:
     cpu, ram_bytes, scratch_bytes, gpus = spec.resources
     ram_bytes = (ram_bytes + reserve_extra_ram_bytes) * 100 // USABLE_RAM_PERCENT
     need = Resources(max(cpu, 1), ram_bytes, scratch_bytes, gpus)
-    return Shape(need, spec.preemptible, spec.supervisor, spec.gpu)
+    return Shape(
+        need,
+        spec.preemptible,
+        spec.supervisor,
+        spec.gpu,
+        spec.requires,
+        cpu_bind=spec.cpu_bind,
+        environment=spec.environment,
+    )
 
 
 def eligible_types(
@@ -73,6 +90,7 @@ def _of_its_kind(shape: Shape, types: Sequence[InstanceType]) -> list[InstanceTy
             or (t.preemptible, bool(t.size.gpus)) == (shape.preemptible, bool(shape.need.gpus))
         )
         and (shape.gpu is None or shape.gpu.met_by(t.gpu))
+        and all(satisfies(t, *label) for label in shape.requires)
     ]
 
 
@@ -86,6 +104,8 @@ _AMOUNTS: tuple[Callable[[int], str], ...] = (
 
 def explain_misfit(shape: Shape, types: Sequence[InstanceType]) -> str:
     """Name the resource that no type has enough of, and the most that is on offer."""
+    if shape.requires:
+        return _explain_labels(shape, types)
     need = shape.need
     candidates = _of_its_kind(shape, types)
     if not candidates:
@@ -115,3 +135,18 @@ def explain_misfit(shape: Shape, types: Sequence[InstanceType]) -> str:
             met.append(describe(need[index]))
         candidates = enough
     raise AssertionError(f"{shape} fits {candidates}")
+
+
+def _explain_labels(shape: Shape, types: Sequence[InstanceType]) -> str:
+    met: list[str] = []
+    for name, wanted in shape.requires:
+        having = [t for t in types if satisfies(t, name, wanted)]
+        if not having:
+            values = sorted({labels_of(t).get(name, "") for t in types} - {""})
+            offer = f"on offer: {', '.join(values[:8])}" if values else "none has that label"
+            among = f" with {' and '.join(met)}" if met else ""
+            return f"it requires {name}={wanted}, which no instance type{among} has; {offer}"
+        types = having
+        met.append(f"{name}={wanted}")
+    rest = explain_misfit(shape._replace(requires=()), types)
+    return f"among the types with {' and '.join(met)}, {rest}"

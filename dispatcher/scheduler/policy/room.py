@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from dispatcher.model import cores
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.model.resources import Resources
 from dispatcher.scheduler.policy.backlog import Lane
@@ -19,7 +20,12 @@ class Room:
     booked: list[Lane] = field(default_factory=list)
     """The lanes that a plan put here while it booted."""
     held_for: Lane | None = None
-    """Nothing that is behind this lane in the queue may come here."""
+    """Nothing that is behind this lane in the queue, or another user's, may come here."""
+    user: str | None = None
+    """Whose work alone it takes."""
+    isolates: bool = False
+    """Its first container gives it a `user`."""
+    bound: cores.Cores = ()
 
     @property
     def full(self) -> bool:
@@ -30,16 +36,25 @@ class Room:
             self.free_slots > 0
             and lane.shape.need.fits_in(self.free)
             and self.instance_type.name in lane.type_names
+            and not (lane.shape.cpu_bind and not self.copies(lane))
             and not (lane.shape.gpu and self.free.gpus < self.instance_type.size.gpus)
-            and not (self.held_for and self.held_for.entries and self.held_for.rank < lane.rank)
+            and (self.user is None or self.user == lane.owner)
+            and not (self.held_for and self.held_for.keeps_out(lane))
         )
 
     def copies(self, lane: Lane) -> int:
-        return min(self.free_slots, lane.shape.copies_in(self.free))
+        cpus = self.instance_type.vcpus
+        return min(self.free_slots, lane.shape.copies_in(self.free, cpus, self.bound))
 
     def take(self, lane: Lane, at_most: int) -> int:
         count = min(at_most, self.copies(lane))
         self.free = self.free.minus(lane.shape.need, count)
+        if lane.shape.cpu_bind:
+            cpus, centi_cpus = self.instance_type.vcpus, lane.shape.need.centi_cpus
+            for _ in range(count):
+                self.bound += cores.plan(cpus, self.bound, centi_cpus) or ()
         self.free_slots -= count
         self.containers += count
+        if self.isolates:
+            self.user = lane.owner
         return count

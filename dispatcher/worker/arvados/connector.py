@@ -11,7 +11,7 @@ import asyncssh
 
 from dispatcher.config.schema import Config
 from dispatcher.drivers.first_boot.arvados import adapt_endpoint
-from dispatcher.model.container import Outcome, Result, Stream
+from dispatcher.model.container import Outcome, Resize, Result, Stream
 from dispatcher.worker.arvados import messages
 from dispatcher.worker.arvados.commands import WATCH, Commands, finished, read_open
 from dispatcher.worker.arvados.runner import Runner
@@ -26,6 +26,7 @@ from dispatcher.worker.node import (
     Phase,
     Report,
     Target,
+    Verdict,
 )
 from dispatcher.worker.ssh.host import Access, Host
 from dispatcher.worker.ssh.shared_call import SharedCall
@@ -128,6 +129,12 @@ class ArvadosNode(Host):
         self._failed_starts.pop(attempt_id, None)
         if self._watch:
             self._watch.discard(attempt_id)
+
+    async def resize(self, attempt_id: str, resize: Resize) -> Verdict:
+        return Verdict("Arvados's runner cannot resize a container")
+
+    async def pull(self, image: str) -> str | None:
+        raise NodeError("Arvados's runner loads its own images")
 
     async def open_stream(self, role: str) -> Duplex:
         raise NodeError("Arvados's runner takes no visits from us; use `arvados-client shell`")

@@ -20,7 +20,7 @@ from dispatcher.worker.node import (
     Target,
     Verdict,
 )
-from dispatcher.worker.ssh import commands, wire
+from dispatcher.worker.ssh import commands, pulls, wire
 from dispatcher.worker.ssh.channel import Reply, RunnerChannel, StderrLog
 from dispatcher.worker.ssh.confinement import describe_confinement
 from dispatcher.worker.ssh.host import Access, Host
@@ -96,6 +96,9 @@ class SshNode(Host):
 
     async def forget(self, attempt_id: str) -> None:
         await self._request("forget", attempt=attempt_id)
+
+    async def pull(self, image: str) -> str | None:
+        return await pulls.pull(self, image, self._connector.config())
 
     async def open_stream(self, role: str) -> Duplex:
         while True:

@@ -1,0 +1,157 @@
+"""Changes a running container's CPU, RAM and binding, on the node where it is.
+
+From the request until its outcome is stored, the worker holds room for both sizes. So whichever
+the node has when we crash, nothing is overcommitted, and the next dispatcher asks it again.
+"""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import structlog
+
+from dispatcher.model import cores
+from dispatcher.model.container import Container, Resize, State
+from dispatcher.model.errors import Conflict, DispatchError
+from dispatcher.model.resources import CENTI, Resources
+from dispatcher.model.units import format_size
+from dispatcher.queue.protocol import Queue
+from dispatcher.queue.resizing import ResizingQueue
+from dispatcher.worker.context import Context
+from dispatcher.worker.node import NodeError, Verdict
+from dispatcher.worker.run import Run, Stage
+from dispatcher.worker.timing import backoff_s
+
+PATIENCE_S = 20.0
+RESIZES_MAX = 1000
+"""Each stays in the attempt's record, for its cost."""
+
+log = structlog.get_logger()
+
+
+class Resizes:
+    def __init__(
+        self, queue: Queue, context: Context, need: Callable[[Container], Resources]
+    ) -> None:
+        self._queue = queue
+        self._context = context
+        self._need = need
+        self._under_way: dict[str, tuple[Resize, asyncio.Future[Verdict]]] = {}
+        """By attempt."""
+
+    def resume(self, run: Run, container: Container) -> None:
+        """Take on what an earlier dispatcher had bound, or had begun to change."""
+        attempt = container.attempts[-1]
+        if attempt.cores:
+            run.worker.allot(run, run.need, attempt.cores)
+        if attempt.resizing:
+            self._begin(run, container, attempt.resizing)
+
+    async def resize(
+        self, run: Run | None, container: Container, wanted: Resources, bind: bool
+    ) -> None:
+        """Raise Conflict, having changed nothing, if it does not fit or the node refuses."""
+        subject, spec = f"container {container.uuid}", container.spec
+        if wanted[2:] != spec.resources[2:]:
+            raise Conflict(f"{subject} has started; scratch and gpus change only while Queued")
+        if run and run.attempt_id in self._under_way:
+            resize, outcome = self._under_way[run.attempt_id]
+            if (resize.centi_cpus, resize.ram_bytes, bool(resize.cores)) != (*wanted[:2], bind):
+                raise Conflict(f"{subject} is still being resized by an earlier request")
+        elif (wanted, bind) == (spec.resources, spec.cpu_bind):
+            return
+        elif run is None or run.stage is Stage.OVER or container.cancel_reason is not None:
+            raise Conflict(f"{subject} is ending, and can no longer be resized")
+        elif container.state is not State.RUNNING or run.pulling:
+            raise Conflict(f"{subject} is starting; it can be resized once its command runs")
+        else:
+            outcome = self._begin(run, container, self._plan(run, container, wanted, bind))
+        await asyncio.wait([outcome], timeout=PATIENCE_S)
+        if not outcome.done():
+            raise DispatchError(
+                f"the resize of {subject} is not confirmed yet; it goes on until its node answers"
+            )
+        if (refusal := outcome.result().refusal) is not None:
+            raise Conflict(f"{subject} keeps its size: {refusal}")
+
+    def _plan(self, run: Run, container: Container, wanted: Resources, bind: bool) -> Resize:
+        worker, need = run.worker, self._need_of(container, *wanted[:2])
+        size = worker.instance_type.size
+        refusal = f"container {container.uuid} keeps its size"
+        instance = f"instance {worker.record.instance_id}"
+        if len(container.attempts[-1].earlier) >= RESIZES_MAX:
+            raise Conflict(f"{refusal}: it has been resized {RESIZES_MAX:,} times")
+        if not worker.answers:
+            raise Conflict(f"{refusal}: {instance} does not answer")
+        more, free = need.minus(run.need), size.minus(worker.used)
+        if more.centi_cpus > (spare := max(0, free.centi_cpus)):
+            most = (run.need.centi_cpus + spare) / CENTI
+            raise Conflict(f"{refusal}: {instance} has room for it to have {most:g} vCPUs")
+        if more.ram_bytes > (spare := max(0, free.ram_bytes)):
+            raise Conflict(
+                f"{refusal}: it needs {format_size(more.ram_bytes)} more RAM, "
+                f"and {instance} has {format_size(spare)} free"
+            )
+        chosen: cores.Cores | None = ()
+        if bind:
+            count = worker.instance_type.vcpus
+            chosen = cores.plan(count, worker.bound_but_for(run), need.centi_cpus, run.cores)
+        if chosen is None:
+            raise Conflict(f"{refusal}: others have bound too much of the cores of {instance}")
+        share = need.share_of(size)
+        price = worker.record.price * share
+        return Resize(self._context.random_hex(16), *wanted[:2], chosen, share, price)
+
+    def _need_of(self, container: Container, centi_cpus: int, ram_bytes: int) -> Resources:
+        resources = container.spec.resources._replace(centi_cpus=centi_cpus, ram_bytes=ram_bytes)
+        return self._need(replace(container, spec=replace(container.spec, resources=resources)))
+
+    def _begin(self, run: Run, container: Container, resize: Resize) -> asyncio.Future[Verdict]:
+        before = run.need, run.cores
+        after = self._need_of(container, resize.centi_cpus, resize.ram_bytes), resize.cores
+        both = Resources(*map(max, run.need, after[0]))
+        run.worker.allot(run, both, cores.union(run.cores, resize.cores))
+        outcome: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
+        self._under_way[run.attempt_id] = resize, outcome
+
+        async def see_through() -> None:
+            verdict = await self._carry_out(run, resize)
+            run.worker.allot(run, *(after if verdict.refusal is None else before))
+            del self._under_way[run.attempt_id]
+            outcome.set_result(verdict)
+
+        self._context.tasks.spawn(see_through())
+        return outcome
+
+    async def _carry_out(self, run: Run, resize: Resize) -> Verdict:
+        queue, uuid, until_stored = self._queue, run.container_uuid, self._context.until_stored
+        assert isinstance(queue, ResizingQueue)
+        await until_stored(partial(queue.begin_resize, uuid, run.attempt_id, resize))
+        verdict = await _ask(run, resize)
+        await until_stored(partial(queue.end_resize, uuid, resize, verdict.refusal is None))
+        log.info(
+            "resized" if verdict.refusal is None else "a resize was refused",
+            container=uuid,
+            vcpus=resize.centi_cpus / CENTI,
+            ram=resize.ram_bytes,
+            refusal=verdict.refusal,
+        )
+        return verdict
+
+
+async def _ask(run: Run, resize: Resize) -> Verdict:
+    """Time settles nothing, since a request with no answer may yet be carried out."""
+    tries = 0
+    while run.stage is not Stage.OVER:
+        try:
+            verdict = await run.worker.node.resize(run.attempt_id, resize)
+        except NodeError as error:
+            log.debug("a resize got no answer", container=run.container_uuid, error=str(error))
+        else:
+            # The result of an attempt that is over may be stored already, with the old size.
+            if verdict and not run.result:
+                return verdict
+        tries += 1
+        await asyncio.sleep(backoff_s(tries, 0.02, 2))
+    return Verdict("it has ended")
