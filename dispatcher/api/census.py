@@ -11,7 +11,7 @@ from dispatcher.model.gpu_request import GpuRequest
 from dispatcher.model.resources import Resources
 from dispatcher.queue.protocol import Queue
 
-_Likeness = tuple[State, Resources, bool, int, GpuRequest | None]
+_Likeness = tuple[State, Resources, bool, int, GpuRequest | None, tuple[tuple[str, str], ...]]
 
 
 @dataclass(slots=True)
@@ -74,7 +74,7 @@ def likeness_of(container: Container) -> _Likeness:
     if spec.preemptible:
         results = (attempt.result for attempt in container.attempts)
         preemptions = sum(result.outcome is Outcome.PREEMPTED for result in results if result)
-    return container.state, spec.resources, spec.preemptible, preemptions, spec.gpu
+    return container.state, spec.resources, spec.preemptible, preemptions, spec.gpu, spec.requires
 
 
 CENSUS = web.AppKey("census", Census)

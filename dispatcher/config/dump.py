@@ -75,7 +75,7 @@ def _dump_section(config: Config, section: Section, plain: Mapping[str, Any]) ->
 
 def _dump_type(kind: InstanceType) -> dict[str, Any]:
     gpu = GpuSettings.model_construct(**asdict(kind.gpu))
-    fields: dict[str, Any] = asdict(kind) | {"gpu": gpu}
+    fields: dict[str, Any] = asdict(kind) | {"gpu": gpu, "labels": dict(kind.labels)}
     entry = TypeSettings.model_construct(**fields)
     dump = entry.model_dump(
         mode="json", by_alias=True, exclude=None if gpu.device_count else {"gpu"}

@@ -22,13 +22,13 @@ from pydantic import (
 )
 
 from dispatcher.config.validation import Duration, Size, keys_of
+from dispatcher.model.type_labels import ARCH_ALIASES
 from dispatcher.model.units import parse_duration, parse_size
 
 ESTIMATED = " (estimated)"
 """Follows a figure in the dump that nobody set, so that it is not set when loaded again."""
 
 _KEY_FILE_MAX_BYTES = 2**16
-_ARCH_ALIASES = {"x86_64": "amd64", "x64": "amd64", "aarch64": "arm64"}
 
 
 class Mark(Enum):
@@ -200,7 +200,7 @@ def _lower(value: object) -> object:
 
 
 def _arch(value: object) -> object:
-    return _ARCH_ALIASES.get(value.lower(), value.lower()) if isinstance(value, str) else value
+    return ARCH_ALIASES.get(value.lower(), value.lower()) if isinstance(value, str) else value
 
 
 def _disk_size(size_bytes: int) -> int:

@@ -42,6 +42,7 @@ def _listed(name: str, entry: TypeSettings, clouds: dict[str, CloudSettings]) ->
         cloud=cloud,
         image_id=entry.image_id or clouds[cloud].image_id,
         arch=entry.arch,
+        labels=tuple(entry.labels.items()),
         root_disk_bytes=entry.root_disk_bytes or clouds[cloud].root_disk_bytes,
         usable_ram_bytes=entry.usable_ram_bytes,
         owned=clouds[cloud].driver == STATIC,

@@ -18,6 +18,7 @@ class Gpu:
     hardware_target: str = ""
     device_count: int = 0
     vram_bytes: int = 0
+    model: str = ""
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class InstanceType:
     """Set or measured, in place of the estimate."""
     owned: bool = False
     """A machine that the user has anyway, and that we can neither create nor destroy."""
+    labels: tuple[tuple[str, str], ...] = ()
+    """The admin's own, beside those that `labels_of` derives."""
 
     @cached_property
     def size(self) -> Resources:

@@ -112,6 +112,7 @@ def _entries(product: Product, cloud: str | None, spot: bool) -> dict[str, Entry
     if (gpu := product.gpu).device_count:
         facts = {
             "Stack": gpu.stack,
+            "Model": gpu.model,
             "DriverVersion": gpu.driver_version,
             "HardwareTarget": gpu.hardware_target,
             "DeviceCount": gpu.device_count,

@@ -18,6 +18,7 @@ class Parameters(requests.Request):
     priority: fields.Priority = 1
     retries: fields.Count = 0
     max_attempts: fields.Ordinal | None = None
+    requires: fields.RequirementsText | None = None
 
 
 class Sifted(NamedTuple):

@@ -35,6 +35,7 @@ def spec_of(task: NewTask, user: str, settings: TesSettings) -> Spec:
         ),
         name=task.name,
         labels=task.tags,
+        requires=tuple(sorted((chosen.requires or {}).items())),
         preemptible=preemptible if asked.preemptible is None else asked.preemptible,
         priority=chosen.priority,
         timeout_s=chosen.timeout,

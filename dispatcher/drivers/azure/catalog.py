@@ -16,6 +16,7 @@ from dispatcher.model.instance_type import Gpu
 
 PRICE_PAGES_MAX = 200
 _AMD_GPUS = ("_mi300x_", "_v620_", "_v710_")
+_GPU_MODELS = ("t4", "a10", "a100", "h100", "h200", "gb200", "mi300x", "v620", "v710")
 
 Prices = dict[tuple[str, bool], float]
 """By the size in lower case, and whether it is spot."""
@@ -62,8 +63,14 @@ def _product(sku: ResourceSku, prices: Prices) -> Product:
         spot_price=prices.get((name.lower(), True)) if spot else None,
         arch="arm64" if has.get("CpuArchitectureType", "").lower() == "arm64" else "amd64",
         included_scratch_bytes=local_mib * 2**20,
-        gpu=Gpu(stack=_gpu_stack(name.lower()), device_count=gpus) if gpus else Gpu(),
+        gpu=_gpu(name.lower(), gpus) if gpus else Gpu(),
     )
+
+
+def _gpu(size: str, count: int) -> Gpu:
+    """The API names no model, but newer sizes do, as in Standard_NC24ads_A100_v4."""
+    accelerators = (part for part in size.split("_")[2:] if part in _GPU_MODELS)
+    return Gpu(stack=_gpu_stack(size), device_count=count, model=next(accelerators, "").upper())
 
 
 def _gpu_stack(size: str) -> str:

@@ -119,5 +119,6 @@ def _gpu(info: "InstanceTypeInfoTypeDef") -> Gpu:
                 stack=stack,
                 device_count=device.get("Count") or 1,  # A share of a GPU is listed as none.
                 vram_bytes=device.get("MemoryInfo", {}).get("SizeInMiB", 0) * MIB,
+                model=device.get("Name", ""),
             )
     return Gpu()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.scheduler.policy.allowance import Allowance
 from dispatcher.scheduler.policy.purse import NO_CAP, Purse
+from dispatcher.scheduler.policy.shares import Standing
 from dispatcher.worker.buyer import Offer
 from dispatcher.worker.supply import Block
 
@@ -20,6 +21,8 @@ class Market:
     allowance: Allowance = field(default_factory=Allowance)
     """A pass uses it up."""
     purse: Purse = NO_CAP
+    standing: Callable[[str], Standing] = lambda user: Standing()
+    isolates: bool = False
 
     def sells(self, kind: InstanceType) -> bool:
         return self.why_not(kind) is None
@@ -33,8 +36,8 @@ class Market:
         refusal = self.refusal(kind)
         return refusal.reason if refusal else None
 
-    def after_buying(self, kind: InstanceType) -> "Market":
+    def after_buying(self, kind: InstanceType, count: int = 1) -> "Market":
         offer = self.offers[kind.cloud]
-        rest = replace(offer, headroom=offer.headroom - 1, turns=offer.turns - 1)
+        rest = replace(offer, headroom=offer.headroom - count, turns=offer.turns - count)
         offers = {**self.offers, kind.cloud: rest}
-        return replace(self, offers=offers, purse=self.purse.after_buying(kind))
+        return replace(self, offers=offers, purse=self.purse.after_buying(kind, count))

@@ -29,8 +29,8 @@ class Purse:
         """If there were no other instance."""
         return kind.price <= self.cap + SLACK
 
-    def after_buying(self, kind: InstanceType) -> "Purse":
-        return replace(self, left=self.left - kind.price)
+    def after_buying(self, kind: InstanceType, count: int = 1) -> "Purse":
+        return replace(self, left=self.left - kind.price * count)
 
     def set_aside(self) -> "Purse":
         return replace(self, left=0.0)

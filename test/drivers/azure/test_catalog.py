@@ -48,7 +48,7 @@ async def test_the_catalog_has_what_we_may_buy_at_linux_prices(azure, connect):
     assert await connect(Zones="1").catalog() == [
         Product("Standard_D2s_v5", 2, 2**33, 0.1, 0.02),
         Product("Standard_D2pds_v5", 2, 2**33, None, arch="arm64", included_scratch_bytes=2**30),
-        Product("Standard_NC4as_T4_v3", 4, 2**29, None, gpu=Gpu("cuda", device_count=1)),
+        Product("Standard_NC4as_T4_v3", 4, 2**29, None, gpu=Gpu("cuda", "", "", 1, model="T4")),
     ]
 
 

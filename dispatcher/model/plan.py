@@ -1,0 +1,25 @@
+"""A request to place copies of one container all at once, or not at all."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Strategy(StrEnum):
+    AUTO = "auto"
+    GLOBAL = "global"
+    DRAINED = "drained"
+    EACH = "each"
+    FILL = "fill"
+
+    @property
+    def per_worker(self) -> bool:
+        """Its number is for each worker, so it takes the fleet as it is and buys nothing."""
+        return self in (Strategy.EACH, Strategy.FILL)
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    strategy: Strategy
+    copies: int
+    node_limit: int = 0
+    """For `auto`, the most on a worker. For `each` and `fill`, how many workers. 0 is no limit."""
