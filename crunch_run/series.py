@@ -43,9 +43,10 @@ class Series:
                 layout.make_workdir(self._root, self._job, step)
             if step.stdin:
                 self.stdin_fd = stdio.open_stdin(self._root, step.stdin, cleanup)
+            fd: int | None = None
             for capture, path in zip(self._captures, (step.stdout, step.stderr)):
                 if path:
-                    capture.copy = stdio.open_output(self._root, path, cleanup)
+                    capture.copy = fd = stdio.open_output(self._root, path, fd, cleanup)
                 cleanup.callback(capture.end_step)
             yield
 

@@ -25,11 +25,15 @@ def prepare(root: str, job: Job) -> None:
     """Before the first step, while the mirror holds only the inputs."""
     assert job.mirror is not None
     folders = {*job.mirror.volumes}
+    # A script makes its own directories where it works, and a plain `mkdir` fails on ours.
+    workdirs = tuple(f"{workdir(step)}/" for step in job.steps if workdir(step))
     for path, kind in job.mirror.outputs:
         if kind == "pattern":
-            folders.add(patterns.split_posix(path)[0])
+            folder = patterns.split_posix(path)[0]
         else:
-            folders.add(path if kind == "directory" else os.path.dirname(path))
+            folder = path if kind == "directory" else os.path.dirname(path)
+        if not folder.startswith(workdirs):
+            folders.add(folder)
     for step in job.steps:
         folders.update(os.path.dirname(path) for path in (step.stdout, step.stderr) if path)
     for folder in sorted(folders):

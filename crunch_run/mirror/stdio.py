@@ -10,8 +10,8 @@ from crunch_run.engines.protocol import StartFailed
 from crunch_run.mirror import layout, paths
 
 _READ = os.O_RDONLY
-# With O_APPEND, stdout and stderr can share one file.
-_WRITE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+# Cromwell's script tees its output to this same file, which O_APPEND would then hold twice.
+_WRITE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 
 
 def open_stdin(root: str, path: str, cleanup: ExitStack) -> int:
@@ -21,8 +21,10 @@ def open_stdin(root: str, path: str, cleanup: ExitStack) -> int:
     return _open(root, path, _READ, cleanup)
 
 
-def open_output(root: str, path: str, cleanup: ExitStack) -> int:
-    return _open(root, path, _WRITE, cleanup)
+def open_output(root: str, path: str, other: int | None, cleanup: ExitStack) -> int:
+    """If the other stream has this file too, they share its offset, as with `2>&1`."""
+    fd = _open(root, path, _WRITE, cleanup)
+    return other if other is not None and os.path.sameopenfile(fd, other) else fd
 
 
 def _open(root: str, path: str, flags: int, cleanup: ExitStack) -> int:

@@ -7,8 +7,14 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from glob import escape
 
+ALTERNATIVES_MAX = 256
+_END = "/"
+"""Among a glob's parts, it ends one alternative. No name matches it."""
 _WILD = re.compile(r"[*?]|\[.+\]", re.DOTALL)
 _QUOTED = re.compile(r"\\(.)", re.DOTALL)
+_SINGLE = re.compile(r"\\.|\[!?[^/][^]/]*\]", re.DOTALL)
+_BRACES = re.compile(r"\{[^{},]*,[^{}]*\}")
+_DEEP_IN_A_NAME = re.compile(r"(?<=[^/*])\*{2,}|(?<!\*)\*{2,}(?=[^/*])")
 _CLASSES = {
     "[:alnum:]": "a-zA-Z0-9",
     "[:alpha:]": "a-zA-Z",
@@ -33,7 +39,7 @@ class Glob:
 
     @property
     def matched(self) -> bool:
-        return len(self._parts) in self._places
+        return any(self._parts[place : place + 1] in ([], [_END]) for place in self._places)
 
     def enter(self, name: str) -> Glob | None:
         """None if nothing at or below this name can match."""
@@ -65,16 +71,50 @@ def split(path: str) -> tuple[str, Glob] | None:
 
 
 def split_posix(path: str) -> tuple[str, Glob | None]:
-    """As `split`, for an absolute pattern with POSIX's backslashes and character classes."""
-    parts = path.split("/")
-    for index, part in enumerate(parts):
-        if _WILD.search(_QUOTED.sub("x", part)):
-            return unquoted("/".join(parts[:index])) or "/", Glob([*map(_plain, parts[index:])])
-    return unquoted(path), None
+    """As `split`, for an absolute pattern. Raises ValueError if it has too many alternatives.
+
+    It may have POSIX's backslashes and character classes, and Nextflow's `{a,b}` and `**.txt`.
+    """
+    alternatives = [[*filter(None, one.split("/"))] for one in _alternatives(path)]
+    base: list[str] = []
+    for names in zip(*alternatives):
+        if len(set(names)) > 1 or _WILD.search(_QUOTED.sub("x", names[0])):
+            break
+        base.append(names[0])
+    if alternatives == [base]:
+        return unquoted(path), None
+    # With `{a,a/b}`, each must still have a name to match.
+    del base[max(min(map(len, alternatives)) - 1, 0) :]
+    parts: list[str] = []
+    starts = []
+    for alternative in alternatives:
+        starts.append(len(parts))
+        parts += [*map(_plain, alternative[len(base) :]), _END]
+    return unquoted("/" + "/".join(base)), Glob(parts, starts)
 
 
 def unquoted(text: str) -> str:
     return _QUOTED.sub(r"\1", text)
+
+
+def _alternatives(pattern: str) -> list[str]:
+    """Patterns with no braces, and with `**` only as a whole name."""
+    found, ahead = [], [pattern]
+    while ahead:
+        text = ahead.pop()
+        bare = _SINGLE.sub(lambda single: "x" * len(single[0]), text)
+        if fork := _BRACES.search(bare):
+            cuts = [at for at in range(*fork.span()) if bare[at] in "{,}"]
+            choices = [text[start + 1 : end] for start, end in zip(cuts, cuts[1:])]
+        elif fork := _DEEP_IN_A_NAME.search(bare):
+            choices = ["*", "*/**/*"]
+        else:
+            found.append(text)
+            continue
+        ahead += (text[: fork.start()] + choice + text[fork.end() :] for choice in choices)
+        if len(found) + len(ahead) > ALTERNATIVES_MAX:
+            raise ValueError(f"its path has more than {ALTERNATIVES_MAX} alternatives")
+    return found
 
 
 def _plain(part: str) -> str:
