@@ -97,6 +97,12 @@ def salvage(attempt_path: str) -> dict[str, int]:
     return sizes(attempt_path)
 
 
+def discard(attempt_path: str) -> None:
+    for stream in STREAMS:
+        with suppress(OSError):
+            os.unlink(f"{attempt_path}/{stream}")
+
+
 def sizes(attempt_path: str) -> dict[str, int]:
     """The fields of a result that give the logs' lengths."""
     return {f"{stream}_bytes": _size(f"{attempt_path}/{stream}") for stream in STREAMS}

@@ -73,12 +73,15 @@ def test_a_later_server_deletes_the_spares_and_their_owner_carries_on(node, serv
     assert server.run("b", ["true"])["exit_code"] == 0
 
 
-def test_the_result_of_a_directorys_last_attempt_is_not_believed(node, server):
-    server.run("a", "echo secret")
+def test_the_result_and_logs_of_a_directorys_last_attempt_are_not_believed(node, server):
+    server.run("a", "echo secret; echo secret >&2")
     server.close()
     os.rename(node.path / "attempts/a", node.path / "attempts/b")
     (status,) = json.loads(node.command("--list", "--json").stdout)["attempts"]
     assert (status["attempt"], status["result"]["outcome"]) == ("b", "lost")
+    assert (status["result"]["stdout_bytes"], status["result"]["stderr_bytes"]) == (0, 0)
+    later = node.serve()
+    assert later.log("b") == later.log("b", "stderr") == b""
 
 
 def test_a_command_cannot_open_the_next_attempts_logs_to_others(node, server):
