@@ -24,7 +24,7 @@ from typing import Any
 
 import psutil
 
-from bench.harness import COMMAND, until
+from bench.harness import COMMAND, own_cpu_s, until
 from dispatcher.client.api import ApiClient
 from dispatcher.client.discovery import locator
 from dispatcher.drivers.registry import GROUP
@@ -102,20 +102,16 @@ class Rig:
         until(lambda: sum(i["state"] == "running" for i in client.instances()) == self.vms)
 
 
-def cpu_s(process: psutil.Process) -> float:
-    return float(sum(process.cpu_times()[:2]))
-
-
 def measure(rig: Rig, stub: psutil.Process, watch_s: float) -> bool:
     rig.fill()
-    restarted_at, stub_before_s = time.monotonic(), cpu_s(stub)
+    restarted_at, stub_before_s = time.monotonic(), own_cpu_s(stub)
     with rig.dispatcher({}) as dispatcher:
-        start_up_cpu_s = cpu_s(dispatcher)
+        start_up_cpu_s = own_cpu_s(dispatcher)
         rig.await_adoption(restarted_at)
-        adopted_at, adoption_cpu_s = time.monotonic(), cpu_s(dispatcher)
-        stub_cpu_s = cpu_s(stub) - stub_before_s
+        adopted_at, adoption_cpu_s = time.monotonic(), own_cpu_s(dispatcher)
+        stub_cpu_s = own_cpu_s(stub) - stub_before_s
         time.sleep(watch_s)
-        share = (cpu_s(dispatcher) - adoption_cpu_s) / (time.monotonic() - adopted_at)
+        share = (own_cpu_s(dispatcher) - adoption_cpu_s) / (time.monotonic() - adopted_at)
         mib = dispatcher.memory_info().rss / 2**20
         ended_at, probes = time.monotonic(), rig.ask_stub("probes", restarted_at)
         assert rig.ask_stub("count_running") == rig.vms * CONTAINERS_EACH, "containers were lost"

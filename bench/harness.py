@@ -38,6 +38,10 @@ def one_instance(slots: int) -> Json:
     }
 
 
+def own_cpu_s(process: psutil.Process) -> float:
+    return sum(process.cpu_times()[:2])
+
+
 def cpu_s(process: psutil.Process) -> float:
     """With that of the children which it has waited for."""
     with suppress(psutil.NoSuchProcess):

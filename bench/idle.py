@@ -8,15 +8,11 @@ import time
 
 import psutil
 
-from bench.harness import serve
+from bench.harness import own_cpu_s, serve
 
 WATCH_S = 60
 SETTLE_S = 1
 TARGET_CORE_SHARE = 0.005
-
-
-def cpu_s(pid: int) -> float:
-    return float(sum(psutil.Process(pid).cpu_times()[:2]))
 
 
 def main() -> int:
@@ -24,9 +20,12 @@ def main() -> int:
         warm.finished(warm.client.submit({"command": ["true"]})[0]["uuid"])
         time.sleep(SETTLE_S)
         pids = {"no worker": empty.pid, "one idle loopback worker": warm.pid}
-        before_s = {case: cpu_s(pid) for case, pid in pids.items()}
+        before_s = {case: own_cpu_s(psutil.Process(pid)) for case, pid in pids.items()}
         time.sleep(WATCH_S)
-        shares = {case: (cpu_s(pid) - before_s[case]) / WATCH_S for case, pid in pids.items()}
+        shares = {
+            case: (own_cpu_s(psutil.Process(pid)) - before_s[case]) / WATCH_S
+            for case, pid in pids.items()
+        }
         assert [instance["state"] for instance in warm.client.instances()] == ["idle"]
     for case, share in shares.items():
         print(f"Idle, with {case}: {share:.2%} of a core (target {TARGET_CORE_SHARE:.1%})")

@@ -13,7 +13,7 @@ from functools import partial
 import psutil
 
 from bench import peers
-from bench.harness import Server, cpu_s, one_instance, serve
+from bench.harness import Server, cpu_s, one_instance, own_cpu_s, serve
 
 PROGRAM = "/usr/bin/true"
 SLOTS = 8
@@ -28,7 +28,7 @@ def run_containers(server: Server, program: str, count: int) -> None:
 
 
 def _cpu_s(server: Server) -> tuple[float, float]:
-    dispatcher_s = sum(psutil.Process(server.pid).cpu_times()[:2])
+    dispatcher_s = own_cpu_s(psutil.Process(server.pid))
     return dispatcher_s, sum(map(cpu_s, server.node_processes()))
 
 
