@@ -10,9 +10,11 @@ from dispatcher.api import (
     check,
     containers,
     cost,
+    environments,
     events,
     instances,
     interactive,
+    limits,
     management,
     metrics,
     openapi,
@@ -52,6 +54,7 @@ def make_app(
         app.add_routes(module.routes)
     app.add_routes(submissions.routes)
     app.add_routes(cost.routes)
+    app.add_routes(environments.routes)
     app.add_routes(check.routes)
     app.add_routes(interactive.routes)
     app.add_routes(openapi.routes)
@@ -81,7 +84,7 @@ def _common_app(core: Core, token: Callable[[], str]) -> web.Application:
     app[CORE] = core
     app[CENSUS] = Census(core.queue)
     app[TRAFFIC] = traffic
-    for module in (instances, management, metrics):
+    for module in (instances, limits, management, metrics):
         app.add_routes(module.routes)
     app.on_response_prepare.extend([_add_safety_headers, traffic.note_status])
     return app

@@ -11,6 +11,8 @@ from itertools import product
 
 from aiohttp import web
 
+from dispatcher.api import environments
+from dispatcher.api import limits
 from dispatcher.api.census import CENSUS, Census
 from dispatcher.api.core import CORE, Core
 from dispatcher.api.exposition import as_json, as_text
@@ -48,6 +50,7 @@ async def json_metrics(request: web.Request) -> web.Response:
 
 async def _collect(app: web.Application) -> list[Family]:
     families = [*await dispatch_metrics(app[CORE], app[CENSUS]), *app[TRAFFIC].families()]
+    families += limits.families(app)
     return sorted(families, key=lambda family: family.name)
 
 
@@ -60,6 +63,7 @@ async def dispatch_metrics(core: Core, census: Census) -> list[Family]:
         *_probes(views, core.pool.stats),
         *_lifecycle(core.pool.stats),
         *_drivers(core.pool),
+        *environments.families(core.scheduler),
         *_config(core.scheduler.config),
         _version(),
     ]

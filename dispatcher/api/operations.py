@@ -9,9 +9,11 @@ from dispatcher.api import (
     check,
     containers,
     cost,
+    environments,
     events,
     instances,
     interactive,
+    limits,
     logs,
     management,
     metrics,
@@ -21,6 +23,7 @@ from dispatcher.api import (
 )
 from dispatcher.api.shapes import base, fleet
 from dispatcher.api.shapes import containers as work
+from dispatcher.api.shapes import environments as pools
 from dispatcher.api.shapes import management as arvados
 from dispatcher.api.shapes import transfers as places
 
@@ -90,6 +93,10 @@ OPERATIONS: dict[Handler, Operation] = {
     events.stream_events: Operation("Follow changes", requests.EventQuery, reply=EVENTS),
     instances.list_instances: Operation("List workers, with their history", reply=fleet.Instances),
     cost.show: Operation("Report where the VMs' bill went", cost.CostQuery, reply=fleet.CostReport),
+    environments.list_environments: Operation(
+        "List environments, and how warm each is", reply=pools.Environments
+    ),
+    limits.show: Operation("Show the price cap and the budgets", reply=fleet.Limits),
     submissions.search: Operation(
         "List submissions", submissions.PageQuery, reply=work.SubmissionPage
     ),

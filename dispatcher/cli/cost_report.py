@@ -35,6 +35,19 @@ def as_lines(report: Json) -> list[str]:
     return lines
 
 
+def limit_lines(limits: Json) -> list[str]:
+    def row(limit: str, user: str | None, used: float | None, most: float, note: str) -> list[Any]:
+        return [limit, user, None if used is None else _money(used), _money(most), note]
+
+    rows = []
+    if cap := limits["max_price_per_hour"]:
+        rows.append(row("MaxPricePerHour", None, limits["price_per_hour"], cap, "for the fleet"))
+    for entry in limits["budgets"]:
+        note = f"{'spent; ' if entry['exhausted'] else ''}resets on {limits['resets_at'][:10]}"
+        rows.append(row("MonthlyBudget", entry["user"], entry["spent"], entry["budget"], note))
+    return ["", *table([["LIMIT", "USER", "USED", "OF", "NOTE"], *rows])] if rows else []
+
+
 def as_csv(report: Json, to_terminal: bool) -> str:
     def text(value: str | None) -> str:
         cell = safe(value or "") if to_terminal else value or ""

@@ -1,10 +1,13 @@
 """A dispatcher with a queue of its own, in SQLite or PostgreSQL."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 
 from dispatcher.api.app import make_app
+from dispatcher.api.limits import BUDGETS
 from dispatcher.config.schema import Config
+from dispatcher.cost.budgets import Budgets
 from dispatcher.model.container import State
 from dispatcher.model.errors import Occupied
 from dispatcher.queue.protocol import Restoration
@@ -24,6 +27,7 @@ class Service(BaseService):
     def reconfigure(self, config: Config) -> None:
         super().reconfigure(config)
         self.queue.max_attempts = config.containers.max_dispatch_attempts
+        self.app[BUDGETS].reconfigure()
         self._retention.alarm.ring()
 
     async def _start(self, stack: AsyncExitStack) -> None:
@@ -54,6 +58,7 @@ class Service(BaseService):
             config, database.name, records.instance_set_id, just_restored=just_restored
         )
         await succession.claim_key(config, database)
+        thread = stack.enter_context(ThreadPoolExecutor(1, "budgets"))
         self._assemble(
             stack,
             self.queue,
@@ -69,9 +74,17 @@ class Service(BaseService):
             logs=self._logs,
             token=lambda: self.token,
         )
+        budgets = Budgets(database, self.queue, self.pool, self.scheduler, thread)
+        self.app[BUDGETS] = budgets
         history = await self.queue.search(states=[State.COMPLETE], limit=1000, newest_first=True)
         await self.scheduler.start(reversed(history.items))
+        self.pool.context.tasks.spawn(budgets.run())
         self._retention = Retention(
-            database, self.queue, self._logs, lambda: self.config.dispatch.retention_s, time.time
+            database,
+            self.queue,
+            self._logs,
+            lambda: self.config.dispatch.retention_s,
+            time.time,
+            budgets.needs_history_from,
         )
         self.pool.context.tasks.spawn(self._retention.run())

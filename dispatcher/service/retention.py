@@ -1,5 +1,6 @@
 """`Dispatch.Retention`: forgets old containers, their logs and keys, and gone instances."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -26,12 +27,14 @@ class Retention:
         logs: FileLogs,
         keep_s: Callable[[], float],
         clock: Callable[[], float],
+        needed_from: Callable[[], float] = lambda: math.inf,
     ) -> None:
         self._database = database
         self._queue = queue
         self._logs = logs
         self._keep_s = keep_s
         self._clock = clock
+        self._needed_from = needed_from
         self.alarm = Alarm()
 
     async def run(self) -> None:
@@ -41,7 +44,7 @@ class Retention:
                 await self.alarm.sleep()
                 continue
             try:
-                await self.sweep(self._clock() - keep_s)
+                await self.sweep(min(self._clock() - keep_s, self._needed_from()))
             except StorageError as error:
                 log.warning("old containers could not be deleted", error=str(error))
             await self.alarm.sleep(min(max(keep_s / 10, least_s), most_s))

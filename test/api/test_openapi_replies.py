@@ -131,6 +131,7 @@ async def finished_work(tour, folder):
     await tour.call("get", CONTAINERS, limit=3)
     for by in ("name", "container", "day"):
         assert (await tour.call("get", "/api/v1/cost", by=by))["items"]
+    await tour.call("get", "/api/v1/limits")
 
 
 async def waiting_work(tour):

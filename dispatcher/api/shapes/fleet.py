@@ -90,6 +90,20 @@ class Oversized(Shape):
     saving: float
 
 
+class Budget(Shape):
+    user: str
+    budget: float
+    spent: float | None
+    exhausted: bool
+
+
+class Limits(Shape):
+    price_per_hour: float | None
+    max_price_per_hour: float | None
+    resets_at: datetime
+    budgets: list[Budget]
+
+
 class CostReport(Shape):
     user: str | None
     by: str

@@ -1,12 +1,14 @@
 """`cost`."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import click
 
 from dispatcher.cli import cost_report, options
 from dispatcher.cli.terminal import STDOUT, complain, print_json, print_lines, write
+from dispatcher.model.errors import NotFound
 
 
 @click.command()
@@ -35,7 +37,8 @@ def cost(
     if as_csv and as_json:
         raise click.UsageError("give --csv or --json, not both")
     query = {"by": by, "since": since, "until": until, "user": user}
-    report = options.connect(config).call("GET", "/api/v1/cost", query)
+    api = options.connect(config)
+    report = api.call("GET", "/api/v1/cost", query)
     if gaps_end := report["deleted_until"]:
         complain(f"warning: history up to {gaps_end} has been deleted, so the bill may lack VMs")
     if as_json:
@@ -44,3 +47,6 @@ def cost(
         write(STDOUT, cost_report.as_csv(report, os.isatty(STDOUT)).encode())
     else:
         print_lines(cost_report.as_lines(report))
+        # A dispatcher of an earlier release has no limits.
+        with suppress(NotFound):
+            print_lines(cost_report.limit_lines(api.call("GET", "/api/v1/limits")))

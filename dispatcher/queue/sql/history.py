@@ -28,16 +28,16 @@ class History:
 
     def containers(self, since: float, until: float) -> AsyncIterator[list[Container]]:
         """Those that were unfinished at some time between the two."""
-        wanted = _not_before(containers.c.finished_at, since)
+        wanted = not_before(containers.c.finished_at, since)
         if math.isfinite(until):
             wanted &= containers.c.created_at < until
-        return self._pages(containers.c.sequence, wanted, _read_containers)
+        return self._pages(containers.c.sequence, wanted, read_containers)
 
     async def by_uuid(self, uuids: Sequence[str]) -> dict[str, Container]:
         return await self._database.transact(lambda connection: rows.by_uuid(connection, uuids))
 
     def instances(self, since: float) -> AsyncIterator[list[InstanceRecord]]:
-        return self._pages(instances.c.token, _not_before(instances.c.gone_at, since), read_records)
+        return self._pages(instances.c.token, not_before(instances.c.gone_at, since), read_records)
 
     async def deleted_until(self) -> float:
         """The latest end of a container that has been deleted."""
@@ -53,7 +53,11 @@ class History:
         )
 
     async def _pages(
-        self, key: sa.Column[Any], wanted: Condition, read: Reader[T]
+        self,
+        key: sa.Column[Any],
+        wanted: Condition,
+        read: Reader[T],
+        span: tuple[int, int] | None = None,
     ) -> AsyncIterator[list[T]]:
         # A page is a range of keys and not a count of matches, which could take a long scan.
         def page(past: Condition, connection: sa.Connection) -> tuple[list[T], object]:
@@ -62,13 +66,13 @@ class History:
                 return [], None
             return read(connection, past & (key <= found[-1]) & wanted), found[-1]
 
-        past: Condition = sa.true()
+        past: Condition = key.between(*span) if span else sa.true()
         while True:
             items, last = await self._database.transact(partial(page, past))
             if last is None:
                 return
             yield items
-            past = key > last
+            past = (key > last) & (key <= span[1]) if span else key > last
 
 
 def note_deletion(connection: sa.Connection, finished_at: float) -> None:
@@ -82,9 +86,9 @@ def _deleted_until(connection: sa.Connection) -> float:
     return -math.inf if stored is None else float(stored)
 
 
-def _not_before(end: sa.Column[float], since: float) -> Condition:
+def not_before(end: sa.Column[float], since: float) -> Condition:
     return end.is_(None) | (end >= since) if math.isfinite(since) else sa.true()
 
 
-def _read_containers(connection: sa.Connection, which: Condition) -> list[Container]:
+def read_containers(connection: sa.Connection, which: Condition) -> list[Container]:
     return rows.read(connection, containers.select().where(which))

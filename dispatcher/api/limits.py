@@ -1,0 +1,56 @@
+"""Where the fleet's price and the users' budgets stand: a route, and metrics."""
+
+from collections.abc import Iterator
+
+from aiohttp import web
+
+from dispatcher.api.auth import whose
+from dispatcher.api.core import CORE
+from dispatcher.api.replies import timestamp
+from dispatcher.cost.budgets import Budgets, Standing
+from dispatcher.cost.tally import Month
+from dispatcher.model.stats import Family
+
+BUDGETS = web.AppKey("budgets", Budgets)
+"""Absent with Arvados's queue."""
+
+routes = web.RouteTableDef()
+
+
+@routes.get("/api/v1/limits")
+async def show(request: web.Request) -> web.Response:
+    pool, user = request.app[CORE].pool, whose(request)
+    return web.json_response(
+        {
+            "price_per_hour": None if user else round(pool.price_per_hour(), 9),
+            "max_price_per_hour": pool.max_price_per_hour or None,
+            "resets_at": timestamp(Month.of(pool.context.clock()).end),
+            "budgets": [
+                standing._asdict() | {"exhausted": standing.exhausted}
+                for standing in _standings(request.app)
+                if user in (None, standing.user)
+            ],
+        }
+    )
+
+
+def families(app: web.Application) -> Iterator[Family]:
+    pool = app[CORE].pool
+    if cap := pool.max_price_per_hour:
+        price = round(pool.price_per_hour(), 9)
+        yield _gauge("price_per_hour", "The fleet's price, as the cap counts it.", {(): price})
+        yield _gauge("max_price_per_hour", "The cap on the fleet's price.", {(): cap})
+    if found := _standings(app):
+        text = "What a user may spend in a month."
+        yield _gauge("monthly_budget", text, {(s.user,): s.budget for s in found}, "user")
+        text = "What a user has spent this month."
+        known = [(s.user, s.spent) for s in found if s.spent is not None]
+        yield _gauge("monthly_spend", text, {(user,): spent for user, spent in known}, "user")
+
+
+def _standings(app: web.Application) -> list[Standing]:
+    return app[BUDGETS].standings() if BUDGETS in app else []
+
+
+def _gauge(name: str, text: str, values: dict[tuple[str, ...], float], *labels: str) -> Family:
+    return Family(f"crunch_dispatch_{name}", "gauge", text, labels, values)

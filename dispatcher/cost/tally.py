@@ -1,0 +1,116 @@
+"""Each user's spend in one month, kept up as attempts come and go. No I/O, and no clock."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from itertools import chain
+from typing import NamedTuple, Protocol
+
+from dispatcher.cost import billing
+from dispatcher.cost.billing import NANO, Overhead, Stay, Window
+from dispatcher.model.container import Attempt, Container
+from dispatcher.model.instance import InstanceRecord
+
+
+class Month(NamedTuple):
+    start: float
+    end: float
+
+    @staticmethod
+    def of(at: float) -> "Month":
+        moment = datetime.fromtimestamp(math.floor(at), UTC)
+        start = datetime(moment.year, moment.month, 1, tzinfo=UTC)
+        return Month(start.timestamp(), (start + timedelta(days=31)).replace(day=1).timestamp())
+
+
+class Vm(Protocol):
+    record: InstanceRecord
+
+
+@dataclass(slots=True)
+class _Tracked:
+    attempt_id: str
+    vm: Vm
+    stays: tuple[Stay[str], ...] = ()
+    """One for each size that it has had."""
+    counted: tuple[Stay[str], ...] = ()
+    """What they were taken to be at the last count."""
+
+    def differs_from(self) -> float:
+        old, new = ({at for stay in s for at in stay[:2]} for s in (self.counted, self.stays))
+        return min(old ^ new, default=math.inf)
+
+
+class Tally:
+    """It counts by the code that makes the report, so that the two agree."""
+
+    def __init__(
+        self, unfinished: Iterable[Container], vm_of: Callable[[Attempt], Vm | None], now: float
+    ) -> None:
+        self.month = Month.of(now)
+        self.until = now
+        self.spent: Counter[str] = Counter()
+        """Up to `until`. The caller adds what was spent before the tally began."""
+        self.rates: defaultdict[str, float] = defaultdict(float)
+        """The most that each user can have added in a second since `until`."""
+        self._vm_of = vm_of
+        self._open: dict[str, _Tracked] = {}
+        """By container."""
+        self._ended: list[_Tracked] = []
+        for container in unfinished:
+            self.note(container)
+        self._mark_counted()
+
+    def note(self, container: Container) -> None:
+        attempt, tracked = container.open_attempt, self._open.get(container.uuid)
+        if tracked and not (attempt and attempt.id == tracked.attempt_id):
+            # One that never started is erased, and costs nothing.
+            ended = next((a for a in container.attempts if a.id == tracked.attempt_id), None)
+            tracked.stays = _stays(ended, container.owner) if ended else ()
+            self._ended.append(self._open.pop(container.uuid))
+            tracked = None
+        if attempt and not tracked and (vm := self._vm_of(attempt)):
+            tracked = self._open[container.uuid] = _Tracked(attempt.id, vm)
+        if attempt and tracked and len(tracked.stays) <= len(attempt.earlier):
+            tracked.stays = _stays(attempt, container.owner)
+            self._add_rate(tracked)
+
+    def count(self, now: float) -> None:
+        by_vm: defaultdict[str, list[_Tracked]] = defaultdict(list)
+        for tracked in (*self._ended, *self._open.values()):
+            by_vm[tracked.vm.record.token].append(tracked)
+        for group in by_vm.values():
+            # Starts and ends are learned late, so the time since the earliest is counted anew.
+            since = max(self.month.start, min(now, self.until, *map(_Tracked.differs_from, group)))
+            vm = group[0].vm.record
+            self.spent.subtract(_charges(vm, (t.counted for t in group), since, self.until))
+            self.spent.update(_charges(vm, (t.stays for t in group), since, now))
+        self.until = now
+        self._mark_counted()
+
+    def _mark_counted(self) -> None:
+        self._ended.clear()
+        self.rates.clear()
+        for tracked in self._open.values():
+            tracked.counted = tracked.stays
+            self._add_rate(tracked)
+
+    def _add_rate(self, tracked: _Tracked) -> None:
+        stay = tracked.stays[-1]
+        self.rates[stay.payer] += tracked.vm.record.price * stay.share * NANO / 3600
+
+
+def _stays(attempt: Attempt, owner: str) -> tuple[Stay[str], ...]:
+    return tuple(Stay(span.start, span.end, span.share, owner) for span in attempt.spans())
+
+
+def _charges(
+    vm: InstanceRecord, stays: Iterable[Iterable[Stay[str]]], since: float, until: float
+) -> Mapping[str, int]:
+    sums: Counter[str] = Counter()
+    for charge in billing.charges(vm, sorted(chain(*stays)), Window(until, since)):
+        if not isinstance(charge.payer, Overhead):
+            sums[charge.payer] += charge.amount
+    return sums
