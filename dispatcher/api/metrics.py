@@ -11,8 +11,7 @@ from itertools import product
 
 from aiohttp import web
 
-from dispatcher.api import environments
-from dispatcher.api import limits
+from dispatcher.api import environments, limits
 from dispatcher.api.census import CENSUS, Census
 from dispatcher.api.core import CORE, Core
 from dispatcher.api.exposition import as_json, as_text
