@@ -82,28 +82,32 @@ class OciEngine(ImageEngine):
         if 0 < after.ram_bytes < min(held, before.ram_bytes):
             raise StartFailed(f"it is using {held / 2**20:,.0f}MiB of RAM")
         try:
-            self._update(self._options_of(after))
+            self._update(self._options_of(after, before))
         except (StartFailed, EngineBroken):
             # The engine may have set some limits before it failed.
             with suppress(StartFailed, EngineBroken):
                 undone = old._replace(cpus=old.cpus or tuple(os.sched_getaffinity(0)))
-                self._update(self._options_of(sandbox.limits(undone, name, controllers)))
+                self._update(self._options_of(sandbox.limits(undone, name, controllers), after))
             raise
         if "cgroup" in self._notes:
             self._parent_shares = after.cpu_shares or FULL_WEIGHT
             self.watch()
 
-    def _options_of(self, limits: sandbox.Limits) -> list[str]:
+    def _options_of(self, limits: sandbox.Limits, had: sandbox.Limits) -> list[str]:
+        lifted = self._lifted_quota_us() if had.cpu_quota_us else -1
         options = [f"--cpuset-cpus={limits.cpuset}"] if limits.cpuset else []
         if "cpu" in self._notes["controllers"]:
             options += [
                 f"--cpu-period={sandbox.CPU_PERIOD_US}",
-                f"--cpu-quota={limits.cpu_quota_us or -1}",
+                f"--cpu-quota={limits.cpu_quota_us or lifted}",
                 f"--cpu-shares={limits.cpu_shares or FULL_WEIGHT}",
             ]
         if limits.ram_bytes:
             options += [f"--memory={limits.ram_bytes}", f"--memory-swap={limits.ram_bytes}"]
         return options
+
+    def _lifted_quota_us(self) -> int:
+        return -1
 
     def _require_running(self) -> None:
         if not (self._state() or {}).get("Running"):

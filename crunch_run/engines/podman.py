@@ -123,6 +123,10 @@ class PodmanEngine(OciEngine):
             raise self._refusal(answer.complaint)
         return answer.stdout.decode().strip()
 
+    def _lifted_quota_us(self) -> int:
+        """`podman update` ignores a quota of -1 without a word, so we give it the whole node."""
+        return len(os.sched_getaffinity(0)) * sandbox.CPU_PERIOD_US
+
     def _no_detaching(self) -> list[str]:
         return ["--detach-keys="]
 

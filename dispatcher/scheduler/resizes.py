@@ -18,6 +18,7 @@ from dispatcher.model.resources import CENTI, Resources
 from dispatcher.model.units import format_size
 from dispatcher.queue.protocol import Queue
 from dispatcher.queue.resizing import ResizingQueue
+from dispatcher.scheduler.policy.quotas import Quota
 from dispatcher.worker.context import Context
 from dispatcher.worker.node import NodeError, Verdict
 from dispatcher.worker.run import Run, Stage
@@ -32,11 +33,18 @@ log = structlog.get_logger()
 
 class Resizes:
     def __init__(
-        self, queue: Queue, context: Context, need: Callable[[Container], Resources]
+        self,
+        queue: Queue,
+        context: Context,
+        need: Callable[[Container], Resources],
+        quota: Callable[[str], Quota | None],
+        on_change: Callable[[Run, str], None],
     ) -> None:
         self._queue = queue
         self._context = context
         self._need = need
+        self._quota = quota
+        self._on_change = on_change
         self._under_way: dict[str, tuple[Resize, asyncio.Future[Verdict]]] = {}
         """By attempt."""
 
@@ -93,6 +101,9 @@ class Resizes:
                 f"{refusal}: it needs {format_size(more.ram_bytes)} more RAM, "
                 f"and {instance} has {format_size(spare)} free"
             )
+        growth, quota = Resources(*(max(0, n) for n in more)), self._quota(container.owner)
+        if any(growth) and quota and (limit := quota.refusal(growth)):
+            raise Conflict(f"{refusal}: {limit}")
         chosen: cores.Cores | None = ()
         if bind:
             count = worker.instance_type.vcpus
@@ -112,12 +123,14 @@ class Resizes:
         after = self._need_of(container, resize.centi_cpus, resize.ram_bytes), resize.cores
         both = Resources(*map(max, run.need, after[0]))
         run.worker.allot(run, both, cores.union(run.cores, resize.cores))
+        self._on_change(run, container.owner)
         outcome: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
         self._under_way[run.attempt_id] = resize, outcome
 
         async def see_through() -> None:
             verdict = await self._carry_out(run, resize)
             run.worker.allot(run, *(after if verdict.refusal is None else before))
+            self._on_change(run, container.owner)
             del self._under_way[run.attempt_id]
             outcome.set_result(verdict)
 

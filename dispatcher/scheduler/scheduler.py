@@ -44,7 +44,6 @@ class Scheduler:
         self._stager = Stager(Means(lambda: self.config, pool.context.require_lead))
         self._attempts = Attempts(queue, logs, self._stager, pool.context, self._settled)
         self._recovery = Recovery(queue, pool, logs, self._attempts, self.need)
-        self._resizes = Resizes(queue, pool.context, self.need)
         self.failure = pool.context.tasks.failure
         self.time_to_start_s = self._attempts.time_to_start_s
         self._alarm = Alarm()
@@ -61,6 +60,7 @@ class Scheduler:
         allowance = self._limits.allowance if self._limits else Allowance
         policy = self._forecast.policy(config)
         self.sharing = Sharing(config)
+        self._resizes = Resizes(queue, pool.context, self.need, self.sharing.quota, self._resized)
         self.warmth = Warmth(pool, self._alarm.ring)
         self._passes = Passes(
             pool, self._forecast, policy, self._begin, allowance, self.sharing, self.warmth
@@ -151,6 +151,10 @@ class Scheduler:
             self._passes.try_all_rooms |= self.sharing.changed(container, self._passes.backlog)
             self._consider(container, fitted_before=False)
         self._alarm.ring()
+
+    def _resized(self, run: Run, owner: str) -> None:
+        self.sharing.count(run, owner)
+        self._passes.try_all_rooms = True
 
     def _settled(self, uuid: str) -> None:
         if container := self._queue.unfinished.get(uuid):

@@ -2,9 +2,11 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
+from crunch_run.pidfile import read_facts
 from dispatcher.model.errors import Conflict
 from test.cli.conftest import until
 
@@ -30,6 +32,10 @@ def cpus(site, uuid):
 
 def limits(site, uuid):
     return [int(n) for n in site.cli("exec", uuid, "--", "sh", "-c", LIMITS).stdout.split()]
+
+
+def mark(site, uuid):
+    return read_facts(site.work(uuid).parent)["mark"]
 
 
 def end(site, *uuids):
@@ -60,14 +66,16 @@ def test_the_unbound_move_aside_at_each_bind_and_back_at_each_release(site):
 
 
 @pytest.mark.real
+@pytest.mark.parametrize("site", ["podman", "docker"], indirect=True)
 def test_an_engine_binds_a_fraction_and_resizes(site):
-    if site.engine_name not in ("docker", "podman"):
-        return
     hoard = "head -c 40000000 /dev/zero >/dev/shm/hoard; echo 0; "
     uuid = site.running(hoard + WATCH, vcpus=1.2, ram="128MiB", cpu_bind=True)
     until(lambda: cpus(site, uuid) == CPUS[:2])
     quota, ram, pids, *shares = limits(site, uuid)
     assert (quota, ram) == (-1, 128 * MIB) and shares in ([], [205])
+
+    for parent in Path("/sys/fs/cgroup/cpu").glob(f"crunch_{mark(site, uuid)}/cpu.shares"):
+        assert parent.read_text() == "205\n"
 
     site.client.update(uuid, {"vcpus": 0.5})
     before = site.json("update", uuid, "--ram", "256MiB")
@@ -82,7 +90,7 @@ def test_an_engine_binds_a_fraction_and_resizes(site):
     until(lambda: cpus(site, uuid) == CPUS)
     assert limits(site, uuid) == [50_000, 100 * MIB, pids, *[1024] * len(shares)]
     site.client.update(uuid, {"cpu_bind": True})
-    assert limits(site, uuid)[0] == -1
+    assert limits(site, uuid)[0] in (-1, len(CPUS) * 100_000)
     end(site, uuid)
 
 

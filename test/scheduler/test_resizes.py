@@ -4,10 +4,11 @@ import pytest
 
 from dispatcher.api.replies import container_reply
 from dispatcher.cost.billing import NANO
+from dispatcher.cost.tally import Tally
 from dispatcher.model.errors import Conflict, DispatchError
 from dispatcher.simulation.link import Trip
 from test.cost.test_report import report
-from test.support.world import GIB, LARGE
+from test.support.world import EPOCH, GIB, LARGE, sleeper
 
 ONE_VM = {"types": {"large": LARGE}, "MaxInstances": 1}
 
@@ -157,6 +158,9 @@ def test_an_exit_in_the_middle_frees_both_sizes(world):
 def test_each_size_is_charged_for_its_own_time(world):
     world.start(**ONE_VM)
     uuid, _ = world.running(7200)
+    worker = world.scheduler.run_of(uuid).worker
+    tally = Tally(world.queue.unfinished.values(), lambda _: worker, EPOCH + world.now)
+    world.queue.subscribe(lambda changed: [tally.note(container) for container in changed])
     world.advance(3600)
     resize(world, uuid, vcpus=3)
     world.finish(within_s=9000)
@@ -164,3 +168,24 @@ def test_each_size_is_charged_for_its_own_time(world):
     item = report(world, "container")[1][uuid]
     assert (item.amount / NANO, item.attempts) == (expected, 1)
     assert container_reply(world.container(uuid), world.scheduler)["cost"] == expected
+    tally.count(EPOCH + world.now)
+    assert tally.spent["admin"] / NANO == expected
+
+
+def test_a_users_limit_on_vcpus_follows_a_resize(world):
+    world.start(**ONE_VM, dispatch={"Users": {"lab": {"Token": "t" * 32, "MaxVCPUs": 2}}})
+
+    def submit():
+        return world.run(world.queue.submit([sleeper(999)], owner="lab"))[0].uuid
+
+    uuid = submit()
+    world.until(lambda: world.queue.unfinished[uuid].state == "Running")
+    with pytest.raises(Conflict, match="MaxVCPUs"):
+        resize(world, uuid, vcpus=3)
+    resize(world, uuid, vcpus=2)
+    second = submit()
+    world.advance(30)
+    assert "MaxVCPUs" in world.status(second)
+    resize(world, uuid, vcpus=1)
+    world.advance(1)
+    assert state(world, second) == "Running"
