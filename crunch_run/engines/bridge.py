@@ -62,7 +62,7 @@ def _change_fence(client: Client, verb: str, subnet: str) -> str:
     if program is None:
         return "it is not installed"
     # The mangle table comes before the rules by which the engine accepts packets.
-    rule = ["--wait", "--table=mangle", verb, "FORWARD", f"--destination={subnet}"]
-    rule += ["--match=conntrack", "!", "--ctstate=DNAT,ESTABLISHED,RELATED", "--jump=DROP"]
+    rule = ["--wait", "-t", "mangle", verb, "FORWARD", "-d", subnet, "-m", "conntrack"]
+    rule += ["!", "--ctstate", "DNAT,ESTABLISHED,RELATED", "-j", "DROP"]
     answer = client._replace(name="iptables", program=program).ask(*rule)
     return answer.complaint if answer.code else ""

@@ -93,14 +93,15 @@ def apptainer():
 
 
 @contextmanager
-def private_podman():
+def private_podman(bridges=False):
+    """Ask for `bridges` only within a private network namespace, here and of docker."""
     with _home("podman") as (root, engine):
         files = {
             # crun refuses hybrid cgroups, and the default network would put a bridge on the host.
             "CONTAINERS_CONF": f"""
                 [containers]
                 default_ulimits = ["nofile=4096:4096", "nproc=4096:4096"]
-                netns = "none"
+                netns = "{"bridge" if bridges else "none"}"
                 [network]
                 network_config_dir = "{root}/networks"
                 [engine]
@@ -128,7 +129,7 @@ def private_podman():
 
 
 @contextmanager
-def private_docker():
+def private_docker(bridges=False):
     with _home("docker") as (root, engine), ExitStack() as stack:
         engine.environment["DOCKER_HOST"] = f"unix://{root}/docker.sock"
         # Left alone, dockerd would use the machine's containerd if one runs.
@@ -146,8 +147,9 @@ def private_docker():
             "data-root": f"{root}/data",
             "exec-root": f"{root}/exec",
             "pidfile": f"{root}/pid",
-            "bridge": "none",
-            **dict.fromkeys(("iptables", "ip6tables", "ip-forward", "ip-masq"), False),
+            "bridge": "" if bridges else "none",
+            "ip6tables": False,
+            **dict.fromkeys(("iptables", "ip-forward", "ip-masq"), bridges),
         }
         (root / "daemon.json").write_text(json.dumps(settings))
         for argv, listens in (
