@@ -13,6 +13,7 @@ from structlog.testing import capture_logs
 from dispatcher.drivers.protocol import Endpoint
 from dispatcher.model.container import Stream
 from dispatcher.worker.node import NodeError, Report
+from dispatcher.worker.ssh.dial import CIPHERS
 from test.worker.ssh.helpers import KEY, PUBLIC_KEY, job, until
 
 HELLO = b'{"event":"hello","protocol":1}\n'
@@ -262,6 +263,11 @@ async def test_a_pinned_key_needs_no_secret(host, nodes):
     await nodes.connect(host.provable, secret_sha256=SECRET_SHA256, pinned=host.key)[0].report()
     assert host.commands == ["sh"]
     assert "gcm" in host.cipher
+
+
+def test_no_cbc_cipher_is_offered():
+    """CBC is what needs the decoy packets that we drop."""
+    assert CIPHERS and not [name for name in CIPHERS if "cbc" in name]
 
 
 @pytest.mark.parametrize(
