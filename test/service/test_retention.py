@@ -152,3 +152,11 @@ async def test_only_instances_that_are_long_gone_are_forgotten(store):
     await sweep(store)
     assert await store.sql("SELECT token FROM instances ORDER BY 1") == [("live",), ("recent",)]
     assert await records.clouds_used() == used
+
+
+async def test_a_users_total_loses_what_is_deleted(store):
+    await finished(store, *[spec("old")] * 3, owner="ann")
+    store.now = 2000
+    await finished(store, spec("new"), owner="ann")
+    await sweep(store)
+    assert [(await store.queue.search(owner=name)).total for name in ("ann", "admin")] == [1, 0]
