@@ -18,6 +18,7 @@ from dispatcher.api import (
     management,
     metrics,
     openapi,
+    placement,
     submissions,
     transfers,
 )
@@ -54,6 +55,7 @@ def make_app(
         app.add_routes(module.routes)
     app.add_routes(submissions.routes)
     app.add_routes(cost.routes)
+    app.add_routes(placement.routes)
     app.add_routes(environments.routes)
     app.add_routes(check.routes)
     app.add_routes(interactive.routes)

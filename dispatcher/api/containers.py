@@ -11,10 +11,10 @@ from dispatcher.api.auth import caller, whose
 from dispatcher.api.bodies import read_json
 from dispatcher.api.lookups import LOOKUPS
 from dispatcher.api.parts import PARTS
+from dispatcher.api.placement import SubmitQuery, submit_planned
 from dispatcher.api.replies import container_reply
 from dispatcher.api.rights import check_rights
 from dispatcher.api.streams import send_items
-from dispatcher.api.submissions import limits_of
 from dispatcher.api.watches import WATCHES
 from dispatcher.model.container import Container
 from dispatcher.model.errors import InvalidInput
@@ -28,14 +28,18 @@ routes = web.RouteTableDef()
 @routes.post("/api/v1/containers")
 async def submit(request: web.Request) -> web.StreamResponse:
     parts, user = request.app[PARTS], caller(request)
-    key, limits = requests.idempotency_key(request), limits_of(request)
+    key, query = requests.idempotency_key(request), requests.parse_query(SubmitQuery, request)
+    limits = query.limits
     body = await read_json(request)
     is_list = isinstance(body, list)
     specs = await requests.parse_specs(body, parts.scheduler.config.dispatch.environments)
     del body
     try:
         await check_rights(specs, user, parts.scheduler.config)
-        stored = await parts.queue.submit(specs, owner=user, idempotency_key=key, limits=limits)
+        if ask := query.ask(len(specs)):
+            stored = await submit_planned(parts, specs, ask, user, key, limits)
+        else:
+            stored = await parts.queue.submit(specs, owner=user, idempotency_key=key, limits=limits)
     except InvalidInput as error:
         if is_list:
             raise

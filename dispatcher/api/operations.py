@@ -17,6 +17,7 @@ from dispatcher.api import (
     logs,
     management,
     metrics,
+    placement,
     requests,
     submissions,
     transfers,
@@ -25,6 +26,7 @@ from dispatcher.api.shapes import base, fleet
 from dispatcher.api.shapes import containers as work
 from dispatcher.api.shapes import environments as pools
 from dispatcher.api.shapes import management as arvados
+from dispatcher.api.shapes import placement as room
 from dispatcher.api.shapes import transfers as places
 
 Model = type[BaseModel]
@@ -62,7 +64,7 @@ OPERATIONS: dict[Handler, Operation] = {
     check.fix: Operation("Reconcile them, and report what still differs", reply=fleet.Findings),
     containers.submit: Operation(
         "Submit one container or a list, all or nothing",
-        submissions.LimitsQuery,
+        placement.SubmitQuery,
         body=requests.NewContainer,
         takes_list=True,
         idempotent=True,
@@ -97,6 +99,9 @@ OPERATIONS: dict[Handler, Operation] = {
         "List environments, and how warm each is", reply=pools.Environments
     ),
     limits.show: Operation("Show the price cap and the budgets", reply=fleet.Limits),
+    placement.capacity: Operation(
+        "Say how many of a shape fit, or give a plan", placement.CapacityQuery, reply=room.Capacity
+    ),
     submissions.search: Operation(
         "List submissions", submissions.PageQuery, reply=work.SubmissionPage
     ),

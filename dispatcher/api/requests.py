@@ -18,10 +18,10 @@ from dispatcher.config.validation import validate
 from dispatcher.model.container import Spec, Step
 from dispatcher.model.errors import InvalidInput, NotFound
 from dispatcher.model.network import DEFAULT, network_with
+from dispatcher.model.plan import CONTAINERS_MAX
 from dispatcher.model.resources import CENTI, Resources
 from dispatcher.model.sandbox import INACTIVITY_S, KEEP_UP
 
-CONTAINERS_MAX = 100_000
 _KEYS_MAX = 100
 
 

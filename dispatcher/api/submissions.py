@@ -33,11 +33,6 @@ class Rerun(requests.Change, LimitsQuery):
     timeout: fields.Timeout | None = None
 
 
-def limits_of(request: web.Request) -> Limits:
-    query = requests.parse_query(LimitsQuery, request)
-    return Limits(query.max_running, query.max_failures)
-
-
 @routes.get("/api/v1/submissions", allow_head=False)
 async def search(request: web.Request) -> web.StreamResponse:
     query = requests.parse_query(PageQuery, request)

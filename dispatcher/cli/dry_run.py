@@ -6,8 +6,8 @@ import sys
 import yaml
 
 from dispatcher.api.errors import ERRORS_MAX
+from dispatcher.api.placement import SubmitQuery, check_plannable
 from dispatcher.api.requests import NewContainer, parse
-from dispatcher.api.submissions import LimitsQuery
 from dispatcher.cli import describe
 from dispatcher.cli.jobs import Job
 from dispatcher.cli.terminal import print_json, print_lines, tell
@@ -18,8 +18,9 @@ from dispatcher.queue import dependencies
 
 def show(job: Job, as_json: bool) -> None:
     try:
-        parse(LimitsQuery, job.limits)
-        specs = _specs(job)
+        query, specs = parse(SubmitQuery, job.limits), _specs(job)
+        if ask := query.ask(len(specs)):
+            check_plannable(specs, ask, query.limits)
         dependencies.resolve(specs, list(map(str, range(len(specs)))), lambda ref: "-dz642-" in ref)
     except InvalidInput as error:
         raise job.located(error) from None

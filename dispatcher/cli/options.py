@@ -67,11 +67,14 @@ selection_options = stacked(
     click.option("--submission", metavar="ID", help="Every container of one submission."),
     click.option("--all", "everything", is_flag=True, help="Every unfinished container."),
 )
-resource_options = stacked(
+amount_options = stacked(
     click.option("--vcpus", metavar="N", help="CPUs; may be a fraction."),
     click.option("--ram", metavar="SIZE", help="Memory, such as 512MiB."),
     click.option("--scratch", metavar="SIZE", help="Disk space."),
     click.option("--gpus", metavar="N", help="GPUs."),
+)
+resource_options = stacked(
+    amount_options,
     click.option("--cpu-bind/--no-cpu-bind", default=None, help="Give it cores of its own."),
     click.option("--priority", metavar="N", help="Higher goes first; 0 holds it back."),
 )
@@ -79,11 +82,19 @@ limit_options = stacked(
     click.option("--max-running", metavar="N", help="At most this many of them run at once."),
     click.option("--max-failures", metavar="N", help="Start no more once this many have failed."),
 )
+plan_options = stacked(
+    click.option("--copies", metavar="N", help="Place so many at once, or none."),
+    click.option("--strategy", metavar="NAME", help="drained, auto, global, each or fill."),
+    click.option(
+        "--node-limit", metavar="N", help="auto: the most on a worker. each, fill: on so many."
+    ),
+)
 batch_options = stacked(
     click.option("--each", metavar="SHEET", help="One copy for each row; fills {{column}}."),
     click.option("--rows", metavar="RANGES", help="Only these rows of the sheet, such as 1-3,7."),
     click.option("--array", metavar="RANGES", help="One copy for each of 1-100; fills {{index}}."),
     limit_options,
+    plan_options,
     click.option("--dry-run", is_flag=True, help="Print the containers, and submit nothing."),
 )
 requires_option = click.option(
@@ -92,6 +103,7 @@ requires_option = click.option(
 container_options = stacked(
     click.option("--name", help="A name for the container."),
     click.option("--image", help="Without one, the command runs directly on the node."),
+    click.option("--environment", metavar="NAME", help="Take its settings, and its warm room."),
     click.option("-e", "--env", multiple=True, metavar="NAME=VALUE", help="Repeatable."),
     resource_options,
     requires_option,

@@ -1,7 +1,12 @@
 """A request to place copies of one container all at once, or not at all."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
+
+CONTAINERS_MAX = 100_000
+"""In one submission."""
 
 
 class Strategy(StrEnum):
@@ -23,3 +28,9 @@ class Ask:
     copies: int
     node_limit: int = 0
     """For `auto`, the most on a worker. For `each` and `fill`, how many workers. 0 is no limit."""
+
+
+class Planned(NamedTuple):
+    ask: Ask
+    make: Callable[[], Sequence[str]]
+    """Gives a worker's token for each copy, or raises. A repeated request never calls it."""

@@ -3,11 +3,12 @@
 import random
 import string
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from dispatcher.model.container import ADMIN, Container, Spec
 from dispatcher.model.errors import Conflict
+from dispatcher.model.plan import Planned
 from dispatcher.model.submission import Limits, Submission
 from dispatcher.queue import dependencies
 from dispatcher.queue.ledger import Overlay, Receipt, RequestKey
@@ -29,6 +30,8 @@ class Request:
     """Tells a repeat of this request from another use of its key."""
     originals: Sequence[Container] = ()
     """For a rerun, what each spec runs again. References to these mean their new copies."""
+    planned: Planned | None = None
+    """Its plan says how often a lone spec is copied."""
 
 
 def admit(
@@ -47,6 +50,10 @@ def admit(
         raise Conflict(
             f"the idempotency key {request.key.key!r} was already used for other containers"
         )
+
+    workers = request.planned.make() if request.planned else ()
+    if len(workers) > len(request.specs):
+        request = replace(request, specs=[request.specs[0]] * len(workers))
 
     # With the sequence mixed in, a generator that restarts from its seed repeats no uuid.
     letters = random.Random(rng.getrandbits(128) + overlay.last_sequence)
@@ -79,6 +86,7 @@ def admit(
                 unmet_dependencies=len(spec.after) + len(spec.after_any),
                 throttle=request.limits.max_running or 0,
                 rerun_of=request.originals[index].uuid if rerun_of else None,
+                planned_on=workers[index] if workers else "",
             )
             for index, (spec, uuid) in enumerate(zip(specs, uuids, strict=True))
         ],

@@ -10,12 +10,14 @@ from dispatcher.scheduler.policy.backlog import Backlog, Lane
 from dispatcher.scheduler.policy.buy import Plan, plan
 from dispatcher.scheduler.policy.market import Market
 from dispatcher.scheduler.policy.place import Placement, place
+from dispatcher.scheduler.policy.plain import Plain
 from dispatcher.scheduler.policy.protocol import Policy
 from dispatcher.scheduler.policy.purse import Purse
 from dispatcher.scheduler.policy.room import Room
 from dispatcher.scheduler.policy.starvation import STARVED_AFTER_S, first_blocked, worker_to_hold
 from dispatcher.scheduler.policy.warm import OwnRoom
 from dispatcher.scheduler.reservations import Reservations
+from dispatcher.scheduler.seats import Seats
 from dispatcher.scheduler.sharing import Sharing
 from dispatcher.scheduler.warmth import Warmth
 from dispatcher.worker.pool import Pool
@@ -46,6 +48,7 @@ class Passes:
         self.backlog = Backlog()
         self.plan = Plan()
         self.policy = policy
+        self.seats = Seats()
         # After a pass nothing in the backlog wants any room. So the next one need try only the
         # rooms that have changed, unless a new kind of container has come.
         self.changed_rooms: dict[Worker, None] = {}
@@ -95,7 +98,7 @@ class Passes:
         for pool in (pool for name, pool in self._warmth.pools.items() if name in wanted):
             rooms = {}
             for worker, slots in self._warmth.free_slots(pool):
-                room = self._whole_room(worker)
+                room = self.seats.withhold_room(self._whole_room(worker))
                 room.free_slots, room.held_for = min(slots, room.free_slots), None
                 rooms[room] = worker
             for placement in place(self.backlog, rooms, OwnRoom(pool.name), self._market(), []):
@@ -129,7 +132,31 @@ class Passes:
         fleets = self._pool.fleets.values()
         return not any(fleet.buyer.offer().headroom or fleet.not_at_work() for fleet in fleets)
 
+    def unclaimed(self, lane: Lane) -> tuple[dict[Worker, Room], Market]:
+        """The workers of the lane's types, each with the room that no waiting work has a right to."""
+        market, rooms = self._market(), {}
+        waiting = [other for other in self.backlog.lanes() if market.allowance.left(other)]
+        for worker in self._pool.workers():
+            usable = worker.takes_work or worker.will_take_work
+            if usable and worker.instance_type.name in lane.type_names:
+                room = rooms[worker] = self._room(worker)
+                booking = self._bookings.get(room.worker)
+                booked = booking and any(other.entries for other in booking.booked)
+                unoffered = self.try_all_rooms or worker in self.changed_rooms
+                if booked or room.held_for or (unoffered and any(map(room.holds, waiting))):
+                    room.free_slots = 0
+        return rooms, market
+
+    def land(self, planned: Backlog, worker: Worker) -> None:
+        room = self._whole_room(worker)
+        room.held_for = None
+        for placement in place(planned, [room], Plain(), self.whole_market(), []):
+            self._begin(placement._replace(reason="its submission's strategy chose it"), worker)
+
     def _market(self) -> Market:
+        return self.seats.withhold_limits(self.whole_market())
+
+    def whole_market(self) -> Market:
         fleets = self._pool.fleets
         offers = {name: fleet.buyer.offer() for name, fleet in fleets.items()}
         allowance = self._allowance()
@@ -232,7 +259,11 @@ class Passes:
         return held or self._reservations.lane_for(worker)
 
     def _room(self, worker: Worker) -> Room:
-        return self._warmth.withhold(self._whole_room(worker))
+        return self._warmth.withhold(self.seats.withhold_room(self._whole_room(worker)))
+
+    def room_to_grow(self, worker: Worker) -> Room:
+        """For what runs there. A warm pool finds its room elsewhere, but a plan was promised."""
+        return self.seats.withhold_room(self._whole_room(worker))
 
     def _whole_room(self, worker: Worker) -> Room:
         slots = worker.settings.max_running_containers_per_instance or sys.maxsize

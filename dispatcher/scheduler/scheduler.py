@@ -16,6 +16,7 @@ from dispatcher.scheduler.limits import Limits
 from dispatcher.scheduler.log_collection import read_live
 from dispatcher.scheduler.misfits import Misfits
 from dispatcher.scheduler.passes import Passes
+from dispatcher.scheduler.plans import Plans
 from dispatcher.scheduler.policy.allowance import Allowance
 from dispatcher.scheduler.policy.fit import Options
 from dispatcher.scheduler.policy.menu import Menu
@@ -23,6 +24,7 @@ from dispatcher.scheduler.policy.place import Placement
 from dispatcher.scheduler.policy.runtimes import family_of
 from dispatcher.scheduler.recovery import Recovery
 from dispatcher.scheduler.resizes import Resizes
+from dispatcher.scheduler.seats import SEATED_IDLE_S
 from dispatcher.scheduler.sharing import Sharing
 from dispatcher.scheduler.staging.means import Means
 from dispatcher.scheduler.staging.stager import Stager
@@ -67,6 +69,17 @@ class Scheduler:
         )
         self.config = config
         self._menu = Menu(config, list(config.types.values()), frozenset())
+        self._seats = self._passes.seats
+        self.plans = Plans(
+            queue,
+            pool,
+            self._passes,
+            self.sharing,
+            self._recovery,
+            menu=lambda: self._menu,
+            reconsider=self._settled,
+            wake=self._alarm.ring,
+        )
 
     async def start(self, history: Iterable[Container] = ()) -> None:
         """`history` has finished containers to learn runtimes from, oldest first."""
@@ -82,6 +95,7 @@ class Scheduler:
                 age_s = max(0.0, self._context.clock() - attempt.locked_at)
                 self._forecast.started(run, family_of(container.spec), age_s)
         self._unsubscribe = self._queue.subscribe(self._queue_changed)
+        self.plans.recall()
         self.types_changed()
         self._pool.start()
         if self._inheritance:
@@ -136,12 +150,16 @@ class Scheduler:
         self._forecast.gone(worker)
 
     def idle_time_s(self, worker: Worker) -> float:
+        if worker.record.token in self._seats.by_worker:
+            return SEATED_IDLE_S
         staying = (w for w in self._pool.workers() if w is not worker and w.state is not SHUTDOWN)
         return self._forecast.idle_time_s(worker, self.config, is_the_last=not any(staying))
 
     def found_stranger(self, run: Run) -> None:
         (self._inheritance or self._recovery).receive(run)
         self._passes.backlog.discard(run.container_uuid)
+        if container := self._queue.unfinished.get(run.container_uuid):
+            self._seats.discard(container)
 
     def has_orphans(self) -> bool:
         return bool(self._orphans)
@@ -164,6 +182,8 @@ class Scheduler:
     def _consider(self, container: Container, fitted_before: bool) -> None:
         uuid = container.uuid
         self._passes.backlog.discard(uuid)
+        if container.planned_on:
+            self._seats.discard(container)
         if self._inheritance:
             self._inheritance.note(container)
         if run := self._attempts.by_container.get(uuid):
@@ -183,6 +203,8 @@ class Scheduler:
             self._enqueue(container, self._menu.options(shape))
 
     def _enqueue(self, container: Container, options: Options) -> None:
+        if container.planned_on and self._seats.add(container, options):
+            return
         passes, family = self._passes, family_of(container.spec)
         instead = self._menu.on_demand_instead(options)
         if instead and passes.policy.avoids_spot(
@@ -203,13 +225,15 @@ class Scheduler:
             if self._dry_types() != self._menu.dry:
                 self.types_changed()
             review_in_s = self._limits.review() if self._limits else math.inf
-            sleep_s = min(review_in_s, self._passes.run())
+            sleep_s = min(review_in_s, self.plans.advance(), self._passes.run())
 
     def _begin(self, placement: Placement, worker: Worker) -> None:
         container, lane = self._queue.unfinished[placement.uuid], placement.lane
         self.sharing.assign(worker, container.owner)
         spec, reason = self.warmth.pinned(container.spec), placement.reason
-        self._attempts.begin(container, spec, worker, lane.shape.need, self.config, reason)
+        self._attempts.begin(
+            container, spec, worker, lane.shape.need, self.config, reason, placement.cores
+        )
         run = self._attempts.by_container[container.uuid]
         self._forecast.started(run, lane.family)
         self.sharing.placed(run, container.owner)
@@ -263,6 +287,8 @@ class Scheduler:
         if uuid in self._passes.backlog:
             lane, ahead = self._passes.backlog.position(uuid)
             return status.in_the_backlog(self._passes.plan.prospects.get(lane), ahead)
+        if container in self._seats:
+            return "waiting for the instance that its strategy chose to be ready"
         if misfit := self._misfits.status(uuid):
             return misfit
         if container.state is State.QUEUED and not container.runnable:
@@ -271,7 +297,7 @@ class Scheduler:
 
     def waiting_counts(self) -> tuple[int, int]:
         """Containers that wait for a boot, and those that a limit keeps us from buying for."""
-        for_boot = at_limit = 0
+        for_boot, at_limit = sum(len(seat.waiting) for seat in self._seats.by_worker.values()), 0
         for lane, prospect in self._passes.plan.prospects.items():
             covered = min(prospect.covered, len(lane.entries))
             for_boot += covered
@@ -282,7 +308,8 @@ class Scheduler:
         return self._pool.problems() + self.warmth.problems()
 
     async def resize(self, container: Container, wanted: Resources, bind: bool) -> None:
-        await self._resizes.resize(self.run_of(container.uuid), container, wanted, bind)
+        run = self.run_of(container.uuid)
+        await self._resizes.resize(run, container, wanted, bind, self._passes.room_to_grow)
 
     def run_of(self, uuid: str) -> Run | None:
         return self._attempts.by_container.get(uuid)
@@ -307,4 +334,4 @@ class Scheduler:
             )
             if container.runnable and self.eligible(container) and not self._recovery.holding:
                 known = run or uuid in self._passes.backlog or uuid in self._attempts.strangers
-                assert known, f"runnable, yet overlooked: {container}"
+                assert known or container in self._seats, f"runnable, yet overlooked: {container}"

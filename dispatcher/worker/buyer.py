@@ -109,7 +109,7 @@ class Buyer:
 
     def make_way(self, wanted: Mapping[InstanceType, int]) -> None:
         """At a limit, give back idle workers: placement has just found them of no use."""
-        workers = self._fleet.not_at_work()
+        workers = [w for w in self._fleet.not_at_work() if w.state is SHUTDOWN or not w.is_warm]
         spare = [w for w in workers if w.state is SHUTDOWN or (w.state is IDLE and w.takes_work)]
         spare.sort(key=lambda worker: (worker.state is IDLE, -worker.record.price))
         for kind, count in wanted.items():
@@ -130,8 +130,8 @@ class Buyer:
             for _ in range(0 if self.refusal(kind) else stock[kind.name]):
                 self.buy(kind, "it is one of our own machines")
 
-    def buy(self, instance_type: InstanceType, reason: str) -> Worker:
-        secret = self._context.random_hex(40)
+    def buy(self, instance_type: InstanceType, reason: str, secret: str = "") -> Worker:
+        secret = secret or self._context.random_hex(40)
         record = InstanceRecord(
             token=token_of(secret),
             cloud=self._fleet.name,

@@ -94,7 +94,7 @@ async def tour(tmp_path, monkeypatch):
 
     monkeypatch.setattr(requests, "parse", noting)
     (tmp_path / "data").mkdir()
-    async with serving(make_config(tmp_path, StorageRoots=["data"])) as api:
+    async with serving(make_config(tmp_path, Environments={"quick": {}}, StorageRoots=["data"])) as api:
         yield Tour(api, await api.json("/api/v1/openapi.json"), parsed)
 
 
@@ -129,6 +129,7 @@ async def finished_work(tour, folder):
     await tour.call("post", SUBMISSION + "/cancel", id=submission)
     await tour.call("get", "/api/v1/submissions", limit=1)
     await tour.call("get", CONTAINERS, limit=3)
+    assert (await tour.call("get", "/api/v1/environments"))["items"]
     for by in ("name", "container", "day"):
         assert (await tour.call("get", "/api/v1/cost", by=by))["items"]
     await tour.call("get", "/api/v1/limits")
@@ -151,6 +152,7 @@ async def running_work(tour, gate):
     for route in ("/_health/ping", "/metrics", "/metrics.json", "/api/v1/check"):
         await tour.call("get", route)
     await tour.call("post", "/api/v1/check/fix")
+    assert (await tour.call("get", "/api/v1/capacity", copies=1))["plan"]
 
     assert "101" in tour.visit("get", ONE + "/{action}")["responses"]
     url, token = f"{tour.api.url}{CONTAINERS}/{uuid}/exec", {"Authorization": f"Bearer {TOKEN}"}

@@ -9,7 +9,7 @@ from dispatcher.cli.file_urls import with_files
 from dispatcher.cli.jobs import Job, read_job
 from dispatcher.model.errors import InvalidInput
 
-_LIMITS = ("max_running", "max_failures")
+_LIMITS = ("max_running", "max_failures", "copies", "strategy", "node_limit")
 _INPUT, _OUTPUT = "--input", "--output"
 
 

@@ -217,7 +217,7 @@ def _report(watch: Watch, job: Job, local: bool, config: Path | None, as_json: b
     containers = watch.containers
     if as_json:
         print_json({"items": containers})
-    if job.document or job.copies:
+    if job.document or job.copies or len(containers) > 1:
         lines = failures.summary(watch.client, containers)
         tell(*lines, *_how_to_repeat(watch, job, local, config))
         return 0 if all(map(succeeded, containers)) else exit_codes.FAILED

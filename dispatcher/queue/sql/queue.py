@@ -20,6 +20,7 @@ from dispatcher.model.container import (
     State,
 )
 from dispatcher.model.errors import DispatchError, NotFound
+from dispatcher.model.plan import Planned
 from dispatcher.model.submission import NO_LIMITS, Limits, Standing
 from dispatcher.queue import codec, dependencies, lifecycle, resizing
 from dispatcher.queue.batcher import Batcher
@@ -171,11 +172,14 @@ class SqlQueue:
         owner: str = ADMIN,
         idempotency_key: str | None = None,
         limits: Limits = NO_LIMITS,
+        planned: Planned | None = None,
     ) -> list[Container]:
         """Store all or none. A repeat returns the first request's containers as they are now."""
         key = None if idempotency_key is None else RequestKey(owner, idempotency_key)
         fingerprint = await _fingerprint(specs, limits) if key else ""
-        request = Request(tuple(specs), owner, limits, key, fingerprint)
+        if key and planned:
+            fingerprint = codec.fingerprint([fingerprint, planned.ask])
+        request = Request(tuple(specs), owner, limits, key, fingerprint, planned=planned)
         return await self._admit(request, dependencies.outside_references(specs))
 
     async def submission(self, submission: str, owner: str | None = None) -> Standing:

@@ -1,0 +1,161 @@
+"""`capacity`, and submissions that name a strategy."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Annotated
+
+from aiohttp import web
+from pydantic import BeforeValidator
+
+from dispatcher.api import fields, requests
+from dispatcher.api.auth import caller, whose
+from dispatcher.api.parts import PARTS, Parts
+from dispatcher.api.replies import Json
+from dispatcher.api.submissions import LimitsQuery
+from dispatcher.model.container import Container, Spec
+from dispatcher.model.errors import InvalidInput
+from dispatcher.model.plan import CONTAINERS_MAX, Ask, Planned, Strategy
+from dispatcher.model.submission import Limits
+from dispatcher.scheduler.capacity import Capacity, Share
+from dispatcher.scheduler.policy import shopping
+from dispatcher.worker.worker import Worker
+
+routes = web.RouteTableDef()
+
+
+class PlanQuery(requests.Request):
+    strategy: Annotated[Strategy, BeforeValidator(lambda name: str(name).lower())] | None = None
+    copies: fields.Ordinal | None = None
+    node_limit: fields.Count = 0
+
+    def ask(self, containers: int = 1) -> Ask | None:
+        if self.strategy is None and self.copies is None:
+            if self.node_limit:
+                raise InvalidInput("node_limit: means nothing without a strategy")
+            return None
+        strategy = self.strategy or Strategy.DRAINED
+        if containers > 1 and (self.copies or strategy.per_worker):
+            place = "copies:" if self.copies else f"strategy: {strategy}"
+            raise InvalidInput(f"{place} copies one container, and there are {containers:,}")
+        if (self.copies or 0) > CONTAINERS_MAX:
+            raise InvalidInput(f"copies: is more than the limit of {CONTAINERS_MAX:,}")
+        return Ask(strategy, self.copies or containers, self.node_limit)
+
+
+class SubmitQuery(LimitsQuery, PlanQuery):
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.max_running, self.max_failures)
+
+
+class CapacityQuery(PlanQuery):
+    vcpus: fields.CentiCpus | None = None
+    ram: fields.RamBytes | None = None
+    scratch: fields.ScratchBytes | None = None
+    gpus: fields.Count | None = None
+    preemptible: fields.Flag | None = None
+    cpu_bind: fields.Flag | None = None
+    requires: fields.RequirementsText | None = None
+    environment: fields.Name | None = None
+    name: fields.Text | None = None
+    user: fields.Name | None = None
+
+
+_OF_THE_CONTAINER = CapacityQuery.model_fields.keys() - {*PlanQuery.model_fields, "user"}
+
+
+def check_plannable(specs: Sequence[Spec], ask: Ask, limits: Limits) -> None:
+    """A plan is for containers of one shape that can all start at once."""
+    if limits.max_running:
+        raise InvalidInput("max_running: cannot go with a strategy, which starts all at once")
+    copied = len(specs) == 1 and (ask.copies > 1 or ask.strategy.per_worker)
+    for index, spec in enumerate(specs):
+        problems = {
+            "after: a strategy starts its containers at once": spec.after or spec.after_any,
+            "priority: a strategy starts its containers at once": not spec.priority,
+            "stdin: can go to one container only": copied and spec.stdin,
+            "outputs: the copies would overwrite each other's": copied and spec.outputs,
+            "a strategy needs all containers to ask for what the first does": (
+                _shape(spec) != _shape(specs[0])
+            ),
+        }
+        if problem := next((text for text, found in problems.items() if found), None):
+            raise InvalidInput(f"[{index}]{'.' if ':' in problem else ': '}{problem}")
+
+
+def _shape(spec: Spec) -> object:
+    return spec.resources, spec.preemptible, spec.requires, spec.cpu_bind, spec.environment
+
+
+async def submit_planned(
+    parts: Parts, specs: Sequence[Spec], ask: Ask, owner: str, key: str | None, limits: Limits
+) -> list[Container]:
+    async def store() -> list[Container]:
+        with parts.scheduler.plans.promising(specs[0], owner, ask) as plan:
+            return await parts.queue.submit(
+                specs, owner=owner, idempotency_key=key, limits=limits, planned=Planned(ask, plan)
+            )
+
+    check_plannable(specs, ask, limits)
+    # The write goes on if the client hangs up, and so must the hold on its room.
+    return await asyncio.shield(store())
+
+
+@routes.get("/api/v1/capacity", allow_head=False)
+async def capacity(request: web.Request) -> web.Response:
+    scheduler, query = request.app[PARTS].scheduler, requests.parse_query(CapacityQuery, request)
+    dispatch, user = scheduler.config.dispatch, whose(request, query.user) or caller(request)
+    if user != caller(request) and user not in dispatch.users:
+        raise InvalidInput(f"user: {user!r} is not in Dispatch.Users")
+    given = {key: request.query.get(key) or None for key in _OF_THE_CONTAINER}
+    body = given | {"command": ["-"], "requires": query.requires}
+    [spec] = await requests.parse_specs(body, dispatch.environments)
+    ask, found = query.ask(), scheduler.plans.capacity(spec, user)
+    plan = [_share_reply(share) for share in found.plan(ask)] if ask else None
+    workers = [
+        _worker_reply(worker) | {"copies": host.capacity, "present": host.present}
+        for worker, host in found.hosts.items()
+    ]
+    return web.json_response(
+        {
+            "now": sum(host.capacity for w, host in found.hosts.items() if w.takes_work),
+            "booting": sum(host.capacity for w, host in found.hosts.items() if not w.takes_work),
+            "allowed": found.allowed,
+            "workers": workers,
+            "buyable": _buyable_reply(found),
+            "plan": plan,
+        }
+    )
+
+
+def _worker_reply(worker: Worker) -> Json:
+    return {
+        "instance": worker.record.instance_id,
+        "instance_type": worker.instance_type.name,
+        "state": worker.state,
+    }
+
+
+def _share_reply(share: Share) -> Json:
+    new: Json = {"instance": None, "instance_type": share.kind.name, "state": "new"}
+    place = _worker_reply(share.worker) if share.worker else new
+    return place | {"copies": share.copies, "added_price": 0 if share.worker else share.kind.price}
+
+
+def _buyable_reply(found: Capacity) -> Json:
+    lots = shopping.most(found.holds, found.market)
+    endless = any(lot.instances == shopping.ENDLESS for lot in lots)
+    return {
+        "copies": None if endless else sum(lot.copies for lot in lots),
+        "price": None if endless else round(sum(lot.price for lot in lots), 9),
+        "limit": "" if endless else found.buying_limit,
+        "items": [
+            {
+                "instance_type": lot.kind.name,
+                "instances": None if endless else lot.instances,
+                "copies_each": lot.each,
+                "price_each": lot.kind.price,
+            }
+            for lot in lots
+        ],
+    }
