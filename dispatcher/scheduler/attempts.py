@@ -8,9 +8,9 @@ from functools import partial
 import structlog
 
 from dispatcher.config.schema import Config
-from dispatcher.model import cores
 from dispatcher.model.container import Attempt, Container, Outcome, Result, Spec
 from dispatcher.model.copies import changed
+from dispatcher.model.cores import Cores
 from dispatcher.model.resources import Resources
 from dispatcher.model.stats import Samples
 from dispatcher.queue.protocol import Queue
@@ -60,14 +60,11 @@ class Attempts:
         need: Resources,
         config: Config,
         reason: str,
+        bound: Cores = (),
     ) -> None:
         """`spec` is the container's, but perhaps with its image pinned."""
         assert worker.record.instance_id is not None
         share = need.share_of(worker.instance_type.size)
-        bound: cores.Cores | None = ()
-        if container.spec.cpu_bind:
-            bound = cores.plan(worker.instance_type.vcpus, worker.bound, need.centi_cpus)
-        assert bound is not None, "its room had the cores"
         attempt = Attempt(
             id=self._context.random_hex(24),
             cloud=worker.record.cloud,

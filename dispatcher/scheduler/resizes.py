@@ -5,6 +5,7 @@ the node has when we crash, nothing is overcommitted, and the next dispatcher as
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -19,10 +20,12 @@ from dispatcher.model.units import format_size
 from dispatcher.queue.protocol import Queue
 from dispatcher.queue.resizing import ResizingQueue
 from dispatcher.scheduler.policy.quotas import Quota
+from dispatcher.scheduler.policy.room import Room
 from dispatcher.worker.context import Context
 from dispatcher.worker.node import NodeError, Verdict
 from dispatcher.worker.run import Run, Stage
 from dispatcher.worker.timing import backoff_s
+from dispatcher.worker.worker import Worker
 
 PATIENCE_S = 20.0
 RESIZES_MAX = 1000
@@ -57,7 +60,12 @@ class Resizes:
             self._begin(run, container, attempt.resizing)
 
     async def resize(
-        self, run: Run | None, container: Container, wanted: Resources, bind: bool
+        self,
+        run: Run | None,
+        container: Container,
+        wanted: Resources,
+        bind: bool,
+        room_of: Callable[[Worker], Room],
     ) -> None:
         """Raise Conflict, having changed nothing, if it does not fit or the node refuses."""
         subject, spec = f"container {container.uuid}", container.spec
@@ -74,7 +82,8 @@ class Resizes:
         elif container.state is not State.RUNNING or run.pulling:
             raise Conflict(f"{subject} is starting; it can be resized once its command runs")
         else:
-            outcome = self._begin(run, container, self._plan(run, container, wanted, bind))
+            resize = self._plan(run, container, wanted, bind, room_of(run.worker))
+            outcome = self._begin(run, container, resize)
         await asyncio.wait([outcome], timeout=PATIENCE_S)
         if not outcome.done():
             raise DispatchError(
@@ -83,7 +92,9 @@ class Resizes:
         if (refusal := outcome.result().refusal) is not None:
             raise Conflict(f"{subject} keeps its size: {refusal}")
 
-    def _plan(self, run: Run, container: Container, wanted: Resources, bind: bool) -> Resize:
+    def _plan(
+        self, run: Run, container: Container, wanted: Resources, bind: bool, room: Room
+    ) -> Resize:
         worker, need = run.worker, self._need_of(container, *wanted[:2])
         size = worker.instance_type.size
         refusal = f"container {container.uuid} keeps its size"
@@ -92,7 +103,7 @@ class Resizes:
             raise Conflict(f"{refusal}: it has been resized {RESIZES_MAX:,} times")
         if not worker.answers:
             raise Conflict(f"{refusal}: {instance} does not answer")
-        more, free = need.minus(run.need), size.minus(worker.used)
+        more, free = need.minus(run.need), room.free
         if more.centi_cpus > (spare := max(0, free.centi_cpus)):
             most = (run.need.centi_cpus + spare) / CENTI
             raise Conflict(f"{refusal}: {instance} has room for it to have {most:g} vCPUs")
@@ -106,8 +117,8 @@ class Resizes:
             raise Conflict(f"{refusal}: {limit}")
         chosen: cores.Cores | None = ()
         if bind:
-            count = worker.instance_type.vcpus
-            chosen = cores.plan(count, worker.bound_but_for(run), need.centi_cpus, run.cores)
+            others = tuple((Counter(room.bound) - Counter(run.cores)).elements())
+            chosen = cores.plan(worker.instance_type.vcpus, others, need.centi_cpus, run.cores)
         if chosen is None:
             raise Conflict(f"{refusal}: others have bound too much of the cores of {instance}")
         share = need.share_of(size)

@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from dispatcher.model.cores import Cores
 from dispatcher.scheduler.policy.backlog import Backlog, Lane
 from dispatcher.scheduler.policy.market import Market
 from dispatcher.scheduler.policy.protocol import Policy
 from dispatcher.scheduler.policy.room import Room
+from dispatcher.scheduler.policy.turns import Turns
 
 
 class Placement(NamedTuple):
@@ -14,12 +16,13 @@ class Placement(NamedTuple):
     lane: Lane
     room: Room
     reason: str
+    cores: Cores = ()
 
 
 def place(
     backlog: Backlog, rooms: Iterable[Room], policy: Policy, market: Market, declined: list[Lane]
 ) -> Iterator[Placement]:
-    """Take from the backlog, in its order, each container that the policy has a room for.
+    """Take from the backlog, by turns, each container that the policy has a room for.
 
     Others are passed over. Lanes that would have fitted somewhere are added to `declined`.
     """
@@ -33,10 +36,16 @@ def place(
     open_rooms = sum(not room.full for room in rooms)
     # Rooms only shrink during a pass, so no lane need try the same one twice.
     untried: dict[Lane, list[Room]] = {}
-    passed_over = 0
-    while open_rooms and (head := backlog.lane_at(passed_over)):
+    turns = Turns(backlog.first_lanes(), market.standing)
+    passed_over = dict.fromkeys(backlog.owners, 0)
+    roomless: list[Lane] = []
+    while open_rooms and (user := turns.user) is not None:
+        if not (head := backlog.lane_at(user, passed_over[user])):
+            turns.has_no_more()
+            continue
         if not allowance.left(head):
-            passed_over += 1
+            allowance.hold_back(head)
+            passed_over[user] += 1
             continue
         if head not in untried:
             fitting = [room for room in rooms if room.holds(head)]
@@ -46,15 +55,19 @@ def place(
             choices.pop()
         if choices and (reason := policy.accept(head, choices[-1], market)):
             allowance.take(head, 1)
+            turns.took(head, 1)
+            while roomless:
+                roomless.pop().overtaken = True
             yield _take(backlog, head, choices[-1], reason)
             open_rooms -= choices[-1].full
         else:
-            declined += [head] if choices else []
-            passed_over += 1
+            (declined if choices else roomless).append(head)
+            passed_over[user] += 1
 
 
 def _take(backlog: Backlog, lane: Lane, room: Room, reason: str) -> Placement:
     _, uuid = lane.entries[0]
     backlog.discard(uuid)
+    others = len(room.bound)
     room.take(lane, 1)
-    return Placement(uuid, lane, room, reason)
+    return Placement(uuid, lane, room, reason, room.bound[others:])
