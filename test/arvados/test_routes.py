@@ -66,6 +66,7 @@ async def test_containers_are_listed_as_arvados_has_them_and_can_be_killed(site)
     assert (page["total"], rest["next"]) == (2, None)
     assert (await site.get(f"/api/v1/containers/{first}"))["state"] == "Running"
     assert (await site.get("/api/v1/instances"))["items"]
+    assert (await site.get("/api/v1/limits"))["budgets"] == []
 
     killed = await site.ask("POST", f"{DISPATCH}/containers/kill", container_uuid=first)
     assert killed == (200, None)

@@ -41,6 +41,28 @@ def test_a_terminal_gets_no_control_characters():
     assert "\x1b" not in "".join(lines) + cost_report.as_csv(found, True)
 
 
+def test_warmth_is_shown_only_where_there_was_some():
+    for warm in 0, 0.25:
+        found = report("a", warm=warm)
+        assert ("kept warm" in "".join(cost_report.as_lines(found))) is bool(warm)
+        assert ("warm" in cost_report.as_csv(found, False)) is bool(warm)
+
+
+def test_the_limits_that_are_set_make_a_table():
+    limits = {"price_per_hour": 1.5, "max_price_per_hour": None, "budgets": []}
+    assert cost_report.limit_lines(limits) == []
+    limits |= {"max_price_per_hour": 20, "resets_at": "2027-02-01T00:00:00.000000Z"}
+    limits["budgets"] = [
+        {"user": "ann", "budget": 5, "spent": 5.5, "exhausted": True},
+        {"user": "bob", "budget": 9, "spent": None, "exhausted": False},
+    ]
+    assert [" ".join(line.split()) for line in cost_report.limit_lines(limits)[2:]] == [
+        "MaxPricePerHour - 1.5000 20.0000 for the fleet",
+        "MonthlyBudget ann 5.5000 5.0000 spent; resets on 2027-02-01",
+        "MonthlyBudget bob - 9.0000 resets on 2027-02-01",
+    ]
+
+
 def test_the_command(daemon):
     assert daemon.cli("run", "--label", "payer==me", "--", "true").returncode == 0
     found = rows(daemon.cli("cost", "--by", "label:payer", "--csv").stdout.decode())

@@ -33,6 +33,12 @@ def test_boot_idle_and_unused_room_are_apart():
     assert split(vm(0, 250, ready_at=30), stays) == pytest.approx(expected)
 
 
+def test_warmth_takes_the_boot_and_the_empty_time_while_the_vm_is_kept():
+    record = vm(0, 250, ready_at=30).marked_warm(True, 10).marked_warm(False, 200)
+    expected = {"boot": 10, "warm": 90, "a": 25, "unused": 75, "idle": 50}
+    assert split(record, [Stay(40, 140, 0.25, "a")]) == pytest.approx(expected)
+
+
 def test_shares_beyond_one_vm_are_scaled_down_only_while_they_overlap():
     stays = [Stay(0, 200, 0.9, "cpu"), Stay(100, 200, 0.6, "ram")]
     expected = {"cpu": 150, "ram": 40, "unused": 10}

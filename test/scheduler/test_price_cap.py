@@ -5,6 +5,7 @@ import pytest
 from dispatcher.model.instance import Intent
 from dispatcher.simulation.link import NEVER, Trip
 from test.scheduler.test_clouds import TwoMachines, two_clouds
+from test.scheduler.test_thrifty import bought, run, tasks
 from test.support.world import CLOUD_VMS, LARGE, SMALL, sleeper
 
 
@@ -29,14 +30,19 @@ def test_work_waits_at_the_cap_says_so_and_still_does_after_a_restart(world):
     assert world.bought() == ["small"] * 3
 
 
-def test_the_cap_spans_clouds(world):
+def test_the_cap_spans_clouds_and_so_does_making_way(world):
     other = world.add_cloud("other")
+    types = {"large": LARGE | {"Cloud": "default"}, "small": SMALL | {"Cloud": "other"}}
     clouds = {"other": CLOUD_VMS | {"Driver": "ec2"}}
-    types = {"small": SMALL | {"Cloud": "default"}, "b": SMALL | {"Price": 0.08, "Cloud": "other"}}
-    world.start(types=types, dispatch=capped(0.25, Clouds=clouds), MaxInstances=1)
-    world.submit_all([sleeper(1000)] * 4)
-    world.advance(100)
-    assert (len(world.cloud.machines), len(other.machines), price(world)) == (1, 1, 0.18)
+    world.start(types=types, dispatch=capped(0.55, Clouds=clouds), Driver="ec2")
+    world.advance(10)
+    world.submit_all([sleeper(70, name="small")] * 2)
+    world.until(lambda: other.live)
+    world.submit_all([sleeper(70, name="small")] * 90)
+    large = world.submit(10, vcpus=4, priority=9)
+    assert 300 <= world.until(lambda: world.cloud.live) < 800
+    assert not other.live
+    world.until(lambda: world.runs(large), within_s=60)
 
 
 def test_own_machines_do_not_count(world):
@@ -84,13 +90,10 @@ def test_an_instance_counts_at_the_higher_of_two_prices(world, clouds_price, cou
     assert len(world.bought()) == (2 if counted == 0.1 else 1)
 
 
-@pytest.mark.parametrize(("cap", "bought"), [(0, ["large"]), (0.2, ["small"] * 2)])
-def test_a_type_that_fits_under_the_cap_stands_in_for_the_best(world, cap, bought):
-    types = {"small": SMALL, "large": LARGE | {"Price": 0.25}}
-    world.start(types=types, dispatch=capped(cap), Driver="ec2")
-    world.submit_all([sleeper(10_000, name="job")] * 4)
-    world.advance(100)
-    assert world.bought() == bought
+@pytest.mark.parametrize(("cap", "types"), [(0, ["twelve"] * 2), (0.3, ["four"])])
+def test_a_type_that_fits_under_the_cap_stands_in_for_the_best(cap, types):
+    work = tasks("align", 30, 1000, vcpus=3) + tasks("align", 8, 1000, at=50_000, vcpus=3)
+    assert bought(run(work, MaxPricePerHour=cap), since_s=50_000) == types
 
 
 def test_only_as_many_idle_instances_as_needed_make_way_dearest_first(world):
@@ -113,6 +116,13 @@ def test_a_stream_of_small_work_does_not_keep_a_large_container_out(world):
     assert 300 <= world.until(lambda: world.runs(large)) < 900
     runs = [run for runs in world.cloud.ledger.runs.values() for run in runs]
     assert {run.outcome for run in runs} <= {"exited", None}
+
+
+def test_a_warm_instance_makes_way_too(world):
+    world.start(dispatch=capped(0.5, Environments={"quick": {"Warm": 1}}))
+    world.until(lambda: world.state(world.cloud.live[0]) == "idle" if world.cloud.live else None)
+    large = world.submit(10, vcpus=4)
+    world.until(lambda: world.runs(large), within_s=60)
 
 
 def test_what_the_whole_cap_cannot_buy_holds_up_no_other_and_a_reload_frees_it(world):

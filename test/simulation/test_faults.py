@@ -8,10 +8,12 @@ from collections import Counter
 
 import pytest
 
+from dispatcher.cost.budgets import Budgets
 from dispatcher.simulation.faults import __main__ as command
 from dispatcher.simulation.faults.history import Fault
 from dispatcher.simulation.faults.trial import Verdict, play
 from dispatcher.worker.fleet import Fleet
+from dispatcher.worker.pool import Pool
 from dispatcher.worker.reaper import Reaper
 from dispatcher.worker.run import Run
 
@@ -28,8 +30,9 @@ def simulate(*arguments, hash_seed="random"):
     return done.stdout
 
 
-def first_failure():
-    return next(verdict for verdict in map(play, range(200)) if verdict.failure)
+def first_failure(words=""):
+    """One bug may break several promises, in different seeds."""
+    return next(v for v in map(play, range(200)) if v.failure and words in v.failure)
 
 
 @pytest.mark.timeout(600)
@@ -52,7 +55,7 @@ def test_a_retry_before_the_vm_is_gone_is_caught_with_the_containers_story(monke
         return True
 
     monkeypatch.setattr(Reaper, "_is_gone", gone_at_once)
-    verdict = first_failure()
+    verdict = first_failure("yet still runs")
     uuid, machine = re.match(r"(\S+) is \w+, yet still runs on (\S+)", verdict.failure).groups()
     assert f"{uuid} really starts" in verdict.story
     assert f"{machine} is taken for gone" in verdict.story
@@ -65,7 +68,7 @@ def test_a_leak_is_caught_with_the_vms_story(monkeypatch):
             listed(fleet, instance, began_at)
 
     monkeypatch.setattr(Fleet, "listed", listed)
-    verdict = first_failure()
+    verdict = first_failure("stuck")
     machine = re.match(r"stuck: (\S+) is still billed", verdict.failure)[1]
     assert f"{machine} is created" in verdict.story
 
@@ -73,6 +76,22 @@ def test_a_leak_is_caught_with_the_vms_story(monkeypatch):
 def test_a_stuck_queue_is_caught(monkeypatch):
     monkeypatch.setattr(Run, "kill", lambda run: None)
     assert re.match(r"stuck: .*\(being cancelled\)", first_failure().failure)
+
+
+def test_a_cap_that_forgets_pending_creates_is_caught(monkeypatch):
+    def price(pool):
+        return sum(w.record.price for w in pool.workers() if w.record.instance_id)
+
+    monkeypatch.setattr(Pool, "price_per_hour", price)
+    assert re.match(r"the fleet costs [\d.]+, above MaxPricePerHour", first_failure().failure)
+
+
+def test_a_budget_that_a_restart_refills_is_caught(monkeypatch):
+    async def nothing(*arguments):
+        return Counter()
+
+    monkeypatch.setattr(Budgets, "_read", nothing)
+    assert re.match(r"\S+ was placed when \w+ had spent", first_failure().failure)
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,11 @@ from dispatcher.model.container import Spec
 from dispatcher.model.errors import Conflict, NotFound, StorageError
 from dispatcher.model.instance import Intent
 from dispatcher.model.submission import NO_LIMITS, Limits
+from dispatcher.simulation.faults import warm_pool
 from dispatcher.simulation.faults.history import Fault, History
 from dispatcher.simulation.faults.process import Parts, Process
 from dispatcher.simulation.faults.referee import Referee
-from dispatcher.simulation.faults.scenario import pick_request
+from dispatcher.simulation.faults.scenario import OWNERS, pick_request
 from dispatcher.simulation.link import NEVER, after
 from dispatcher.worker.states import SHUTDOWN
 
@@ -30,22 +31,27 @@ class Clients:
         self._referee = referee
         self._rng = rng
         self._history = history
-        self._uuids: list[str] = []
+        self._owners: dict[str, str] = {}
         self._last_order: dict[str, object] = {}
 
     def submit(self, key: str) -> None:
-        specs = pick_request(self._rng, key, self._uuids)
+        owner = self._rng.choice(OWNERS)
+        own = [uuid for uuid, its_owner in self._owners.items() if its_owner == owner]
+        specs = pick_request(self._rng, key, own)
+        specs = [warm_pool.joined(spec, self._process.config) for spec in specs]
         limits = self._rng.choice([NO_LIMITS, NO_LIMITS, Limits(max_running=1)])
 
         async def request(parts: Parts) -> None:
             sent_at = parts.pool.context.clock()
-            containers = await parts.queue.submit(specs, idempotency_key=key, limits=limits)
+            containers = await parts.queue.submit(
+                specs, owner=owner, idempotency_key=key, limits=limits
+            )
             if containers[0].created_at < sent_at:
                 self._history.fault(Fault.RESUBMITTED, key)
             for container in containers:
                 self._referee.acknowledged(container)
-                if container.uuid not in self._uuids:
-                    self._uuids.append(container.uuid)
+                if container.uuid not in self._owners:
+                    self._owners[container.uuid] = owner
                     if _is_endless(container.spec):
                         self._insist(self._cancel(container.uuid), self._rng.uniform(0, 90))
 
@@ -98,6 +104,7 @@ class Clients:
         if parts := self._process.parts:
             self._history.fault(Fault.RELOAD)
             parts.scheduler.reconfigure(self._process.config)
+            parts.budgets.reconfigure()
 
     def lift_holds(self, parts: Parts) -> None:
         for view in parts.pool.views():

@@ -71,11 +71,13 @@ class FaultyCloud(ModelCloud):
             self._history.fault(Fault.NEVER_BOOTS, machine.id)
         machine.link.mishap_rate = rng.choice([0, rates.ssh_mishap, 2 * rates.ssh_mishap])
         machine.link.on_mishap = lambda mishap: self._harm(Fault(f"ssh: {mishap}"), machine)
+        self._referee.auditor.check_price()
         return machine
 
     async def create(self, order: Order) -> Instance:
         try:
-            return await super().create(order)
+            with self._referee.auditor.creating(order):
+                return await super().create(order)
         except CloudError as error:
             if fault := _REFUSALS.get(type(error)):
                 self._history.fault(fault)
@@ -127,6 +129,7 @@ class FaultyCloud(ModelCloud):
         if unknown := now() < self._known_at.get(instance_id, 0):
             self._history.fault(Fault.LOOKUP_LAGS, instance_id)
             self._referee.doom(instance_id)
+            self._referee.auditor.denied.add(instance_id)
         return unknown
 
     def _behave(self, job: Job, machine: Machine) -> Behaviour:

@@ -11,9 +11,11 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from dispatcher.model.container import Container, Stream
 from dispatcher.model.errors import StorageError, StorageFull
+from dispatcher.model.instance import InstanceRecord
 from dispatcher.queue.sql import rows
 from dispatcher.queue.sql.database import Database
-from dispatcher.queue.sql.tables import containers
+from dispatcher.queue.sql.instances import read_records
+from dispatcher.queue.sql.tables import containers, instances
 from dispatcher.simulation.faults.history import Fault, History
 from dispatcher.simulation.logs import MemoryLogs
 from dispatcher.simulation.loop import InlineExecutor, VirtualLoop
@@ -85,6 +87,11 @@ class Disk(Executor):
         connection = self._drive.connection
         with connection.begin():
             return rows.by_uuid(connection, [uuid]).get(uuid)
+
+    def instance(self, token: str) -> InstanceRecord | None:
+        with self._drive.connection.begin():
+            found = read_records(self._drive.connection, instances.c.token == token)
+        return found[0] if found else None
 
     def all_stored(self) -> list[Container]:
         with self._drive.connection.begin():

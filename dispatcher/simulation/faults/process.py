@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dispatcher.config.schema import Config
+from dispatcher.cost.budgets import Budgets
 from dispatcher.model.container import Container
 from dispatcher.model.errors import StorageError
 from dispatcher.queue.sql.instances import SqlRecords
@@ -15,11 +16,11 @@ from dispatcher.scheduler.scheduler import Scheduler
 from dispatcher.simulation.cloud import ModelCloud
 from dispatcher.simulation.faults.disk import Disk
 from dispatcher.simulation.faults.history import Fault, History
+from dispatcher.simulation.faults.scenario import TIME_OF_DAY_AT_0
 from dispatcher.simulation.link import after, now
+from dispatcher.simulation.loop import InlineExecutor
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.views import Move, WorkerView
-
-_TIME_OF_DAY_AT_0 = 1_800_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,7 @@ class Parts:
     queue: SqlQueue
     pool: Pool
     scheduler: Scheduler
+    budgets: Budgets
 
 
 class Process:
@@ -117,8 +119,10 @@ class Process:
             config, queue=queue, pool=pool, logs=self._disk.logs
         )
         scheduler.failure.add_done_callback(lambda failure: failure.result())
+        budgets = Budgets(database, queue, pool, scheduler, InlineExecutor())
         await scheduler.start()
-        return Parts(queue, pool, scheduler)
+        pool.context.tasks.spawn(budgets.run())
+        return Parts(queue, pool, scheduler, budgets)
 
     def _containers_changed(self, containers: Sequence[Container]) -> None:
         for container in containers:
@@ -137,4 +141,4 @@ class Process:
 
 
 def _time_of_day() -> float:
-    return _TIME_OF_DAY_AT_0 + now()
+    return TIME_OF_DAY_AT_0 + now()

@@ -1,9 +1,11 @@
 """Holds the dispatcher to its promises. It reads the disk and the machines, never beliefs."""
 
+from dispatcher.config.schema import Config
 from dispatcher.drivers.protocol import Status
 from dispatcher.model.container import Container, Outcome
 from dispatcher.simulation.faults.disk import Disk
 from dispatcher.simulation.faults.history import History
+from dispatcher.simulation.faults.money import Auditor
 from dispatcher.simulation.ledger import Ledger, Run
 from dispatcher.simulation.machine import Machine
 
@@ -11,13 +13,14 @@ from dispatcher.simulation.machine import Machine
 class Referee:
     """Each event is checked as it happens, against just what it touches."""
 
-    def __init__(self, disk: Disk, history: History, max_attempts: int) -> None:
+    def __init__(self, disk: Disk, history: History, config: Config) -> None:
         self.ledger = Ledger()
         self.ledger.on_start = self._run_started
         self.ledger.on_end = self._run_ended
         self.ledger.on_forget = self._forgotten
         self.machines: dict[str, Machine] = {}
         """Those that the dispatcher bought."""
+        self.auditor = Auditor(config, self.machines, self.ledger, disk)
         self.harmed: set[str] = set()
         """Machines that it has had cause to give up, with whatever was on them."""
         self.doomed: set[str] = set()
@@ -27,7 +30,7 @@ class Referee:
         self._require = self.ledger.require
         self._disk = disk
         self._history = history
-        self._max_attempts = max_attempts
+        self._max_attempts = config.containers.max_dispatch_attempts
         self._acknowledged: dict[str, str] = {}
         self._final: dict[str, Container] = {}
 
@@ -88,6 +91,7 @@ class Referee:
             attempt and (attempt.id, attempt.instance) == (job.attempt_id, run.instance_id),
             f"{uuid} started on {run.instance_id}, but the disk has no such open attempt",
         )
+        self.auditor.run_started(run)
         for parent in (*job.spec.after, *job.spec.after_any):
             last = self.ledger.runs[parent][-1:]
             over = all(old.ended_at is not None for old in last)

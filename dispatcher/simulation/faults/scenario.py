@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass, fields
+from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
@@ -13,6 +14,9 @@ from dispatcher.model.resources import Resources
 from dispatcher.simulation.link import NEVER
 
 FAULTS_FOR_S = 200.0
+MONTH_ENDS_AT_S = 150.0
+TIME_OF_DAY_AT_0 = datetime(2027, 2, 1, tzinfo=UTC).timestamp() - MONTH_ENDS_AT_S
+OWNERS = ("ann", "bob")
 
 
 @dataclass(slots=True)

@@ -10,11 +10,13 @@ from typing import Any
 
 from dispatcher.drivers.protocol import Order
 from dispatcher.model.instance_type import DEFAULT_CLOUD
+from dispatcher.simulation.faults import warm_pool
 from dispatcher.simulation.faults.clients import Clients
 from dispatcher.simulation.faults.cloud import FaultyCloud
 from dispatcher.simulation.faults.disk import Disk
 from dispatcher.simulation.faults.history import Fault, History
 from dispatcher.simulation.faults.mayhem import Mayhem
+from dispatcher.simulation.faults.money import pick_limits
 from dispatcher.simulation.faults.process import Parts, Process
 from dispatcher.simulation.faults.referee import Referee
 from dispatcher.simulation.faults.scenario import FAULTS_FOR_S, Rates, pick_config
@@ -46,7 +48,7 @@ def play(seed: int, whole_story: bool = False) -> Verdict:
     loop = VirtualLoop()
     history = History(loop.time)
     rng = random.Random(seed)
-    trial = loop.run_until_complete(_set_up(rng, history, Disk(rng, history)))
+    trial = loop.run_until_complete(_set_up(seed, rng, history, Disk(rng, history)))
     loop.between_steps = trial.step
     loop.set_exception_handler(trial.note_error)
     failure = None
@@ -64,8 +66,8 @@ def play(seed: int, whole_story: bool = False) -> Verdict:
     return verdict
 
 
-async def _set_up(rng: random.Random, history: History, disk: Disk) -> "_Trial":
-    return _Trial(rng, history, disk)
+async def _set_up(seed: int, rng: random.Random, history: History, disk: Disk) -> "_Trial":
+    return _Trial(seed, rng, history, disk)
 
 
 def _unwind(loop: VirtualLoop, process: Process) -> None:
@@ -79,13 +81,14 @@ def _unwind(loop: VirtualLoop, process: Process) -> None:
 
 
 class _Trial:
-    def __init__(self, rng: random.Random, history: History, disk: Disk) -> None:
-        config = pick_config(rng)
+    def __init__(self, seed: int, rng: random.Random, history: History, disk: Disk) -> None:
+        config = warm_pool.for_seed(pick_config(rng), seed)
+        config = pick_limits(config, rng)
         self._rates = Rates.pick(rng)
         self._history = history
         self._disk = disk
         disk.slow_rate = self._rates.slow_disk
-        self.referee = Referee(disk, history, config.containers.max_dispatch_attempts)
+        self.referee = Referee(disk, history, config)
         self._clouds = {
             name: FaultyCloud(
                 rng, "vm" if name == DEFAULT_CLOUD else name, self._rates, history, self.referee
@@ -129,6 +132,7 @@ class _Trial:
         """Nodes that are damaged for good stay so: getting rid of them is the dispatcher's job."""
         self._history.note("the faults stop, for the dispatcher and all else")
         self._rates.heal()
+        self.process.config = self.referee.auditor.lift_budgets(self.process.config)
         self._disk.slow_rate = 0
         for cloud in self._clouds.values():
             cloud.heal()
@@ -145,6 +149,11 @@ class _Trial:
             self.referee.ledger.require(explained, f"{uuid} waits without a reason")
         if now() > FAULTS_FOR_S:
             self._clients.lift_holds(parts)
+            if parts.scheduler.config is not self.process.config:
+                self._clients.reload()
+            if parts.scheduler.config.dispatch.environments and not parts.queue.unfinished:
+                self.process.config = warm_pool.removed(self.process.config)
+                parts.scheduler.reconfigure(self.process.config)
         # Until then, a late create may still be on its way.
         settled = now() > FAULTS_FOR_S + self._clouds[DEFAULT_CLOUD].link.late_s
         if settled and self._is_empty(parts):

@@ -1,0 +1,109 @@
+"""Holds the dispatcher to `MaxPricePerHour` and `MonthlyBudget`, by what the cloud really has."""
+
+import math
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from dispatcher.config.schema import Config
+from dispatcher.config.users import UserSettings
+from dispatcher.cost.budgets import LEAST_GAP_S
+from dispatcher.drivers.protocol import Order
+from dispatcher.simulation.faults.disk import Disk
+from dispatcher.simulation.faults.scenario import MONTH_ENDS_AT_S, OWNERS, TIME_OF_DAY_AT_0
+from dispatcher.simulation.ledger import Ledger, Run
+from dispatcher.simulation.link import now
+from dispatcher.simulation.machine import Machine
+
+
+def pick_limits(config: Config, rng: random.Random) -> Config:
+    """Each cap affords the dearest type, so that all work can end under it."""
+    budgets = {user: rng.choice([None, None, 0.0001, 0.0004, 0.001]) for user in OWNERS}
+    return _limited(config, rng.choice([0, 0, 0.25, 0.3, 0.36]), budgets)
+
+
+def _limited(config: Config, cap: float, budgets: dict[str, float | None]) -> Config:
+    users = dict(config.dispatch.users)
+    for name, budget in budgets.items():
+        if budget is not None or name in users:
+            user = users.get(name, UserSettings())
+            users[name] = user.model_copy(update={"monthly_budget": budget})
+    dispatch = config.dispatch.model_copy(update={"max_price_per_hour": cap, "users": users})
+    return config.model_copy(update={"dispatch": dispatch})
+
+
+class Auditor:
+    def __init__(
+        self, config: Config, machines: dict[str, Machine], ledger: Ledger, disk: Disk
+    ) -> None:
+        self.denied: set[str] = set()
+        """Live machines of which the cloud has said, when asked by id, that it has none."""
+        self._config = config
+        self._cap = config.dispatch.max_price_per_hour
+        self._machines = machines
+        self._ledger = ledger
+        self._disk = disk
+        self._ordered_at: dict[str, float] = {}
+        self._pending: dict[str, Order] = {}
+        self._runs: dict[str, list[Run]] = {}
+        self._lifted_at = math.inf
+
+    def lift_budgets(self, config: Config) -> Config:
+        self._lifted_at = now()
+        return _limited(config, self._cap, dict.fromkeys(OWNERS))
+
+    @contextmanager
+    def creating(self, order: Order) -> Iterator[None]:
+        self._ordered_at[order.token], self._pending[order.token] = now(), order
+        self.check_price()
+        try:
+            yield
+        finally:
+            del self._pending[order.token]
+
+    def check_price(self) -> None:
+        """Only a create call, and its arrival, can raise it."""
+        if not self._cap:
+            return
+        machines, made = self._machines.values(), {m.order.token for m in self._machines.values()}
+        live = [m for m in machines if m.terminated_at is None and not self._was_hidden(m)]
+        pending = [order for token, order in self._pending.items() if token not in made]
+        price = sum(order.instance_type.price for order in (*pending, *(m.order for m in live)))
+        self._ledger.require(
+            round(price, 9) <= self._cap,
+            f"the fleet costs {price:g}, above MaxPricePerHour ({self._cap:g}): "
+            f"{[machine.id for machine in live]} and {len(pending)} on order",
+        )
+
+    def _was_hidden(self, machine: Machine) -> bool:
+        """The cloud gave cause to think that there is no such machine."""
+        order = machine.order
+        hidden_s = machine.created_at + machine.listing_lag_s - self._ordered_at[order.token]
+        if order.settings and hidden_s >= order.settings.timeout_booting_s:
+            record = self._disk.instance(order.token)
+            # One that was given up, and found later, has lost the reason for its purchase.
+            if not (record and record.instance_id and record.reason):
+                return True
+        return machine.id in self.denied
+
+    def run_started(self, run: Run) -> None:
+        """A start may be long on its way, so it is judged as of its placement."""
+        container = self._disk.stored(run.job.container_uuid)
+        if not (container and container.open_attempt):
+            return
+        user, placed_at = container.owner, container.open_attempt.locked_at - TIME_OF_DAY_AT_0
+        settings, runs = self._config.dispatch.users.get(user), self._runs.setdefault(user, [])
+        if settings and settings.monthly_budget is not None and placed_at < self._lifted_at:
+            since = MONTH_ENDS_AT_S if placed_at >= MONTH_ENDS_AT_S else 0.0
+            spent = sum(self._cost(old, since, placed_at - LEAST_GAP_S) for old in runs)
+            self._ledger.require(
+                spent < settings.monthly_budget,
+                f"{container.uuid} was placed when {user} had spent {spent:g} "
+                f"of their MonthlyBudget ({settings.monthly_budget:g})",
+            )
+        runs.append(run)
+
+    def _cost(self, run: Run, since: float, until: float) -> float:
+        kind = self._machines[run.instance_id].order.instance_type
+        ran_s = min(until, run.ended_at or until) - max(since, run.started_at)
+        return max(0.0, ran_s) / 3600 * kind.price * run.job.spec.resources.share_of(kind.size)
