@@ -44,6 +44,10 @@ class InstanceRecord:
     """Until when each was paid, and the price; oldest first."""
     warm_changes: tuple[float, ...] = ()
     """When it began and ceased to be kept for a warm pool, by turns."""
+    pins: Mapping[str, str] = field(default_factory=dict)
+    """While it is kept so: each pool's image with its digest, by environment."""
+    user: str | None = None
+    """With `Isolation: user`, the only one whose containers it has run."""
 
     def marked_warm(self, warm: bool, at: float) -> "InstanceRecord":
         if warm == len(self.warm_changes) % 2:

@@ -133,7 +133,7 @@ class Passes:
         return not any(fleet.buyer.offer().headroom or fleet.not_at_work() for fleet in fleets)
 
     def unclaimed(self, lane: Lane) -> tuple[dict[Worker, Room], Market]:
-        """The workers of the lane's types, each with the room that no waiting work has a right to."""
+        """The workers of the lane's types, with the room that no waiting work has a right to."""
         market, rooms = self._market(), {}
         waiting = [other for other in self.backlog.lanes() if market.allowance.left(other)]
         for worker in self._pool.workers():

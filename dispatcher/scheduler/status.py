@@ -47,6 +47,8 @@ def in_the_backlog(prospect: Prospect | None, ahead: int) -> str:
         for covered, type_name in prospect.coming:
             if ahead < covered:
                 return f"waiting for an instance of type {type_name} to boot"
+        if prospect.held_back:
+            return f"held back: {prospect.obstacle}"
         if prospect.obstacle:
             return f"waiting for an instance, with {ahead} like it ahead: {prospect.obstacle}"
         return "waiting for a running container's slot, which is cheaper than a new instance"

@@ -1,7 +1,7 @@
 """Decides what to buy for the containers that no ready worker has taken."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from dispatcher.model.instance_type import InstanceType
@@ -11,6 +11,7 @@ from dispatcher.scheduler.policy.protocol import Demand, Policy
 from dispatcher.scheduler.policy.purse import SAVES_UP_AFTER_S
 from dispatcher.scheduler.policy.room import Room
 from dispatcher.scheduler.policy.runtimes import Family
+from dispatcher.scheduler.policy.turns import Turns
 
 
 @dataclass(slots=True)
@@ -26,6 +27,8 @@ class Prospect:
     at_limit: bool = False
     awaits_turn: bool = False
     """The obstacle is only the pace at which the cloud takes orders."""
+    held_back: bool = False
+    """The obstacle is a limit of its owner's."""
 
 
 @dataclass(slots=True)
@@ -45,14 +48,21 @@ def plan(lanes: Iterable[Lane], coming: Iterable[Room], policy: Policy, market: 
     `coming` is in the order of purchase, so that this plan packs as the last one did.
     """
     planner = _Planner([room for room in coming if not room.full], policy, market)
-    groups: dict[tuple[int, Family], list[Lane]] = {}
+    by_user: dict[str, list[Lane]] = {}
     for lane in lanes:
-        groups.setdefault((lane.priority, lane.family), []).append(lane)
-    for group in groups.values():
-        demand = policy.demand(group, market)
-        for lane in group:
-            demand = demand._replace(slots=demand.slots - planner.provide_for(lane, demand))
+        by_user.setdefault(lane.owner, []).append(lane)
+    bookings = {user: planner.provide_for_all(own, market) for user, own in by_user.items()}
+    turns = Turns({user: own[0] for user, own in by_user.items()}, market.standing)
+    while (user := turns.user) is not None:
+        if booking := next(bookings[user], None):
+            turns.took(*booking)
+        else:
+            turns.has_no_more()
     return planner.plan
+
+
+_Booking = tuple[Lane, int]
+"""So many of a lane got room on one instance. It may then be another user's turn."""
 
 
 class _Planner:
@@ -62,16 +72,30 @@ class _Planner:
         self._policy = policy
         self._market = market
 
-    def provide_for(self, lane: Lane, demand: Demand) -> int:
+    def provide_for_all(self, lanes: list[Lane], at_first: Market) -> Iterator[_Booking]:
+        groups: dict[tuple[int, Family], list[Lane]] = {}
+        for lane in lanes:
+            groups.setdefault((lane.priority, lane.family), []).append(lane)
+        for group in groups.values():
+            demand = self._policy.demand(group, at_first)
+            for lane in group:
+                used = yield from self._provide_for(lane, demand)
+                demand = demand._replace(slots=demand.slots - used)
+
+    def _provide_for(self, lane: Lane, demand: Demand) -> Generator[_Booking, None, int]:
         """Returns how many of the demand's slots this lane has used."""
         prospect = self.plan.prospects[lane] = Prospect()
+        lane.priced_out = False
         allowance = self._market.allowance
-        wanted = min(demand.slots, len(lane.entries), allowance.left(lane))
+        allowed = allowance.left(lane)
+        wanted = min(demand.slots, len(lane.entries), allowed)
+        if allowed < len(lane.entries) and allowance.is_by_owner(lane):
+            demand = demand._replace(slots=wanted)  # Or too large a type would be chosen.
         for room in self._rooms:
             if prospect.covered == wanted:
                 break
             if room.holds(lane) and self._policy.shares(lane, room, self._market):
-                _book(room, lane, prospect, wanted)
+                yield _book(room, lane, prospect, wanted)
         while prospect.covered < wanted:
             rest = demand._replace(slots=demand.slots - prospect.covered)
             if not (choice := self._choose(lane, rest, prospect, wanted)):
@@ -82,11 +106,13 @@ class _Planner:
             uuid = lane.entries[prospect.covered][1]
             self.plan.purchases.append((room, f"for container {uuid}: {reason}"))
             self._market = self._market.after_buying(kind)
+            room.isolates = self._market.isolates
             self._rooms.append(room)
-            _book(room, lane, prospect, wanted)
+            yield _book(room, lane, prospect, wanted)
         allowance.take(lane, prospect.covered)
-        if not allowance.left(lane):
-            prospect.obstacle = allowance.obstacle(lane)
+        if prospect.covered < len(lane.entries) and not allowance.left(lane):
+            own = allowance.hold_back(lane)
+            prospect.obstacle, prospect.held_back = own or allowance.obstacle(lane), bool(own)
         if prospect.covered:
             self._rooms = [room for room in self._rooms if not room.full]
         # A lane that cannot be bought for must leave the slots to the rest of its family.
@@ -128,7 +154,7 @@ class _Planner:
         return None
 
     def _price_out(self, lane: Lane, kind: InstanceType, prospect: Prospect, wanted: int) -> None:
-        prospect.at_limit = True
+        prospect.at_limit = lane.priced_out = True
         self.plan.priced_out += kind.price * self._needed(lane, kind, wanted - prospect.covered)
         if not prospect.covered and self._market.now - lane.waiting_since >= SAVES_UP_AFTER_S:
             self._market = replace(self._market, purse=self._market.purse.set_aside())
@@ -146,7 +172,9 @@ class _Planner:
         return ((kind, "") for kind in dict.fromkeys((lane.types[0], *lane.worthwhile_types)))
 
 
-def _book(room: Room, lane: Lane, prospect: Prospect, wanted: int) -> None:
-    prospect.covered += room.take(lane, wanted - prospect.covered)
+def _book(room: Room, lane: Lane, prospect: Prospect, wanted: int) -> _Booking:
+    count = room.take(lane, wanted - prospect.covered)
+    prospect.covered += count
     prospect.coming.append((prospect.covered, room.instance_type.name))
     room.booked.append(lane)
+    return lane, count

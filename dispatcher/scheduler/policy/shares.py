@@ -1,0 +1,119 @@
+"""Fair share: what each user has had of the fleet while others waited, and who is owed most."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dispatcher.config.users import UserSettings
+from dispatcher.model.resources import Resources
+
+HEAD_START = 8
+"""So many containers of a user who joins the queue, and owes nothing, go before all others."""
+MOST_CREDIT_TURNS = 4
+"""Whoever could not use their share is owed no more than so many turns of the whole fleet."""
+FIRST_TURN_S = 60.0
+FADING = 0.99
+
+
+class Standing(NamedTuple):
+    head_start: int = 0
+    score: float = 0.0
+    per_centi_cpu: float = 0.0
+
+    @property
+    def order(self) -> tuple[bool, float]:
+        """The lowest goes first."""
+        return not self.head_start, self.score
+
+    def after(self, count: int, need: Resources) -> "Standing":
+        score = self.score + count * need.centi_cpus * self.per_centi_cpu
+        return Standing(max(0, self.head_start - count), score, self.per_centi_cpu)
+
+
+@dataclass(slots=True)
+class _Account:
+    centi_cpus: int = 0
+    gpus: int = 0
+    service: float = 0.0
+    """CPU time for each unit of share."""
+    counted_to: float = 0.0
+    head_start: int = 0
+
+
+class Shares:
+    def __init__(self) -> None:
+        self.users: Mapping[str, UserSettings] = {}
+        self._accounts: defaultdict[str, _Account] = defaultdict(_Account)
+        self._running: dict[str, tuple[str, Resources, float]] = {}
+        self._level = 0.0
+        """The most service that anyone had when their turn came."""
+        self._in_use = self._peak = 0
+        self._time = self._time_squared = 0.0
+
+    def in_use(self, user: str) -> Resources:
+        account = self._accounts[user]
+        return Resources(account.centi_cpus, gpus=account.gpus)
+
+    def share(self, user: str) -> float:
+        return self.users[user].share if user in self.users else 1.0
+
+    def standing(self, user: str, now: float) -> Standing:
+        # Counting what runs a turn ahead keeps one user from taking every slot to catch up.
+        account, per_centi_cpu = self._account(user, now), self._turn_s / self.share(user)
+        score = account.service + account.centi_cpus * per_centi_cpu
+        return Standing(account.head_start, score, per_centi_cpu)
+
+    def joins(self, user: str, waiting: Collection[str], now: float) -> None:
+        """Time away earns no credit, and what nobody else wanted leaves no debt."""
+        if not waiting:
+            self._level, self._peak = 0.0, self._in_use
+            for account in self._accounts.values():
+                account.service, account.counted_to, account.head_start = 0.0, now, 0
+            return
+        account = self._account(user, now)
+        least = min(self._account(other, now).service for other in waiting)
+        account.head_start = HEAD_START if account.service <= max(self._level, least) else 0
+        account.service = max(account.service, least)
+
+    def takes_turn(self, user: str, now: float) -> None:
+        account = self._account(user, now)
+        if account.head_start:
+            account.head_start -= 1
+        else:
+            self._level = max(self._level, account.service)
+
+    def runs(self, attempt_id: str, user: str, need: Resources, now: float) -> None:
+        """May be repeated, with another `need` too."""
+        _, before, since = self._running.get(attempt_id, (user, Resources(), now))
+        self._running[attempt_id] = user, need, since
+        self._add(user, need.minus(before), now)
+
+    def ended(self, attempt_id: str, now: float) -> str | None:
+        """Returns whose it was."""
+        if attempt_id not in self._running:
+            return None
+        user, need, since = self._running.pop(attempt_id)
+        self._add(user, Resources().minus(need), now)
+        self._time = self._time * FADING + (now - since)
+        self._time_squared = self._time_squared * FADING + (now - since) ** 2
+        return user
+
+    @property
+    def _turn_s(self) -> float:
+        """How long the container in a slot usually runs."""
+        return self._time_squared / self._time if self._time else FIRST_TURN_S
+
+    def _add(self, user: str, change: Resources, now: float) -> None:
+        account = self._account(user, now)
+        account.centi_cpus += change.centi_cpus
+        account.gpus += change.gpus
+        self._in_use += change.centi_cpus
+        self._peak = max(self._peak, self._in_use)
+
+    def _account(self, user: str, now: float) -> _Account:
+        account, share = self._accounts[user], self.share(user)
+        service = account.service + account.centi_cpus * (now - account.counted_to) / share
+        floor = self._level - MOST_CREDIT_TURNS * self._turn_s * self._peak / share
+        account.service, account.counted_to = max(service, floor), now
+        return account
