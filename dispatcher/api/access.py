@@ -57,6 +57,7 @@ FOR_USERS: dict[Handler, Rule] = {
     containers.cancel: own_container,
     logs.read_log: own_container,
     interactive.converse: own_container,
+    interactive.list_ports: own_container,
     submissions.search: anyone,
     submissions.show: own_submission,
     submissions.cancel: own_submission,

@@ -29,7 +29,8 @@ async def test_the_migrations_make_the_tables(store):
         lambda connection: compare_metadata(MigrationContext.configure(connection), tables.metadata)
     )
     if isinstance(store.path, str):
-        differences = [found for found in differences if found[1].name != "containers_by_name"]
+        by_prefix = "containers_by_name", "containers_by_owner_and_name"
+        differences = [found for found in differences if found[1].name not in by_prefix]
     assert differences == []
     scripts = ScriptDirectory(str(schema.MIGRATIONS)).walk_revisions()
     assert tuple(script.revision for script in scripts)[::-1] == schema.REVISIONS

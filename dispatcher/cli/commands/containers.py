@@ -55,20 +55,25 @@ def wait(
 
 @click.command()
 @options.selection_options
+@click.option("--user", metavar="NAME", help="With --all, only this user's.")
 @options.common_options
 def cancel(
     references: tuple[str, ...],
     submission: str | None,
     everything: bool,
+    user: str | None,
     config: Path | None,
     as_json: bool,
 ) -> None:
     """Cancel containers. A running one gets TERM, then KILL."""
+    if user is not None and not everything:
+        raise click.UsageError("--user goes with --all.")
     client = options.connect(config)
     if submission is not None and not references and not everything:
         cancel_submission(client, submission, as_json)
         return
-    before = select(client, references, submission, everything)
+    selected = select(client, references, submission, everything)
+    before = [container for container in selected if user in (None, container.get("user"))]
     after = cancel_all(client, before)
     if as_json:
         print_json({"items": after})

@@ -55,3 +55,7 @@ def test_run_carries_their_files_and_mounts_what_is_theirs(shared, images, tmp_p
     assert "only the admin may do this, and you are bob" in bob("instance", "list").stderr
     heading, row = shared.cli("ls", "--user", "bob", text=True).stdout.splitlines()
     assert (heading.split()[1], row.split()[1]) == ("USER", "bob")
+
+    shared.submit("true", priority=0)
+    assert not bob("submit", "--image", images.user, "--priority", "0", "--", "true").returncode
+    assert [c["user"] for c in shared.json("cancel", "--all", "--user", "bob")["items"]] == ["bob"]
