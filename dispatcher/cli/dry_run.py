@@ -34,7 +34,8 @@ def show(job: Job, as_json: bool) -> None:
         plain, sort_keys=False, default_flow_style=None, allow_unicode=True, width=sys.maxsize
     )
     print_lines(text.splitlines())
-    tell(f"{describe.count(len(entries))}; nothing was submitted")
+    plan = f", to be placed by the {ask.strategy} strategy with N = {ask.copies}" if ask else ""
+    tell(f"{describe.count(len(entries))}{plan}; nothing was submitted")
 
 
 def _specs(job: Job) -> list[Spec]:

@@ -70,7 +70,7 @@ class Seats:
         return room
 
     def withhold_limits(self, market: Market) -> Market:
-        """Seats count against their owners' limits, and what is still to buy against the fleet's."""
+        """Seats count against their owners' limits, and purchases against the fleet's."""
         if not self.by_worker:
             return market
         seats = self.by_worker.values()

@@ -51,12 +51,12 @@ def users(**settings):
 
 @pytest.fixture
 def fleet(world):
-    """Three workers of 4 vCPUs, with 1, 2 and 3 of them free."""
+    """Three workers of 4 vCPUs, with room for 0, 1 and 3 copies."""
     world.start(types=ONLY_LARGE, MaxInstances=3)
     for vcpus in (3, 2):
         world.running(5000, vcpus=vcpus)
-    plan(world, "auto", 3, 1, sleeper(5000, vcpus=0.01, name="pin"))
-    world.until(lambda: len(free(world)) == 3 and world.pool.views()[2].state == "running")
+    landed(world, plan(world, "auto", 3, 1, sleeper(5000, vcpus=0.01, name="pin")))
+    assert free(world) == [0, 1, 3]
     return world
 
 
@@ -91,7 +91,7 @@ def test_a_plan_that_cannot_be_stored_reserves_and_buys_nothing(world, monkeypat
         raise StorageError("the disk is full")
 
     world.start(MaxInstances=2)
-    with monkeypatch.context() as patch, pytest.raises(StorageError):  # noqa: PT012
+    with monkeypatch.context() as patch, pytest.raises(StorageError):
         patch.setattr(rows, "store", fail)
         plan(world, "drained", 8)
     world.advance(100)
@@ -158,6 +158,15 @@ def test_copies_whose_worker_falls_away_run_elsewhere(world, fate):
     assert all(world.container(uuid).succeeded for uuid in uuids)
 
 
+def test_copies_whose_type_is_sold_out_run_on_another(world):
+    world.start()
+    world.cloud.sold_out.add("small")
+    uuids = plan(world, "auto", 3, 1)
+    world.finish()
+    assert set(world.bought()) == {"large"}
+    assert all(world.container(uuid).succeeded for uuid in uuids)
+
+
 def test_a_cancelled_copy_gives_its_room_back(world):
     world.start(types=ONLY_LARGE, MaxInstances=1)
     uuids = plan(world, "drained", 4)
@@ -190,7 +199,7 @@ def test_a_plan_counts_against_its_owners_limits(world):
     landed(world, plan(world, "auto", 2, 1, owner="bob"))
     world.run(world.queue.cancel(uuids[0], "enough"))
     world.advance(60)
-    with pytest.raises(Conflict, match="asks for 2 on each .* 1 would fit; ann's own limits"):
+    with pytest.raises(Conflict, match=r"asks for 2 on each .* 1 would fit; ann's own limits"):
         plan(world, "each", 2, 1, owner="ann")
 
 
@@ -225,7 +234,7 @@ def test_usable_memory_is_below_physical(world):
     reserve = world.config.containers.reserve_extra_ram_bytes
     quarter = sleeper(1, ram=4 * GIB - reserve)
     assert list(capacity(world, quarter).holds.values()) == [3]
-    with pytest.raises(Conflict, match="0 would fit: it needs .* of RAM"):
+    with pytest.raises(Conflict, match=r"0 would fit: it needs .* of RAM"):
         capacity(world, sleeper(1, ram=16 * GIB - reserve))
 
 

@@ -1,7 +1,6 @@
 """Each strategy against its definition, on seeded fleets."""
 
 import random
-from collections import Counter
 
 import pytest
 
@@ -87,9 +86,8 @@ def test_auto_evens_out_the_copies_up_to_the_limit():
 
 
 def test_global_evens_out_the_fraction_in_use():
-    assert plan("global", 4, [host("a", 2), host("b", 12, used=4), host("c", 8)]) == Counter(
-        b=1, c=3
-    )
+    hosts = [host("a", 2), host("b", 12, used=4), host("c", 8)]
+    assert plan("global", 3, hosts) == {"b": 1, "c": 2}
     for hosts, copies, _, added in accepted("global"):
         assert added == plan("global", copies, hosts)
 

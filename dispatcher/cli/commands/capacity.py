@@ -26,6 +26,8 @@ def capacity(requires: tuple[str, ...], config: Path | None, as_json: bool, **qu
 
     With --strategy or --copies, show the plan that `submit` would make. Nothing is reserved.
     """
+    if not all("=" in label for label in requires):
+        raise InvalidInput("--requires: write NAME=VALUE")
     query["requires"] = ";".join(requires)
     try:
         reply = options.connect(config).call("GET", "/api/v1/capacity", query)

@@ -84,8 +84,9 @@ def _each(ask: Ask, hosts: Sequence[Host]) -> Counter[str]:
 
 
 def _fill(ask: Ask, hosts: Sequence[Host]) -> Counter[str]:
-    # A host that is full of these very copies counts as filled.
-    hosts = [h for h in hosts if h.capacity or ask.node_limit or h.present >= ask.copies]
+    if not ask.node_limit:
+        # A fleet that is full of these very copies is filled, and not short of room.
+        hosts = [h for h in hosts if h.capacity] or [h for h in hosts if h.present]
     workers = _how_many(ask, [host.present + host.capacity for host in hosts])
     able = (host for host in hosts if host.present + host.capacity >= ask.copies)
     chosen = sorted(able, key=lambda h: (-h.present, -h.capacity, h.name))[:workers]
@@ -100,6 +101,6 @@ def _how_many(ask: Ask, reach: list[int]) -> int:
     most = sorted(reach)[-workers] if 0 < workers <= len(reach) else 0
     if most < ask.copies:
         able = sum(copies >= ask.copies for copies in reach)
-        why = f"{able} of the workers could take {ask.copies}, and {ask.strategy} buys none"
+        why = f"{able} of the workers could have {ask.copies}, and this strategy buys none"
         raise DoesNotFit(ask, most, why)
     return workers
