@@ -35,6 +35,10 @@ def main() -> int:
                 from crunch_run.inside import visit
 
                 return visit.serve(directory, options.visit)
+            if options.pull:
+                from crunch_run.images import ahead
+
+                return ahead.serve(directory)
             if options.stage:
                 from crunch_run.staging.inputs import stage
 
@@ -71,6 +75,7 @@ def _parse_arguments() -> argparse.Namespace:
         about = f"serve one client's {role}, in frames"
         mode.add_argument(f"--{role}", dest="visit", action="store_const", const=role, help=about)
     mode.add_argument("--stage", action="store_true", help="take an attempt's inputs, in frames")
+    mode.add_argument("--pull", action="store_true", help="get an image ahead of need, in frames")
     mode.add_argument("--collect", action="store_true", help="hand over its outputs, in frames")
     parser.add_argument("--json", action="store_true", help="with --list: all, with their results")
     parser.add_argument("--epoch", type=int, help="do nothing if a higher one has been seen")

@@ -79,6 +79,9 @@ def errors_in(settings: ClusterSettings) -> Iterator[Problem]:
         yield Problem(_INTERNAL_URLS, "https needs TLS.Certificate and TLS.Key, or a ListenURL")
     if not all(" " < letter <= "~" for letter in settings.system_root_token):
         yield Problem(("SystemRootToken",), "may hold only ASCII, with no spaces or line breaks")
+    if settings.dispatch.environments:
+        cause = "cannot be used with the Arvados queue, whose containers name none"
+        yield Problem(("Dispatch", "Environments"), cause)
 
 
 def gaps_in(settings: ClusterSettings) -> Iterator[Problem]:

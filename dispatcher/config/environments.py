@@ -52,6 +52,9 @@ class EnvironmentSettings(Section):
     warm: int = Field(
         default=0, alias="Warm", ge=0, le=10**5, description="Keep room ready for this many."
     )
+    min_ready: float = Field(
+        default=0.5, alias="MinReady", ge=0, le=1, description="The part of Warm that is healthy."
+    )
 
     @model_validator(mode="after")
     def _ports_suit_the_network(self) -> Self:

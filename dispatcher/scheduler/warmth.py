@@ -45,7 +45,8 @@ class Warmth:
     def configure(self, config: Config, menu: Menu) -> None:
         before, self.pools = self.pools, {}
         images = {name: pool.image for name, pool in before.items() if pool.image}
-        for name, settings in config.dispatch.environments.items():
+        environments = config.dispatch.environments.items()
+        for name, settings in sorted(environments, key=lambda e: -e[1].vcpus * e[1].warm):
             if not settings.warm:
                 continue
             image = None
@@ -108,9 +109,11 @@ class Warmth:
         pool = self.pools.get(spec.environment or "")
         return pool.image.applied_to(spec) if pool and pool.image else spec
 
+    def problem(self, pool: WarmPool) -> str | None:
+        return pool.problem(now(), self._refill_s)
+
     def problems(self) -> list[str]:
-        found = (pool.problem(now(), self._refill_s) for pool in self.pools.values())
-        return [problem for problem in found if problem]
+        return list(filter(None, map(self.problem, self.pools.values())))
 
     def _claimed(self, token: str, but: str | None = None) -> tuple[Resources, int]:
         kept, total = Resources(), 0
@@ -149,7 +152,7 @@ class Warmth:
         }
         sites = [_site(w, token in booked, held_for(w)) for token, w in workers.items()]
         pressed = {lane.shape.environment for lane in blocked(plan) if lane.entries}
-        for pool in sorted(self.pools.values(), key=lambda p: -p.want.need[0] * p.want.warm):
+        for pool in self.pools.values():
             # Or its backlog would get every slot that comes free, ahead of all other work.
             in_use = pool.count_taken() if pool.name in pressed else 0
             pool.target = max(0, pool.settings.warm - in_use)
@@ -190,8 +193,8 @@ class Warmth:
         changed = self._lend(plan)
         if reviewed:
             changed |= self._obey_limits()
-            for pool in self.pools.values():
-                changed |= self._buy_for(pool, plan, market)
+            # One at a time, since the next may find room on what this one has bought.
+            changed |= any(self._buy_for(pool, plan, market) for pool in self.pools.values())
         if changed:
             self._review_at = -math.inf
             return 0.0
@@ -254,11 +257,11 @@ class Warmth:
         ]
         if not choices and at_limit:
             # One must make way for another type, and those that no pool keeps go first.
-            clouds = {kind.cloud for kind in lane.types if not kind.owned}
-            rest = [w for w in self._pool.workers() if not w.is_warm and w.record.cloud in clouds]
+            in_the_way = [w for w in self._pool.workers() if lane.could_replace(w.instance_type)]
+            rest = [worker for worker in in_the_way if not worker.is_warm]
             overdue = now() >= lane.waiting_since + STARVED_AFTER_S - 1e-6
             if not rest or (overdue and all(worker.state is not SHUTDOWN for worker in rest)):
-                choices = [worker for worker in kept if worker.record.cloud in clouds]
+                choices = [worker for worker in kept if lane.could_replace(worker.instance_type)]
         return min(choices, key=lambda worker: worker.slots_used, default=None)
 
     def _obey_limits(self) -> bool:

@@ -17,6 +17,8 @@ def give_back(workers: Iterable[Worker], price: float) -> None:
     for worker in workers:
         if worker.state is SHUTDOWN:
             price -= counted_price(worker)
+        elif worker.is_warm:
+            continue
         elif worker.state is IDLE and worker.takes_work and counted_price(worker):
             idle.append(worker)
     for worker in sorted(idle, key=counted_price, reverse=True):

@@ -58,6 +58,8 @@ class Prober:
     async def _pause(self) -> None:
         worker = self._worker
         gap_s = worker.settings.probe_interval_s
+        if worker.is_warm and (orphan_s := worker.fleet.config.dispatch.orphan_timeout_s):
+            gap_s = min(gap_s, orphan_s / 3)  # Only probes keep an empty VM from powering off.
         awaited = worker.state in (BOOTING, UNKNOWN)
         if awaited:
             gap_s = min(gap_s, LONGEST_GAP_WHILE_BOOTING_S)
