@@ -99,13 +99,28 @@ def test_a_plan_that_cannot_be_stored_reserves_and_buys_nothing(world, monkeypat
     assert landed(world, plan(world, "drained", 8)) == {"vm-1": 4, "vm-2": 4}
 
 
-def test_plans_made_together_never_share_room(fleet):
-    async def both():
-        plans = [planning(fleet, "drained", 3) for _ in range(2)]
-        return await asyncio.gather(*plans, return_exceptions=True)
+async def twice(world, copies):
+    plans = [planning(world, "drained", copies) for _ in range(2)]
+    return await asyncio.gather(*plans, return_exceptions=True)
 
-    first, second = fleet.run(both())
+
+def test_plans_made_together_never_share_room(fleet):
+    first, second = fleet.run(twice(fleet, 3))
     assert (len(first), second.would_fit) == (3, 1)
+
+
+@pytest.mark.parametrize("limit", [{"MaxInstances": 3}, {"dispatch": {"MaxPricePerHour": 1.5}}])
+def test_plans_made_together_never_share_what_can_be_bought(world, limit):
+    world.start(types=ONLY_LARGE, **limit)
+    first, second = world.run(twice(world, 8))
+    assert (len(first), second.would_fit) == (8, 4)
+
+
+def test_a_plan_leaves_a_warm_pool_its_room(world):
+    quick = {"quick": {"VCPUs": 1, "RAM": "1GiB", "Warm": 3}}
+    world.start(types=ONLY_LARGE, MaxInstances=1, dispatch={"Environments": quick})
+    world.advance(200)
+    assert free(world) == [1]
 
 
 def test_a_repeated_request_gets_its_containers_though_nothing_fits_now(fleet):

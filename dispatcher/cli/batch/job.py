@@ -17,7 +17,7 @@ def prepare_job(file: str | None, command: Sequence[str], options: Mapping[str, 
     fields = dict(options)
     each, array, only = (fields.pop(name) for name in ("each", "array", "rows"))
     inputs, outputs = fields.pop("inputs", ()), fields.pop("outputs", ())
-    limits = {name: fields.pop(name) for name in _LIMITS}
+    limits = {name: fields.pop(name, None) for name in _LIMITS}
     if each == "-" and (file == "-" or fields.get("stdin")):
         raise InvalidInput("--each: stdin is already in use; put the sheet in a file")
     job = replace(read_job(file, command, fields), limits=limits)
