@@ -214,7 +214,8 @@ def _refusal(server: Server, reply: http.client.HTTPResponse) -> DispatchError:
     body = b"" if reply.status == 401 else b"".join(chunks(reply))
     if reply.status == 403 and b"ManagementToken is not set" in body:
         return Denied(f"{server.url} has no ManagementToken, so nobody gets in. {ADD_A_TOKEN}")
-    if reply.status == 401 or (reply.status == 403 and b'["wrong token"]' in body):
+    explained = body.startswith(b'{"errors"') and b'["wrong token"]' not in body
+    if reply.status in (401, 403) and not explained:
         return Denied(
             f"{server.url} refused the token. Set CRUNCH_DISPATCH_TOKEN to your Token or its "
             "ManagementToken, or give its config with --config."

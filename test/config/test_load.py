@@ -133,7 +133,7 @@ InstanceTypes:
         ("dispatch:", "dispatch: unknown key; did you mean Dispatch?"),
         ("clusters: {zzzzz: {}}", "did you mean Clusters?"),
         ("MaxInstances: 1", "did you mean Containers.CloudVMs.MaxInstances?"),
-        ("Dispatch: {Users: {}}", "Dispatch.Users: unknown key"),
+        ("Dispatch: {Teams: {}}", "Dispatch.Teams: unknown key"),
         ("Dispatch: {KillGrace: 2m}", "Dispatch.KillGrace: KillGrace (2m) must be below"),
         (cloud("TimeoutTERM: 5s"), "TimeoutTERM: KillGrace (10s) must be below"),
         ("Dispatch: {TimeoutConnect: 0}", "TimeoutConnect: must be greater than 0"),

@@ -168,7 +168,10 @@ def _read_the_ends(connection: sa.Connection) -> None:
     for table in metadata.tables.values():
         has_rowid = table.dialect_options["sqlite"]["with_rowid"]
         trees = [("*", "NOT INDEXED", ["rowid"] if has_rowid else table.primary_key.columns.keys())]
-        trees += [("1", f"INDEXED BY {i.name}", i.columns.keys()) for i in table.indexes]
+        for index in table.indexes:
+            partial_by = index.dialect_options["sqlite"]["where"]
+            where = "" if partial_by is None else f" WHERE {partial_by}"
+            trees.append(("1", f"INDEXED BY {index.name}{where}", index.columns.keys()))
         for (columns, tree, keys), direction in product(trees, ("ASC", "DESC")):
             order = ", ".join(f"{key} {direction}" for key in keys)
             query = f"SELECT {columns} FROM {table.name} {tree} ORDER BY {order} LIMIT 1"
