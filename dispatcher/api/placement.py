@@ -107,9 +107,9 @@ async def capacity(request: web.Request) -> web.Response:
     dispatch, user = scheduler.config.dispatch, whose(request, query.user) or caller(request)
     if user != caller(request) and user not in dispatch.users:
         raise InvalidInput(f"user: {user!r} is not in Dispatch.Users")
-    given = {key: request.query.get(key) or None for key in _OF_THE_CONTAINER}
-    body = given | {"command": ["-"], "requires": query.requires}
-    [spec] = await requests.parse_specs(body, dispatch.environments)
+    given = {key: getattr(query, key) for key in query.model_fields_set & _OF_THE_CONTAINER}
+    sample = requests.NewContainer.model_construct(command=("",), **given)
+    spec = requests.spec_in(sample, dispatch.environments)
     ask, found = query.ask(), scheduler.plans.capacity(spec, user)
     plan = [_share_reply(share) for share in found.plan(ask)] if ask else None
     workers = [

@@ -190,7 +190,12 @@ def parse_query(model: type[R], request: web.Request) -> R:
 
 
 def _spec(data: object, environments: Mapping[str, EnvironmentSettings], place: str = "") -> Spec:
-    asked = parse(NewContainer, data, place)
+    return spec_in(parse(NewContainer, data, place), environments, place)
+
+
+def spec_in(
+    asked: NewContainer, environments: Mapping[str, EnvironmentSettings], place: str = ""
+) -> Spec:
     if asked.environment:
         given = {key: getattr(asked, key) for key in asked.model_fields_set}
         asked = asked.model_copy(update=settings_for(asked.environment, given, environments, place))

@@ -74,6 +74,12 @@ async def test_users_ask_for_themselves(tmp_path):
         await api.errors(403, "GET", CAPACITY, token=token, params={"user": "admin"})
 
 
+async def test_an_environment_gives_the_shape(tmp_path):
+    async with serving(make_config(tmp_path, Environments={"wide": {"VCPUs": 2}})) as api:
+        for query, copies in [("environment=wide", 1), ("vcpus=0.6&cpu_bind=true", 2)]:
+            assert (await api.json(CAPACITY, params=query))["buyable"]["copies"] == copies
+
+
 def test_a_tes_task_can_require_labels():
     task = {
         "executors": [{"image": "alpine", "command": ["true"]}],
