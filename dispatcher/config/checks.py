@@ -35,6 +35,8 @@ def errors_in(settings: ClusterSettings) -> Iterator[Problem]:
     # Arvados's runner is never sent KILL, so KillGrace means nothing to it.
     on_arvados = settings.dispatch.queue == ARVADOS
     yield from arvados.errors_in(settings) if on_arvados else _errors_in_grace(settings, clouds)
+    if on_arvados and settings.dispatch.isolation == "user":
+        yield Problem(("Dispatch", "Isolation"), "cannot tell the users of Arvados's queue apart")
     for name, entry in settings.instance_types.items():
         yield from _errors_in_type(name, entry, clouds)
 

@@ -195,6 +195,8 @@ class Passes:
             if worker.state is IDLE and worker.has_worked:
                 self._forecast.wanted(worker.instance_type)
             self._begin(placement, worker)
+            if placement.room.held_for and self._reservations.used(worker, placement.lane):
+                self.changed_rooms[worker], self._review_at = None, now()
         self._declined = self._declined or declined
         # Rooms that were passed over for a limit will not change when that gives way.
         self.try_all_rooms |= market.allowance.used_up

@@ -27,8 +27,11 @@ class Reservations:
         self._for_isolation: dict[Worker, Lane] = {}
 
     def lane_for(self, worker: Worker) -> Lane | None:
-        lane = self._for_size.get(worker)
-        return lane if lane and lane.overtaken else self._for_isolation.get(worker)
+        return self._for_size.get(worker) or self._for_isolation.get(worker)
+
+    def used(self, worker: Worker, lane: Lane) -> bool:
+        """Returns whether this container's start there ends a hold."""
+        return self._for_size.get(worker) is lane and bool(self._for_size.pop(worker))
 
     def release_all(self) -> list[Worker]:
         released = [*self._for_size, *self._for_isolation]
@@ -45,9 +48,7 @@ class Reservations:
             first.setdefault(lane.owner, lane)
         if isolates:
             self._hand_over(plan, first.values(), workers)
-        starved = [
-            lane for lane in first.values() if lane.overtaken and not plan.prospects[lane].covered
-        ]
+        starved = [lane for lane in first.values() if not plan.prospects[lane].covered]
         due_at = self._hold_room(starved, [worker for worker in workers if worker.takes_work])
         after = self._for_size | self._for_isolation
         return [worker for worker, lane in before.items() if after.get(worker) is not lane], due_at
@@ -60,13 +61,15 @@ class Reservations:
         }
         due_at = math.inf
         for lane in lanes:
-            if lane in held.values() or lane in self._for_isolation.values():
+            if not lane.overtaken or lane in (*held.values(), *self._for_isolation.values()):
                 continue
-            if now() < lane.waiting_since + STARVED_AFTER_S - 1e-6:
+            is_new = self._shares.standing(lane.owner, now()).head_start
+            if not is_new and now() < lane.waiting_since + STARVED_AFTER_S - 1e-6:
                 due_at = min(due_at, lane.waiting_since + STARVED_AFTER_S)
             elif len(held) < max(1, len(ready) // WORKERS_FOR_EACH_HELD):
-                free = (w for w in ready if w not in held and w not in self._for_isolation)
-                if worker := self._first_to_empty(lane, free):
+                free = [w for w in ready if w not in held and w not in self._for_isolation]
+                gains = [worker for worker in free if not _is_full_of(lane, worker)]
+                if worker := self._first_to_empty(lane, gains or free):
                     held[worker] = lane
         return due_at
 
@@ -94,3 +97,9 @@ class Reservations:
         kinds = {token: worker.instance_type for token, worker in by_token.items()}
         token = worker_to_hold(lane, kinds, lambda token: self._horizons.left_s(token, now()))
         return by_token[token] if token else None
+
+
+def _is_full_of(lane: Lane, worker: Worker) -> bool:
+    """Then what ends there makes room for the lane, held or not."""
+    alike = sum(run.need == lane.shape.need for run in worker.runs.values())
+    return 0 < lane.shape.copies_in(worker.instance_type.size) <= alike

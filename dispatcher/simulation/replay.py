@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from dispatcher.config.schema import STATIC, Config
 from dispatcher.drivers.registry import setup_of
 from dispatcher.drivers.static.parameters import read_parameters
-from dispatcher.model.container import Container, Outcome, Spec, Step
+from dispatcher.model.container import ADMIN, Container, Outcome, Spec, Step
 from dispatcher.model.errors import InvalidInput
 from dispatcher.model.instance import InstanceRecord
 from dispatcher.model.instance_type import InstanceType
+from dispatcher.model.maintenance import Maintenance
 from dispatcher.model.resources import Resources
 from dispatcher.model.units import format_duration
 from dispatcher.queue.sql.database import Database
@@ -46,6 +47,7 @@ class Task:
     """Ids of tasks that come earlier in the workload."""
     preemptible: bool = False
     priority: int = 1
+    user: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,11 +121,15 @@ class _NoRecords:
     """A replay never restarts, so nothing would read them."""
 
     instance_set_id = "replay"
+    maintenance = Maintenance()
 
     async def live(self) -> Sequence[InstanceRecord]:
         return ()
 
     async def save(self, record: InstanceRecord) -> None:
+        return
+
+    async def save_maintenance(self, maintenance: Maintenance) -> None:
         return
 
 
@@ -218,8 +224,10 @@ class _Replay:
         for submit_s, group in itertools.groupby(tasks, lambda task: task.submit_s):
             await asyncio.sleep(submit_s - now())
             for wave in self._waves(list(group)):
-                stored = await queue.submit([self._spec(task) for task in wave])
-                self._uuids |= {t.id: c.uuid for t, c in zip(wave, stored, strict=True)}
+                for owner, run in itertools.groupby(wave, self._owner):
+                    own = list(run)
+                    stored = await queue.submit([self._spec(task) for task in own], owner=owner)
+                    self._uuids |= {t.id: c.uuid for t, c in zip(own, stored, strict=True)}
         while queue.unfinished and not self._stalled():
             changed.clear()
             with suppress(TimeoutError):
@@ -230,6 +238,9 @@ class _Replay:
         while not queue.unfinished and any(not w.record.owned for w in pool.workers()):
             changed.clear()
             await changed.wait()
+
+    def _owner(self, task: Task) -> str:
+        return task.user if task.user and self._config.dispatch.users else ADMIN
 
     def _stalled(self) -> bool:
         return now() >= self._changed_at + STALL_S + self._boot_s and not any(

@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 
 from dispatcher.cost.budgets import Budgets
+from dispatcher.scheduler.sharing import Sharing
 from dispatcher.simulation.faults import __main__ as command
 from dispatcher.simulation.faults.history import Fault
 from dispatcher.simulation.faults.trial import Verdict, play
@@ -106,3 +107,12 @@ def test_the_command_fails_on_a_dead_fault_or_a_broken_promise(
     monkeypatch.setattr(sys, "argv", ["faults"])
     assert command.main() == 1
     assert capsys.readouterr().out.splitlines()[-1] == last_line
+
+
+@pytest.mark.parametrize(
+    ("method", "words"),
+    [("quota", "above MaxVCPUs"), ("quota", "above MaxGPUs"), ("user_of", "against Isolation")],
+)
+def test_a_users_limit_that_is_not_kept_is_caught(monkeypatch, method, words):
+    monkeypatch.setattr(Sharing, method, lambda *given: None)
+    assert first_failure(words)

@@ -8,7 +8,7 @@ from dispatcher.model.container import Spec
 from dispatcher.model.errors import Conflict, NotFound, StorageError
 from dispatcher.model.instance import Intent
 from dispatcher.model.submission import NO_LIMITS, Limits
-from dispatcher.simulation.faults import warm_pool
+from dispatcher.simulation.faults import tenancy, warm_pool
 from dispatcher.simulation.faults.history import Fault, History
 from dispatcher.simulation.faults.process import Parts, Process
 from dispatcher.simulation.faults.referee import Referee
@@ -38,6 +38,7 @@ class Clients:
         owner = self._rng.choice(OWNERS)
         own = [uuid for uuid, its_owner in self._owners.items() if its_owner == owner]
         specs = pick_request(self._rng, key, own)
+        specs = [tenancy.with_gpu(spec, self._process.config) for spec in specs]
         specs = [warm_pool.joined(spec, self._process.config) for spec in specs]
         limits = self._rng.choice([NO_LIMITS, NO_LIMITS, Limits(max_running=1)])
 

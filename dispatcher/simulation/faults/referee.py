@@ -6,6 +6,7 @@ from dispatcher.model.container import Container, Outcome
 from dispatcher.simulation.faults.disk import Disk
 from dispatcher.simulation.faults.history import History
 from dispatcher.simulation.faults.money import Auditor
+from dispatcher.simulation.faults.tenancy import Warden
 from dispatcher.simulation.ledger import Ledger, Run
 from dispatcher.simulation.machine import Machine
 
@@ -21,6 +22,7 @@ class Referee:
         self.machines: dict[str, Machine] = {}
         """Those that the dispatcher bought."""
         self.auditor = Auditor(config, self.machines, self.ledger, disk)
+        self._warden = Warden(config, self.ledger)
         self.harmed: set[str] = set()
         """Machines that it has had cause to give up, with whatever was on them."""
         self.doomed: set[str] = set()
@@ -92,6 +94,8 @@ class Referee:
             f"{uuid} started on {run.instance_id}, but the disk has no such open attempt",
         )
         self.auditor.run_started(run)
+        if stored:
+            self._warden.run_started(run, stored.owner)
         for parent in (*job.spec.after, *job.spec.after_any):
             last = self.ledger.runs[parent][-1:]
             over = all(old.ended_at is not None for old in last)

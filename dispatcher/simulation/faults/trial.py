@@ -10,7 +10,7 @@ from typing import Any
 
 from dispatcher.drivers.protocol import Order
 from dispatcher.model.instance_type import DEFAULT_CLOUD
-from dispatcher.simulation.faults import warm_pool
+from dispatcher.simulation.faults import tenancy, warm_pool
 from dispatcher.simulation.faults.clients import Clients
 from dispatcher.simulation.faults.cloud import FaultyCloud
 from dispatcher.simulation.faults.disk import Disk
@@ -83,7 +83,7 @@ def _unwind(loop: VirtualLoop, process: Process) -> None:
 class _Trial:
     def __init__(self, seed: int, rng: random.Random, history: History, disk: Disk) -> None:
         config = warm_pool.for_seed(pick_config(rng), seed)
-        config = pick_limits(config, rng)
+        config = pick_limits(tenancy.for_seed(config, seed), rng)
         self._rates = Rates.pick(rng)
         self._history = history
         self._disk = disk

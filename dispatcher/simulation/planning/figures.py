@@ -30,16 +30,21 @@ class Figures:
     preempted_attempts: int
     lost_vcpu_hours: float
     cost_by_type: dict[str, float]
+    median_user_wait_s: float
+    mean_wait_s_by_user: dict[str, float]
 
 
 def figures_of(tasks: Sequence[Task], schedule: Schedule) -> Figures:
     by_id = {task.id: task for task in tasks}
     done = {run.task: run for run in schedule.executions if run.outcome is Outcome.EXITED}
     lost = [run for run in schedule.executions if run.outcome is not Outcome.EXITED]
-    waits = sorted(
-        run.start_s - max([by_id[name].submit_s, *(done[p].end_s for p in by_id[name].after)])
-        for name, run in done.items()
-    ) or [0.0]
+    by_user: dict[str, list[float]] = {}
+    for name, run in done.items():
+        task = by_id[name]
+        ready_s = max([task.submit_s, *(done[parent].end_s for parent in task.after)])
+        by_user.setdefault(task.user, []).append(run.start_s - ready_s)
+    waits = sorted(wait for own in by_user.values() for wait in own) or [0.0]
+    means = {user: statistics.fmean(own) for user, own in sorted(by_user.items())}
     leases = leases_in_use(tasks, schedule)
     paid = [(lease.instance_type, _billed_s(lease)) for lease in leases]
     costs: dict[str, float] = {}
@@ -65,6 +70,8 @@ def figures_of(tasks: Sequence[Task], schedule: Schedule) -> Figures:
             for run in lost
         ),
         cost_by_type=dict(sorted(costs.items(), key=lambda item: -item[1])),
+        median_user_wait_s=statistics.median(means.values() or [0.0]),
+        mean_wait_s_by_user={user: mean for user, mean in means.items() if user},
     )
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from dispatcher.config.clouds import path_of
 from dispatcher.config.load import load_config, parse_config
 from dispatcher.config.schema import STATIC, ClusterSettings, Config
+from dispatcher.config.users import UserSettings
 from dispatcher.config.validation import KeyPath, keys_of, suggestion
 from dispatcher.config.yaml_text import load_text_scalars
 from dispatcher.model.errors import InvalidInput
@@ -103,9 +104,19 @@ class Settings:
         at = pattern.index(_ANY_NAME)
         names: Mapping[str | int, Sequence[str]] = {
             "InstanceTypes": self._types,
+            "Users": list(self._loaded.dispatch.users),
             "Clouds": [cloud for cloud in self._clouds if cloud != DEFAULT_CLOUD],
         }
         return [(*pattern[:at], n, *pattern[at + 1 :]) for n in names.get(pattern[at - 1], ())]
+
+
+def with_users(config: Config, names: Collection[str]) -> Config:
+    """Those that the config lacks get a share of 1."""
+    if not any(names):
+        raise InvalidInput("--fair-share: no task has a user; give the trace a `user` column")
+    users = {name: UserSettings() for name in sorted(names) if name} | config.dispatch.users
+    dispatch = config.dispatch.model_copy(update={"users": users})
+    return config.model_copy(update={"dispatch": dispatch})
 
 
 def _patterns(model: type[BaseModel]) -> Iterator[KeyPath]:

@@ -89,3 +89,14 @@ def test_a_servers_history_is_replayed_with_its_dependencies(daemon, tmp_path):
     assert runs[second["uuid"]]["start_s"] >= runs[first["uuid"]]["end_s"] > 60
     with pytest.raises(InvalidInput, match="no container that ran and finished since then"):
         workload_of(daemon.client.containers(), since_s=2**40)
+
+
+def test_fair_share_adds_a_column_in_which_small_users_wait_less():
+    users = ["ann"] * 20 + ["bob", "cy"]
+    rows = "".join(f"{n},{n},100,96,1,{user}\n" for n, user in enumerate(users))
+    trace = f"id,submit_s,runtime_s,vcpus,ram_bytes,user\n{rows}".encode()
+    options = ["--config", EXAMPLE / "shared-cluster.yml", "--max-instances", "1", "--fair-share"]
+    done = cli("simulate", "--trace", "-", *options, "--json", input=trace)
+    in_order, fair = json.loads(done.stdout)["results"]
+    assert in_order["median_user_wait_s"] == pytest.approx(60 + 2000 - 20, abs=2)
+    assert max(fair["mean_wait_s_by_user"][user] for user in ("bob", "cy")) < 300

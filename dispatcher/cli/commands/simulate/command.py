@@ -79,6 +79,7 @@ def _spot_life(text: str) -> float:
     metavar="[DURATION]",
     help="Add columns on spot, with this mean time to preemption (20h).",
 )
+@click.option("--fair-share", is_flag=True, help="Add a column in which the tasks' users share.")
 @click.option("--seed", type=int, default=0, metavar="N", help="Draws other preemptions.")
 @click.option("--schedule", type=OUTPUT, metavar="FILE", help="Write who ran where, as JSON lines.")
 @click.option("--plot", type=OUTPUT, metavar="FILE.svg", help="Draw the fleet over time.")
@@ -96,6 +97,7 @@ def simulate(
     changes: tuple[str, ...],
     alternatives: tuple[str, ...],
     spot: float | None,
+    fair_share: bool,
     seed: int,
     schedule: Path | None,
     plot: Path | None,
@@ -111,7 +113,7 @@ def simulate(
     from dispatcher.service import configure_logging
     from dispatcher.simulation.planning.comparison import compare
     from dispatcher.simulation.planning.plot import fleet_svg
-    from dispatcher.simulation.planning.settings import Settings
+    from dispatcher.simulation.planning.settings import Settings, with_users
 
     configure_logging("error", "plain")
     if trace:
@@ -128,6 +130,8 @@ def simulate(
         settings.change(",".join(changes), "--set")
     configs = {"as given": settings.config()}
     configs |= {text: settings.config(text, "--compare") for text in alternatives if text}
+    if fair_share:
+        configs["fair share"] = with_users(configs["as given"], {task.user for task in tasks})
     if spot and not any(t.preemptible for c in configs.values() for t in c.types.values()):
         raise InvalidInput(
             "--spot: no type has a spot price. Give the catalog a spot_price column, "

@@ -40,6 +40,8 @@ def side_by_side(trials: Sequence[Trial]) -> list[str]:
         row("most at once", lambda f: f"{f.peak_instances:,}"),
         row("tasks run", lambda f: f"{f.tasks_run:,}"),
     ]
+    if len(first.mean_wait_s_by_user) > 1:
+        rows.insert(4, row("median user's wait", lambda f: describe.elapsed(f.median_user_wait_s)))
     if any(trial.spot_saving is not None for trial in trials):
         rows += [
             ["spot saving", *map(_saving, trials)],

@@ -1,0 +1,70 @@
+"""Holds the dispatcher to `MaxVCPUs`, `MaxGPUs` and `Isolation`, by what really runs."""
+
+import random
+from dataclasses import replace
+
+from dispatcher.config.schema import Config
+from dispatcher.config.users import UserSettings
+from dispatcher.model.container import Spec
+from dispatcher.model.instance_type import Gpu
+from dispatcher.model.resources import CENTI
+from dispatcher.simulation.faults.scenario import OWNERS
+from dispatcher.simulation.ledger import Ledger, Run
+
+GPU_TYPE = "gpu"
+
+
+def for_seed(config: Config, seed: int) -> Config:
+    """Each limit holds the largest container, so that all work can end under it."""
+    rng = random.Random(f"tenancy {seed}")
+    if rng.random() < 0.5:
+        return config
+    users = {
+        name: UserSettings.model_validate(
+            {
+                "Share": rng.choice([1, 3]),
+                "MaxVCPUs": rng.choice([None, 4, 4.5]),
+                "MaxGPUs": rng.choice([None, 1, 1]),
+            }
+        )
+        for name in OWNERS
+    }
+    changes = {"users": users, "isolation": rng.choice(["none", "user"])}
+    types = dict(config.types)
+    if rng.random() < 0.5:
+        types[GPU_TYPE] = replace(types["large"], name=GPU_TYPE, gpu=Gpu("cuda", device_count=2))
+    dispatch = config.dispatch.model_copy(update=changes)
+    return config.model_copy(update={"dispatch": dispatch, "types": types})
+
+
+def with_gpu(spec: Spec, config: Config) -> Spec:
+    if GPU_TYPE not in config.types or spec.preemptible or spec.resources.centi_cpus > 2 * CENTI:
+        return spec
+    return replace(spec, resources=spec.resources._replace(gpus=1))
+
+
+class Warden:
+    def __init__(self, config: Config, ledger: Ledger) -> None:
+        self._dispatch = config.dispatch
+        self._require = ledger.require
+        self._runs: dict[str, list[Run]] = {}
+        self._tenants: dict[str, str] = {}
+
+    def run_started(self, run: Run, user: str) -> None:
+        tenant = self._tenants.setdefault(run.instance_id, user)
+        self._require(
+            tenant == user or self._dispatch.isolation != "user",
+            f"{run.instance_id} has served both {tenant} and {user}, against Isolation",
+        )
+        runs = self._runs.setdefault(user, [])
+        runs.append(run)
+        live = [other.job.spec.resources for other in runs if other.ended_at is None]
+        settings = self._dispatch.users.get(user, UserSettings())
+        for key, used, most in (
+            ("MaxVCPUs", sum(need.centi_cpus for need in live) / CENTI, settings.max_vcpus),
+            ("MaxGPUs", sum(need.gpus for need in live), settings.max_gpus),
+        ):
+            self._require(
+                most is None or used <= most,
+                f"{run.job.container_uuid} takes {user} to {used:g}, above {key} ({most})",
+            )
