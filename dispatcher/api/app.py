@@ -15,6 +15,7 @@ from dispatcher.api import (
     instances,
     interactive,
     limits,
+    maintenance,
     management,
     metrics,
     openapi,
@@ -32,6 +33,8 @@ from dispatcher.api.core import CORE, Cluster, Core
 from dispatcher.api.errors import errors_as_json
 from dispatcher.api.lookups import LOOKUPS, Lookups
 from dispatcher.api.parts import PARTS, Parts
+from dispatcher.api.status import routes as status
+from dispatcher.api.status.survey import SURVEYOR, Surveyor
 from dispatcher.api.streams import STREAMS, Streams
 from dispatcher.api.tes.routes import routes as tes_routes
 from dispatcher.api.traffic import TRAFFIC, Traffic
@@ -85,9 +88,11 @@ def _common_app(core: Core, token: Callable[[], str]) -> web.Application:
     app[GATE] = gate
     app[CORE] = core
     app[CENSUS] = Census(core.queue)
+    app[SURVEYOR] = Surveyor(core, app[CENSUS], partial(limits.standings, app))
     app[TRAFFIC] = traffic
-    for module in (instances, limits, management, metrics):
+    for module in (instances, limits, management, metrics, status):
         app.add_routes(module.routes)
+    app.add_routes(maintenance.routes)
     app.on_response_prepare.extend([_add_safety_headers, traffic.note_status])
     return app
 

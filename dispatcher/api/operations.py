@@ -15,6 +15,7 @@ from dispatcher.api import (
     interactive,
     limits,
     logs,
+    maintenance,
     management,
     metrics,
     placement,
@@ -25,9 +26,12 @@ from dispatcher.api import (
 from dispatcher.api.shapes import base, fleet
 from dispatcher.api.shapes import containers as work
 from dispatcher.api.shapes import environments as pools
+from dispatcher.api.shapes import maintenance as modes
 from dispatcher.api.shapes import management as arvados
 from dispatcher.api.shapes import placement as room
 from dispatcher.api.shapes import transfers as places
+from dispatcher.api.shapes.status import Status
+from dispatcher.api.status import routes as status
 
 Model = type[BaseModel]
 
@@ -99,9 +103,14 @@ OPERATIONS: dict[Handler, Operation] = {
         "List environments, and how warm each is", reply=pools.Environments
     ),
     limits.show: Operation("Show the price cap and the budgets", reply=fleet.Limits),
+    maintenance.show: Operation("Say whether it is paused, and empty", reply=modes.Maintenance),
+    maintenance.change: Operation(
+        "Pause, drain or resume it all", body=maintenance.ModeChange, reply=modes.Maintenance
+    ),
     placement.capacity: Operation(
         "Say how many of a shape fit, or give a plan", placement.CapacityQuery, reply=room.Capacity
     ),
+    status.show: Operation("Say what runs, what waits and why, and what is wrong", reply=Status),
     submissions.search: Operation(
         "List submissions", submissions.PageQuery, reply=work.SubmissionPage
     ),
@@ -138,6 +147,7 @@ OPERATIONS: dict[Handler, Operation] = {
     management.list_instances: Operation("List instances", reply=arvados.InstanceViews),
     management.set_intent: _order("Hold, drain or use an instance", "instance_id"),
     management.kill_instance: _order("Destroy an instance", "instance_id"),
+    management.list_requests: Operation("List requests in flight", reply=arvados.OpenRequests),
     metrics.text_metrics: Operation("Metrics for Prometheus", reply="text/plain"),
     metrics.json_metrics: Operation("Metrics as JSON", reply=arvados.MetricFamilies),
 }

@@ -12,6 +12,7 @@ from dispatcher.model.errors import NotFound
 
 CONTAINERS = "/api/v1/containers"
 SUBMISSIONS = "/api/v1/submissions"
+MAINTENANCE = "/api/v1/maintenance"
 PAGE_SIZE = 1000
 
 
@@ -64,6 +65,9 @@ class ApiClient(Transport):
     def steer_instance(self, instance_id: str, action: str, reason: str | None = None) -> None:
         query = {"instance_id": instance_id, "reason": reason}
         self._call("POST", f"/arvados/v1/dispatch/instances/{action}", query)
+
+    def set_mode(self, mode: str, reason: str = "") -> Json:
+        return self._call("PUT", MAINTENANCE, body={"mode": mode, "reason": reason})
 
     def call(self, method: str, path: str, query: Query | None = None) -> Json:
         """Only for a request that may safely be repeated."""

@@ -14,7 +14,6 @@ from dispatcher.scheduler.passes import Passes
 from dispatcher.scheduler.policy.backlog import Backlog
 from dispatcher.scheduler.policy.market import Market
 from dispatcher.scheduler.policy.menu import Menu
-from dispatcher.scheduler.recovery import Recovery
 from dispatcher.scheduler.seats import Purchase, Seat, line_up
 from dispatcher.scheduler.sharing import Sharing
 from dispatcher.worker.pool import Pool
@@ -31,7 +30,7 @@ class Plans:
         pool: Pool,
         passes: Passes,
         sharing: Sharing,
-        recovery: Recovery,
+        standstill: Callable[[], str | None],
         menu: Callable[[], Menu],
         reconsider: Callable[[str], None],
         wake: Callable[[], None],
@@ -41,7 +40,7 @@ class Plans:
         self._passes = passes
         self._seats = passes.seats
         self._sharing = sharing
-        self._recovery = recovery
+        self._standstill = standstill
         self._menu = menu
         self._reconsider = reconsider
         self._wake = wake
@@ -53,8 +52,8 @@ class Plans:
                 self._seats.open(container.planned_on)
 
     def capacity(self, spec: Spec, owner: str) -> Capacity:
-        if self._recovery.holding:
-            raise Conflict(f"0 would fit: {self._recovery.status}")
+        if why := self._standstill():
+            raise Conflict(f"0 would fit: {why}")
         sample, menu = _sample(spec, owner), self._menu()
         if not menu.eligible(shape := menu.shape(sample)):
             raise Conflict(f"0 would fit: {menu.explain_misfit(shape)}")

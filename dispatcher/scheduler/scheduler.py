@@ -1,11 +1,13 @@
 """The loop: hears of changes to the queue and the pool, asks the policy, and acts."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from dispatcher.config.schema import Config
 from dispatcher.model.container import Container, State, Stream
 from dispatcher.model.instance_type import InstanceType
+from dispatcher.model.maintenance import Maintenance, Mode
+from dispatcher.model.problem import Problem, Trouble
 from dispatcher.model.resources import Resources
 from dispatcher.queue.protocol import Queue, SharedQueue
 from dispatcher.scheduler import status
@@ -28,12 +30,13 @@ from dispatcher.scheduler.seats import SEATED_IDLE_S
 from dispatcher.scheduler.sharing import Sharing
 from dispatcher.scheduler.staging.means import Means
 from dispatcher.scheduler.staging.stager import Stager
+from dispatcher.scheduler.waits import Wait, waits
 from dispatcher.scheduler.warmth import Warmth
 from dispatcher.storage.logs import Logs
 from dispatcher.worker.node import NodeError
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.run import Run, Stage
-from dispatcher.worker.states import SHUTDOWN
+from dispatcher.worker.states import BOOTING, SHUTDOWN
 from dispatcher.worker.timing import Alarm, now
 from dispatcher.worker.worker import Worker
 
@@ -68,6 +71,7 @@ class Scheduler:
             pool, self._forecast, policy, self._begin, allowance, self.sharing, self.warmth
         )
         self.config = config
+        self.maintenance = pool.context.records.maintenance
         self._menu = Menu(config, list(config.types.values()), frozenset())
         self._seats = self._passes.seats
         self.plans = Plans(
@@ -75,7 +79,7 @@ class Scheduler:
             pool,
             self._passes,
             self.sharing,
-            self._recovery,
+            standstill=lambda: self.standstill,
             menu=lambda: self._menu,
             reconsider=self._settled,
             wake=self._alarm.ring,
@@ -121,12 +125,32 @@ class Scheduler:
             self._passes.try_all_rooms = True
             self._alarm.ring()
 
+    async def set_mode(self, mode: Mode, reason: str = "") -> None:
+        """Pause, drain or resume everything. Until a resume, it keeps its start and its reason."""
+        before, at = self.maintenance, self._context.clock()
+        wanted = Maintenance(mode, reason or before.reason, before.since or at)
+        if mode is Mode.RUNNING:
+            wanted = Maintenance()
+        await self._context.records.save_maintenance(wanted)
+        before, self.maintenance = self.maintenance, wanted
+        if wanted.mode is before.mode:
+            return
+        self._passes.try_all_rooms = True
+        self.types_changed()
+        for worker in list(self._pool.workers()):
+            worker.set_idle_timer()
+            unused = worker.state is BOOTING and worker.will_take_work and not worker.record.owned
+            if unused and mode is Mode.DRAINING:
+                worker.shut_down("the dispatcher is draining")
+
     # News
 
     def types_changed(self) -> None:
         types = [kind for fleet in self._pool.fleets.values() for kind in fleet.types]
         self._menu = Menu(self.config, types, self._dry_types())
         self.warmth.configure(self.config, self._menu)
+        if why := self.maintenance.status:
+            self.warmth.stand_down(why)
         self._passes.start_over(self._forecast.policy(self.config))
         for container in self._queue.unfinished.values():
             self._consider(container, fitted_before=True)
@@ -150,7 +174,9 @@ class Scheduler:
         self._forecast.gone(worker)
 
     def idle_time_s(self, worker: Worker) -> float:
-        if worker.record.token in self._seats.by_worker:
+        if self.maintenance.mode is Mode.DRAINING:
+            return 0.0
+        if worker.record.token in self._seats.by_worker and self.maintenance.mode is Mode.RUNNING:
             return SEATED_IDLE_S
         staying = (w for w in self._pool.workers() if w is not worker and w.state is not SHUTDOWN)
         return self._forecast.idle_time_s(worker, self.config, is_the_last=not any(staying))
@@ -225,7 +251,9 @@ class Scheduler:
             if self._dry_types() != self._menu.dry:
                 self.types_changed()
             review_in_s = self._limits.review() if self._limits else math.inf
-            sleep_s = min(review_in_s, self.plans.advance(), self._passes.run())
+            sleep_s = review_in_s
+            if self.maintenance.mode is Mode.RUNNING:
+                sleep_s = min(sleep_s, self.plans.advance(), self._passes.run())
 
     def _begin(self, placement: Placement, worker: Worker) -> None:
         container, lane = self._queue.unfinished[placement.uuid], placement.lane
@@ -257,6 +285,11 @@ class Scheduler:
     # What the API asks
 
     @property
+    def standstill(self) -> str | None:
+        """Why nothing at all starts, if that is so."""
+        return self._recovery.status if self._recovery.holding else self.maintenance.status
+
+    @property
     def max_concurrent(self) -> int:
         """The limit on containers that a 503 has set. 0 is none."""
         return self._limits.containers if self._limits else 0
@@ -284,6 +317,8 @@ class Scheduler:
             return self._inheritance.status(uuid)
         if uuid in self._attempts.strangers:
             return "waiting for an earlier attempt to end"
+        if (why := self.maintenance.status) and container.runnable and self.eligible(container):
+            return why
         if uuid in self._passes.backlog:
             lane, ahead = self._passes.backlog.position(uuid)
             return status.in_the_backlog(self._passes.plan.prospects.get(lane), ahead)
@@ -304,8 +339,20 @@ class Scheduler:
             at_limit += len(lane.entries) - covered if prospect.at_limit else 0
         return for_boot, at_limit
 
-    def problems(self) -> list[str]:
-        return self._pool.problems() + self.warmth.problems()
+    def waits(self) -> Iterator[Wait]:
+        return waits(self._passes)
+
+    @property
+    def has_misfits(self) -> bool:
+        return bool(self._misfits)
+
+    @property
+    def restoring(self) -> str | None:
+        return self._recovery.status if self._recovery.holding else None
+
+    def problems(self) -> list[Problem]:
+        short = [Problem(Trouble.WARM_POOL_SHORT, cause) for cause in self.warmth.problems()]
+        return self._pool.problems() + short
 
     async def resize(self, container: Container, wanted: Resources, bind: bool) -> None:
         run = self.run_of(container.uuid)

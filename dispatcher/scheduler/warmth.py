@@ -14,7 +14,7 @@ from dispatcher.scheduler.policy.market import Market
 from dispatcher.scheduler.policy.menu import Menu
 from dispatcher.scheduler.policy.room import Room
 from dispatcher.scheduler.policy.starvation import STARVED_AFTER_S, blocked
-from dispatcher.scheduler.policy.warm import Site, Want, claim
+from dispatcher.scheduler.policy.warm import Claims, Site, Want, claim
 from dispatcher.scheduler.warm_images import WarmImage, pins_of
 from dispatcher.scheduler.warm_pool import WarmPool
 from dispatcher.worker.pool import Pool
@@ -68,6 +68,15 @@ class Warmth:
         self._refill_s = max(cloud.timeout_booting_s for cloud in config.clouds.values())
         self._review_at, self._reconfigured, self._loans = -math.inf, True, {}
         self.active = bool(self.pools or self._kept)
+
+    def stand_down(self, why: str) -> None:
+        """Let every worker go, until the next review. The pools keep their pinned images."""
+        for pool in self.pools.values():
+            pool.claims, pool.obstacle, pool.short_since = Claims(), why, None
+            if pool.image:
+                pool.image.keep_on(())
+        before, self._kept = self._kept, {}
+        self._mark(before, booked=before)
 
     def _image_changed(self) -> None:
         self._review_at = -math.inf

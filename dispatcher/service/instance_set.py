@@ -28,7 +28,7 @@ async def open_records(config: Config) -> AsyncIterator[SqlRecords]:
 async def records_in(database: Database, config: Config) -> SqlRecords:
     """Chooses the set's id, if the database has none yet. Arvados's follows from its token."""
     if config.dispatch.queue == ARVADOS:
-        return SqlRecords(database, arvados_set_id(config.system_root_token))
+        return await SqlRecords.of_set(database, arvados_set_id(config.system_root_token))
     return await SqlRecords.open(database, secrets.token_hex(16))
 
 

@@ -4,9 +4,13 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from dispatcher.model.instance import InstanceRecord
+from dispatcher.model.maintenance import Maintenance
 
 
 class Records(Protocol):
+    maintenance: Maintenance
+    """As it was last stored."""
+
     @property
     def instance_set_id(self) -> str:
         """Marks our instances. It is chosen once, so that no change of config orphans them."""
@@ -16,3 +20,5 @@ class Records(Protocol):
 
     async def save(self, record: InstanceRecord) -> None:
         """Durably replace the record with this token, in call order, or raise StorageError."""
+
+    async def save_maintenance(self, maintenance: Maintenance) -> None: ...

@@ -94,7 +94,9 @@ async def tour(tmp_path, monkeypatch):
 
     monkeypatch.setattr(requests, "parse", noting)
     (tmp_path / "data").mkdir()
-    async with serving(make_config(tmp_path, Environments={"quick": {}}, StorageRoots=["data"])) as api:
+    async with serving(
+        make_config(tmp_path, Environments={"quick": {}}, StorageRoots=["data"])
+    ) as api:
         yield Tour(api, await api.json("/api/v1/openapi.json"), parsed)
 
 
@@ -133,10 +135,14 @@ async def finished_work(tour, folder):
     for by in ("name", "container", "day"):
         assert (await tour.call("get", "/api/v1/cost", by=by))["items"]
     await tour.call("get", "/api/v1/limits")
+    await tour.call("put", "/api/v1/maintenance", json={"mode": "paused", "reason": "a tour"})
+    assert (await tour.call("get", "/api/v1/maintenance"))["since"]
+    await tour.call("put", "/api/v1/maintenance", json={"mode": "running"})
 
 
 async def waiting_work(tour):
     [held] = await submit(tour, HELD)
+    assert (await tour.call("get", "/api/v1/status"))["waiting"]
     await tour.call("patch", ONE, uuid=held["uuid"], json={"ram": "2GiB"})
     await tour.call("get", DISPATCH + "/container", container_uuid=held["uuid"])
     await tour.call("post", ONE + "/cancel", uuid=held["uuid"], reason="enough")
@@ -151,6 +157,7 @@ async def running_work(tour, gate):
         assert (await tour.call("get", route))["items"]
     for route in ("/_health/ping", "/metrics", "/metrics.json", "/api/v1/check"):
         await tour.call("get", route)
+    await tour.call("get", "/_inspect/requests")
     await tour.call("post", "/api/v1/check/fix")
     assert (await tour.call("get", "/api/v1/capacity", copies=1))["plan"]
 

@@ -105,7 +105,7 @@ class ArvadosWorld(World):
         self.pool = Pool(
             self.config,
             drivers={DEFAULT_CLOUD: self.cloud},
-            records=SqlRecords(self._database, SET_ID),
+            records=await SqlRecords.of_set(self._database, SET_ID),
             connect=self.cloud.connect,
             public_key="ssh-ed25519 unused",
             rng=self.rng,

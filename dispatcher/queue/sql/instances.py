@@ -6,6 +6,7 @@ from typing import Self
 import sqlalchemy as sa
 
 from dispatcher.model.instance import InstanceRecord
+from dispatcher.model.maintenance import Maintenance
 from dispatcher.queue import codec
 from dispatcher.queue.sql.database import Database
 from dispatcher.queue.sql.rows import put_setting, setting
@@ -13,15 +14,17 @@ from dispatcher.queue.sql.schema import Damaged
 from dispatcher.queue.sql.tables import instances, settings
 
 _SET_ID = "instance_set_id"
+_MAINTENANCE = "maintenance"
 _TRIED = "cloud_tried/"
 _INSERT = instances.insert()
 _UPDATE = instances.update().where(instances.c.token == sa.bindparam("target"))
 
 
 class SqlRecords:
-    def __init__(self, database: Database, instance_set_id: str) -> None:
+    def __init__(self, database: Database, instance_set_id: str, maintenance: Maintenance) -> None:
         self._database = database
         self.instance_set_id = instance_set_id
+        self.maintenance = maintenance
 
     @classmethod
     async def open(cls, database: Database, new_set_id: str) -> Self:
@@ -33,7 +36,17 @@ class SqlRecords:
             connection.execute(settings.insert(), {"name": _SET_ID, "value": new_set_id})
             return new_set_id
 
-        return cls(database, await database.transact(choose_once))
+        stored = await database.transact(lambda c: (choose_once(c), _read_maintenance(c)))
+        return cls(database, *stored)
+
+    @classmethod
+    async def of_set(cls, database: Database, instance_set_id: str) -> Self:
+        return cls(database, instance_set_id, await database.transact(_read_maintenance))
+
+    async def save_maintenance(self, maintenance: Maintenance) -> None:
+        text = codec.encode(maintenance)
+        await self._database.transact(lambda c: put_setting(c, _MAINTENANCE, text))
+        self.maintenance = maintenance
 
     async def live(self) -> Sequence[InstanceRecord]:
         records = await self._database.transact(read_live)
@@ -64,6 +77,13 @@ class SqlRecords:
                 connection.execute(_INSERT, {"token": record.token, **row})
 
         await self._database.transact(replace_row)
+
+
+def _read_maintenance(connection: sa.Connection) -> Maintenance:
+    try:
+        return codec.decode(Maintenance, setting(connection, _MAINTENANCE) or "{}")
+    except ValueError:
+        raise Damaged("the record of whether it is paused cannot be read") from None
 
 
 def delete(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:

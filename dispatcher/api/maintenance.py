@@ -1,0 +1,58 @@
+"""The routes that pause, drain and resume the whole dispatcher."""
+
+import asyncio
+
+from aiohttp import web
+
+from dispatcher.api import fields, requests
+from dispatcher.api.actions import DETAILS
+from dispatcher.api.bodies import read_json
+from dispatcher.api.core import CORE, Core
+from dispatcher.api.replies import Json, timestamp
+from dispatcher.model.instance import Intent
+from dispatcher.model.maintenance import Mode
+from dispatcher.worker.states import SHUTDOWN, UNKNOWN
+
+routes = web.RouteTableDef()
+
+
+class ModeChange(requests.Request):
+    mode: Mode
+    reason: fields.Text = ""
+
+
+@routes.get("/api/v1/maintenance")
+async def show(request: web.Request) -> web.Response:
+    return web.json_response(reply(request.app[CORE]))
+
+
+@routes.put("/api/v1/maintenance")
+async def change(request: web.Request) -> web.Response:
+    core, wanted = request.app[CORE], requests.parse(ModeChange, await read_json(request))
+    request[DETAILS] = {"mode": wanted.mode.value, "reason": wanted.reason[:200]}
+    # What is stored must take effect, even if the client hangs up.
+    await asyncio.shield(core.scheduler.set_mode(wanted.mode, wanted.reason))
+    return web.json_response(reply(core))
+
+
+def reply(core: Core) -> Json:
+    maintenance, workers = core.scheduler.maintenance, list(core.pool.workers())
+    containers = sum(len(worker.runs) for worker in workers)
+    bought = [worker for worker in workers if not worker.record.owned]
+    held = [w for w in bought if w.record.intent is Intent.HOLD and w.state is not SHUTDOWN]
+    # Just after a start, there may be work and instances that we have yet to hear of.
+    unsure = (
+        core.scheduler.has_orphans()
+        or any(worker.state is UNKNOWN and worker not in held for worker in bought)
+        or not all(fleet.lister.has_listed for fleet in core.pool.fleets.values())
+    )
+    leaving = maintenance.mode is Mode.DRAINING and len(bought) > len(held)
+    return {
+        "mode": maintenance.mode,
+        "reason": maintenance.reason,
+        "since": timestamp(maintenance.since),
+        "containers": containers,
+        "instances": len(bought),
+        "held": len(held),
+        "empty": not (containers or unsure or leaving),
+    }
