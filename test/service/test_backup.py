@@ -176,7 +176,7 @@ def test_a_damaged_backup_is_refused_or_the_damage_was_harmless(old, saved, tmp_
     ("member", "change", "cause"),
     [
         ("manifest.json", lambda n, data: (n, json.dumps({"format": 2})), "newer"),
-        ("manifest.json", lambda n, data: (n, data.replace(b'"0001"', b'"9999"')), "newer"),
+        ("manifest.json", lambda n, data: (n, data.replace(b'"000', b'"999')), "newer"),
         ("state/ssh_key", lambda n, data: ("state/static/../x.json", data), "does not belong"),
         ("tables/containers.jsonl", lambda n, data: (n, b""), "number of rows"),
         ("tables/containers.jsonl", lambda n, data: (n, data * 2), "number of rows"),
