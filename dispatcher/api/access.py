@@ -24,6 +24,7 @@ from dispatcher.api import (
 from dispatcher.api.auth import caller
 from dispatcher.api.lookups import LOOKUPS
 from dispatcher.api.parts import PARTS
+from dispatcher.api.status import routes as status
 from dispatcher.api.tes import routes as tes
 from dispatcher.api.tes import service_info
 from dispatcher.model.container import ADMIN
@@ -66,6 +67,7 @@ FOR_USERS: dict[Handler, Rule] = {
     cost.show: anyone,
     placement.capacity: anyone,
     limits.show: anyone,
+    status.show: anyone,
     environments.list_environments: anyone,
     transfers.list_roots: anyone,
     transfers.create: anyone,

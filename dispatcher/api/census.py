@@ -1,8 +1,9 @@
 """Counts of the unfinished containers, kept as they change, so that no scrape walks the queue."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from aiohttp import web
 
@@ -14,23 +15,42 @@ from dispatcher.queue.protocol import Queue
 _Likeness = tuple[State, Resources, bool, int, GpuRequest | None, tuple[tuple[str, str], ...]]
 
 
+class Stance(Enum):
+    RUNNING = auto()
+    STARTING = auto()
+    RUNNABLE = auto()
+    HELD = auto()
+    DEPENDENT = auto()
+    THROTTLED = auto()
+
+    __hash__ = object.__hash__  # Enum's own is slow, and each change of each container pays it.
+
+
+_Key = tuple[_Likeness, str, Stance]
+
+
 @dataclass(slots=True)
 class Group:
-    """Containers in one state that fit the same instance types, whatever those are."""
+    """One user's containers in one stance that fit the same instance types, whatever those are."""
 
-    likeness: _Likeness
+    key: _Key
+    stance: Stance
     example: Container
     size: int = 0
 
 
 class Census:
     def __init__(self, queue: Queue) -> None:
-        self._groups: dict[_Likeness, Group] = {}
+        self._groups: dict[_Key, Group] = {}
         self._group_of: dict[str, Group] = {}
         self._waiting_since: dict[str, float] = {}
         self._waiting_by_time: Counter[float] = Counter()
         self._note(queue.unfinished.values())
         queue.subscribe(self._note)
+
+    @property
+    def all(self) -> Collection[Group]:
+        return self._groups.values()
 
     def groups(self) -> list[tuple[Container, int]]:
         """One container that stands for each group, and the group's size."""
@@ -48,12 +68,13 @@ class Census:
                 self._add(container)
 
     def _add(self, container: Container) -> None:
-        likeness = likeness_of(container)
-        if (group := self._groups.get(likeness)) is None:
-            group = self._groups[likeness] = Group(likeness, container)
+        stance = _stance_of(container)
+        key = likeness_of(container), container.owner, stance
+        if (group := self._groups.get(key)) is None:
+            group = self._groups[key] = Group(key, stance, container)
         group.size += 1
         self._group_of[container.uuid] = group
-        if container.runnable or container.state is State.LOCKED:
+        if stance is Stance.RUNNABLE or stance is Stance.STARTING:
             self._waiting_since[container.uuid] = container.created_at
             self._waiting_by_time[container.created_at] += 1
 
@@ -61,11 +82,19 @@ class Census:
         group = self._group_of.pop(uuid)
         group.size -= 1
         if not group.size:
-            del self._groups[group.likeness]
+            del self._groups[group.key]
         if (since := self._waiting_since.pop(uuid, None)) is not None:
             self._waiting_by_time[since] -= 1
             if not self._waiting_by_time[since]:
                 del self._waiting_by_time[since]
+
+
+def _stance_of(container: Container) -> Stance:
+    if container.state is not State.QUEUED:
+        return Stance.RUNNING if container.state is State.RUNNING else Stance.STARTING
+    if container.ready:
+        return Stance.THROTTLED if container.throttle else Stance.RUNNABLE
+    return Stance.HELD if container.spec.priority <= 0 else Stance.DEPENDENT
 
 
 def likeness_of(container: Container) -> _Likeness:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from aiohttp import web
 
+from dispatcher.model.problem import Problem, Trouble
 from dispatcher.queue.protocol import Queue, SharedQueue
 from dispatcher.scheduler.scheduler import Scheduler
 from dispatcher.worker.pool import Pool
@@ -30,6 +31,12 @@ class Core:
     kill: Callable[[str, str], Awaitable[object]]
     """Takes the uuid of a container that is on an instance, and a reason."""
     cluster: Cluster | None = None
+
+    def failures(self) -> list[Problem]:
+        """The problems that fail the health check."""
+        outage = self.cluster.problem if self.cluster else None
+        found = [Problem(Trouble.QUEUE_UNREACHABLE, outage)] if outage else []
+        return found + self.scheduler.problems()
 
 
 CORE = web.AppKey("core", Core)

@@ -27,7 +27,7 @@ async def show(request: web.Request) -> web.Response:
             "resets_at": timestamp(Month.of(pool.context.clock()).end),
             "budgets": [
                 standing._asdict() | {"exhausted": standing.exhausted}
-                for standing in _standings(request.app)
+                for standing in standings(request.app)
                 if user in (None, standing.user)
             ],
         }
@@ -40,7 +40,7 @@ def families(app: web.Application) -> Iterator[Family]:
         price = round(pool.price_per_hour(), 9)
         yield _gauge("price_per_hour", "The fleet's price, as the cap counts it.", {(): price})
         yield _gauge("max_price_per_hour", "The cap on the fleet's price.", {(): cap})
-    if found := _standings(app):
+    if found := standings(app):
         text = "What a user may spend in a month."
         yield _gauge("monthly_budget", text, {(s.user,): s.budget for s in found}, "user")
         text = "What a user has spent this month."
@@ -48,7 +48,7 @@ def families(app: web.Application) -> Iterator[Family]:
         yield _gauge("monthly_spend", text, {(user,): spent for user, spent in known}, "user")
 
 
-def _standings(app: web.Application) -> list[Standing]:
+def standings(app: web.Application) -> list[Standing]:
     return app[BUDGETS].standings() if BUDGETS in app else []
 
 

@@ -17,6 +17,7 @@ from dispatcher.api.core import CORE, Core
 from dispatcher.api.pacing import paced
 from dispatcher.api.replies import Json, timestamp
 from dispatcher.api.streams import send_encoded_items, send_items
+from dispatcher.api.traffic import TRAFFIC
 from dispatcher.model.container import ADMIN, Container, State
 from dispatcher.model.errors import InvalidInput, NotFound
 from dispatcher.model.instance import Intent
@@ -35,15 +36,17 @@ routes = web.RouteTableDef()
 
 @routes.get(HEALTH_PATH)
 async def health(request: web.Request) -> web.Response:
-    core = request.app[CORE]
-    problems = core.scheduler.problems()
-    if core.cluster and core.cluster.problem:
-        problems = [core.cluster.problem, *problems]
+    problems = list(map(str, request.app[CORE].failures()))
     if problems and caller(request) != ADMIN:
         problems = ["only the admin is told why"]
     if problems:
         return web.json_response({"health": "ERROR", "error": "; ".join(problems)})
     return web.json_response({"health": "OK"})
+
+
+@routes.get("/_inspect/requests")
+async def list_requests(request: web.Request) -> web.Response:
+    return web.json_response(request.app[TRAFFIC].in_flight())
 
 
 @routes.get(f"{_PREFIX}/containers", allow_head=False)

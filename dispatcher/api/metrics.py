@@ -16,6 +16,8 @@ from dispatcher.api.census import CENSUS, Census
 from dispatcher.api.core import CORE, Core
 from dispatcher.api.exposition import as_json, as_text
 from dispatcher.api.pacing import paced
+from dispatcher.api.status import routes as status
+from dispatcher.api.status.survey import SURVEYOR
 from dispatcher.api.traffic import TRAFFIC
 from dispatcher.config.schema import Config
 from dispatcher.drivers.protocol import Metered
@@ -50,6 +52,7 @@ async def json_metrics(request: web.Request) -> web.Response:
 async def _collect(app: web.Application) -> list[Family]:
     families = [*await dispatch_metrics(app[CORE], app[CENSUS]), *app[TRAFFIC].families()]
     families += limits.families(app)
+    families += status.families(await app[SURVEYOR].survey())
     return sorted(families, key=lambda family: family.name)
 
 

@@ -85,6 +85,10 @@ class Refused(CloudError):
     """The cloud said no, and made nothing."""
 
 
+class BadCredentials(Refused):
+    """The cloud does not know us, or there is nothing to sign in with."""
+
+
 class OverQuota(Refused):
     """The account may have no more instances for now: of any type, or of those in `scope`."""
 

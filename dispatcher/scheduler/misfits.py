@@ -20,6 +20,9 @@ class Misfits:
         self._context = context
         self._waiting: dict[str, tuple[asyncio.TimerHandle, str]] = {}
 
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
+
     def note(self, container: Container, why: str, fitted_before: bool) -> None:
         uuid = container.uuid
         if uuid in self._waiting:

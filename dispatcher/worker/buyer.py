@@ -16,6 +16,7 @@ from dispatcher.drivers.protocol import CloudError, Instance, Order, OverQuota, 
 from dispatcher.model.errors import StorageError
 from dispatcher.model.instance import InstanceRecord
 from dispatcher.model.instance_type import InstanceType
+from dispatcher.model.problem import Problem, Trouble
 from dispatcher.worker.calls import Operation
 from dispatcher.worker.images import Images
 from dispatcher.worker.states import BOOTING, IDLE, SHUTDOWN
@@ -92,11 +93,20 @@ class Buyer:
             return pause
         return self.supply.refusal(kind, now())
 
-    def problems(self) -> list[str]:
+    def problems(self) -> list[Problem]:
         fleet = self._fleet
         images = dict.fromkeys(kind.image_id for kind in fleet.types)
-        paused = [pause.reason for image in images if (pause := self.images.pause(image))]
+        pauses = filter(None, map(self.images.pause, images))
+        paused = [Problem(Trouble.BAD_IMAGE, pause.reason) for pause in pauses]
         return paused + self.supply.problems(now(), fleet.config.dispatch.cool_off_s)
+
+    def setbacks(self) -> list[Problem]:
+        """These do not fail the health check."""
+        fleet = self._fleet
+        images = dict.fromkeys(kind.image_id for kind in fleet.types)
+        doubts = filter(None, map(self.images.doubt, images))
+        doubted = [Problem(Trouble.BAD_IMAGE, doubt) for doubt in doubts]
+        return doubted + self.supply.shortages(now(), fleet.config.dispatch.cool_off_s)
 
     def boot_failed(self, worker: Worker, why: str) -> None:
         dispatch = self._fleet.config.dispatch

@@ -9,9 +9,11 @@ from typing import TypeVar
 import structlog
 
 from dispatcher.model.errors import StorageError
+from dispatcher.model.problem import Problem, Trouble
 from dispatcher.model.stats import PoolStats
 from dispatcher.worker.node import Connect
 from dispatcher.worker.records import Records
+from dispatcher.worker.supply import trouble_of
 from dispatcher.worker.tags import TagScheme
 from dispatcher.worker.timing import Tasks, backoff_s
 
@@ -34,7 +36,7 @@ class Context:
     """Another program may have led since we stored our records, and changed what they intend."""
     tasks: Tasks = field(default_factory=Tasks)
     stats: PoolStats = field(default_factory=PoolStats)
-    stalled_writes: dict[object, str] = field(default_factory=dict)
+    stalled_writes: dict[object, Problem] = field(default_factory=dict)
 
     def random_hex(self, digits: int) -> str:
         return f"{self.rng.getrandbits(4 * digits):0{digits}x}"
@@ -49,7 +51,8 @@ class Context:
                 except StorageError as error:
                     if not self.stalled_writes:
                         log.error("cannot store; will keep trying", error=str(error))
-                    self.stalled_writes[write] = str(error)
+                    trouble = trouble_of(error, Trouble.STORAGE_FAILED)
+                    self.stalled_writes[write] = Problem(trouble, str(error))
                     failures += 1
                     await asyncio.sleep(backoff_s(failures, 0.1, 5))
         finally:

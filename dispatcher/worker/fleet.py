@@ -5,6 +5,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
@@ -14,6 +15,7 @@ from dispatcher.config.schema import LOOPBACK, CloudSettings, Config
 from dispatcher.drivers.protocol import CloudError, Driver, Instance, Status, Stocked
 from dispatcher.model.instance import InstanceRecord, Intent
 from dispatcher.model.instance_type import InstanceType
+from dispatcher.model.problem import Problem, Trouble
 from dispatcher.worker.buyer import Buyer
 from dispatcher.worker.calls import Calls, Operation
 from dispatcher.worker.context import Context
@@ -134,11 +136,14 @@ class Fleet:
             worker.set_idle_timer()
             worker.review()
 
-    def problems(self) -> list[str]:
+    def problems(self) -> list[Problem]:
         found = self.buyer.problems()
         if self.lister.error:
-            found.append(f"listing instances failed: {self.lister.error}")
-        found += [f"destroying {i} failed: {error}" for i, error in self.reaper.errors.items()]
+            cause = f"listing instances failed: {self.lister.error}"
+            found.append(Problem(self.lister.trouble, cause))
+        for name, error in self.reaper.errors.items():
+            cause = f"destroying {name} failed: {error}"
+            found.append(Problem(Trouble.DESTROY_FAILED, cause, instance=name))
         for worker in self.workers.values():
             # Nothing replaces an owned machine, so its trouble is the admin's to mend.
             if (
@@ -146,10 +151,13 @@ class Fleet:
                 and worker.record.intent is Intent.RUN
                 and worker.prober.failures
             ):
-                found.append(f"{worker.record.instance_id} does not answer: {worker.problem}")
+                name = worker.record.instance_id or ""
+                cause = f"{name} does not answer: {worker.problem}"
+                found.append(Problem(Trouble.INSTANCE_UNREACHABLE, cause, instance=name))
         if self._mostly_silent():
-            found.append("most instances do not answer: check our own network")
-        return found
+            cause = "most instances do not answer: check our own network"
+            found.append(Problem(Trouble.FLEET_UNREACHABLE, cause))
+        return [replace(problem, cloud=self.name) for problem in found]
 
     # Who belongs
 

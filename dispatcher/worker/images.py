@@ -13,6 +13,7 @@ class Images:
         self.proven: set[str] = set()
         self._failures: dict[str, int] = {}
         self._pauses: dict[str, Block] = {}
+        self._last_failure: dict[str, str] = {}
 
     def booted(self, image_id: str) -> None:
         self.proven.add(image_id)
@@ -22,6 +23,7 @@ class Images:
     def failed(self, image_id: str, why: str, now: float, allowed: int, cool_off_s: float) -> float:
         """Returns how long the image is now paused for."""
         failures = self._failures[image_id] = self._failures.get(image_id, 0) + 1
+        self._last_failure[image_id] = why
         last = self._pauses.get(image_id, Block(-math.inf, ""))
         if failures < allowed or last.until > now:
             return 0
@@ -31,6 +33,13 @@ class Images:
         reason = f"{image} is paused after {failures} failed boots in a row; the last: {why}"
         self._pauses[image_id] = Block(now + pause_s, reason, pauses)
         return pause_s
+
+    def doubt(self, image_id: str) -> str | None:
+        """For one that has failed and never booted, but is not paused yet."""
+        if image_id in self.proven or image_id in self._pauses or image_id not in self._failures:
+            return None
+        image = f"image {image_id}" if image_id else "the image"
+        return f"{image} has not booted yet; its last try: {self._last_failure[image_id]}"
 
     def pause(self, image_id: str) -> Block | None:
         """It stays until a boot succeeds. Once its time is up, one instance at a time may try."""

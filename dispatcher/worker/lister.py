@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 import structlog
 
 from dispatcher.drivers.protocol import CloudError, Instance
+from dispatcher.model.problem import Trouble
 from dispatcher.worker.calls import Operation
 from dispatcher.worker.states import BOOTING, SHUTDOWN
+from dispatcher.worker.supply import trouble_of
 from dispatcher.worker.tags import bears
 from dispatcher.worker.timing import Alarm, backoff_s, now
 from dispatcher.worker.worker import Worker
@@ -34,6 +36,8 @@ class Lister:
         self.listed_as_of = -math.inf
         """When the newest listing that succeeded began."""
         self.error: str | None = None
+        self.trouble = Trouble.CLOUD_UNREACHABLE
+        """The kind of `error`."""
         self.unanswered_since: dict[str, float] = {}
         """By token: creates that may have made an instance."""
         self._asking: set[str] = set()
@@ -113,7 +117,7 @@ class Lister:
         except CloudError as error:
             if str(error) != self.error:
                 log.warning("listing failed", cloud=fleet.name, error=str(error))
-            self.error = str(error)
+            self.error, self.trouble = str(error), trouble_of(error, Trouble.CLOUD_UNREACHABLE)
             self._failures += 1
             if self.outage:
                 for token in self.unanswered_since:

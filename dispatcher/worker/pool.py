@@ -12,6 +12,7 @@ from dispatcher.drivers.protocol import Driver, location_of
 from dispatcher.model.container import Attempt
 from dispatcher.model.errors import InvalidInput, NotFound
 from dispatcher.model.instance import InstanceRecord, Intent
+from dispatcher.model.problem import Problem
 from dispatcher.model.resources import Resources
 from dispatcher.worker.context import Context
 from dispatcher.worker.fleet import Fleet, Listener
@@ -140,8 +141,8 @@ class Pool:
     def max_price_per_hour(self) -> float:
         return self._config.dispatch.max_price_per_hour
 
-    def problems(self) -> list[str]:
-        found = [f"cloud {f.name}: {text}" for f in self.fleets.values() for text in f.problems()]
+    def problems(self) -> list[Problem]:
+        found = [problem for fleet in self.fleets.values() for problem in fleet.problems()]
         return found + sorted(set(self.context.stalled_writes.values()))
 
     async def set_intent(self, instance_id: str, intent: Intent) -> None:

@@ -1,11 +1,19 @@
 """What one cloud's refusals have taught us about what it will sell. No I/O, and no clock."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from dispatcher.drivers.protocol import CloudError, NoCapacity, OverQuota, RateLimited
+from dispatcher.drivers.protocol import (
+    BadCredentials,
+    CloudError,
+    NoCapacity,
+    OverQuota,
+    RateLimited,
+)
+from dispatcher.model.errors import StorageError, StorageFull
 from dispatcher.model.instance_type import InstanceType
+from dispatcher.model.problem import Problem, Trouble
 from dispatcher.worker.timing import backoff_s
 
 Scope = Callable[[InstanceType], bool]
@@ -19,6 +27,7 @@ class Block:
     """In a row. Calls that were in flight together fail together, and count as one."""
     scope: Scope | None = None
     """For a quota: the types whose instances use it up."""
+    trouble: Trouble = Trouble.CREATE_FAILED
 
 
 _NO_BLOCK = Block(-math.inf, "")
@@ -41,6 +50,10 @@ class Supply:
         # A create that began before a refusal does not cut its cool-off short.
         if self._sold_out.get(product, _NO_BLOCK).until <= now:
             self._sold_out.pop(product, None)
+        if self._group_quotas.get(instance_type, _NO_BLOCK).until <= now:
+            self._group_quotas.pop(instance_type, None)
+        if self._quota and self._quota[1].until <= now:
+            self._quota = None
         self._failing.pop(instance_type.name, None)
         self._short.pop(instance_type.name, None)
 
@@ -58,7 +71,7 @@ class Supply:
         """Learn from a failed create, after which we have `size` instances. Returns the pause."""
         until = now + cool_off_s
         if isinstance(error, NoCapacity):
-            block = Block(until, f"{kind.name} is sold out: {error}")
+            block = Block(until, f"{kind.name} is sold out: {error}", trouble=Trouble.SOLD_OUT)
             self._sold_out[kind.provider_type, kind.preemptible] = block
             self.note_shortage(kind, now, cool_off_s)
             return cool_off_s
@@ -66,7 +79,8 @@ class Supply:
         if isinstance(error, RateLimited):
             return 0
         if isinstance(error, OverQuota):
-            block = Block(until, f"the cloud's quota is reached: {error}", scope=error.scope)
+            reason = f"the cloud's quota is reached: {error}"
+            block = Block(until, reason, scope=error.scope, trouble=Trouble.QUOTA_REACHED)
             if error.scope is None:
                 self._quota = size, block
             else:
@@ -77,7 +91,8 @@ class Supply:
         pause_s = backoff_s(failures, cool_off_s / 60, cool_off_s * 5)
         doing = "creating" if isinstance(error, CloudError) else "recording"
         reason = f"{doing} an instance failed: {error}"
-        self._failing[kind.name] = Block(now + pause_s, reason, failures)
+        trouble = trouble_of(error, Trouble.CREATE_FAILED)
+        self._failing[kind.name] = Block(now + pause_s, reason, failures, trouble=trouble)
         return pause_s
 
     def note_shortage(self, kind: InstanceType, now: float, cool_off_s: float) -> None:
@@ -111,7 +126,23 @@ class Supply:
         ]
         return next((block for block in blocks if block.until > now), None)
 
-    def problems(self, now: float, cool_off_s: float) -> list[str]:
-        # A failure is still news while its retry is in flight.
-        recent = (b.reason for b in self._failing.values() if b.until + cool_off_s > now)
-        return list(dict.fromkeys(recent))
+    def problems(self, now: float, cool_off_s: float) -> list[Problem]:
+        return _news(self._failing.values(), now - cool_off_s)
+
+    def shortages(self, now: float, cool_off_s: float) -> list[Problem]:
+        quota = [self._quota[1]] if self._quota else []
+        blocks = [*quota, *self._group_quotas.values(), *self._sold_out.values()]
+        return _news(blocks, now - cool_off_s)
+
+
+def trouble_of(error: Exception, otherwise: Trouble) -> Trouble:
+    if isinstance(error, BadCredentials):
+        return Trouble.BAD_CREDENTIALS
+    if isinstance(error, StorageError):
+        return Trouble.DISK_FULL if isinstance(error, StorageFull) else Trouble.STORAGE_FAILED
+    return otherwise
+
+
+def _news(blocks: Iterable[Block], since: float) -> list[Problem]:
+    """A refusal is still news while its retry is in flight."""
+    return list(dict.fromkeys(Problem(b.trouble, b.reason) for b in blocks if b.until > since))

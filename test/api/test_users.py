@@ -7,6 +7,7 @@ from structlog.testing import capture_logs
 
 from dispatcher.api.access import FOR_USERS
 from dispatcher.api.tes.paths import is_tes
+from dispatcher.model.problem import Problem, Trouble
 from dispatcher.service import Service
 from test.api.conftest import CONTAINERS, DISPATCH, HELD, TOKEN, Api, make_config, next_event
 
@@ -93,7 +94,7 @@ async def test_the_fleet_is_the_admins(api):
         ]
     await api.errors(403, "GET", "/metrics", token=None, params={"api_token": ANN})
     await api.errors(404, "GET", "/nowhere", token=ANN)
-    api.service.scheduler.problems = lambda: ["cloud x: quota"]
+    api.service.scheduler.problems = lambda: [Problem(Trouble.CREATE_FAILED, "quota", "x")]
     assert (await api.json("/_health/ping"))["error"] == "cloud x: quota"
     assert "quota" not in (await api.json("/_health/ping", token=ANN))["error"]
 

@@ -181,7 +181,8 @@ class World:
         return self.do(self.scheduler.status, self.container(uuid))
 
     def problems(self):
-        return "\n".join(self.do(self.scheduler.problems))
+        find = self.scheduler.problems
+        return "\n".join(map(str, find() if self._loop.is_running() else self.do(find)))
 
     def bought(self):
         return [machine.order.instance_type.name for machine in self.cloud.machines.values()]

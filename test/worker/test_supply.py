@@ -215,7 +215,7 @@ def test_a_vm_whose_first_boot_has_failed_is_not_waited_for(world):
     world.start(**CLOUD)
     world.new_machines_have(boot_probe=gave_up)
     world.submit(5)
-    assert world.until(lambda: "failed to install podman" in "".join(world.pool.problems())) < 10
+    assert world.until(lambda: "failed to install podman" in str(world.pool.problems())) < 10
 
 
 def test_a_new_image_drains_the_old_fleet_only_once_it_has_booted(world):

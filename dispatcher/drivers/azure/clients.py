@@ -15,7 +15,7 @@ from requests.adapters import HTTPAdapter
 
 from dispatcher.drivers.azure.errors import CREDENTIALS, steady
 from dispatcher.drivers.azure.parameters import ENVIRONMENTS, Parameters
-from dispatcher.drivers.protocol import Refused
+from dispatcher.drivers.protocol import BadCredentials
 
 CONNECTIONS = 40
 CONNECT_TIMEOUT_S = 10
@@ -68,12 +68,12 @@ class _Credential:
         except (AzureError, ValueError) as error:
             if not secret:
                 # The chain's own message is a page long, with a paragraph for each source.
-                raise Refused(
+                raise BadCredentials(
                     f"Azure's credential chain gave no token ({steady(str(error))[:200]}); set "
                     "TenantID, ClientID and ClientSecret, or give this host a managed identity"
                 ) from None
             cause = steady(str(error).replace(secret, "***"))
-            raise Refused(f"cannot sign in to Azure ({cause}); {CREDENTIALS}") from None
+            raise BadCredentials(f"cannot sign in to Azure ({cause}); {CREDENTIALS}") from None
 
     def _find(self) -> TokenCredential:
         given = self._parameters

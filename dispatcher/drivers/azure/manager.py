@@ -16,7 +16,7 @@ from dispatcher.drivers.azure.errors import Rejection, steady
 from dispatcher.drivers.azure.names import Kind, Ref
 from dispatcher.drivers.azure.parameters import Parameters
 from dispatcher.drivers.blocking import Threads
-from dispatcher.drivers.protocol import CloudError, RateLimited
+from dispatcher.drivers.protocol import BadCredentials, CloudError, RateLimited
 from dispatcher.drivers.retry_after import retry_after_s
 
 T = TypeVar("T")
@@ -157,9 +157,10 @@ class Manager:
         if reply.status_code == 429:
             return RateLimited("Azure is throttling requests (HTTP 429)", wait_s)
         try:
-            return Rejection(reply.json()["error"], reply.status_code)
+            rejection = Rejection(reply.json()["error"], reply.status_code)
         except (ValueError, LookupError, TypeError):
-            return Rejection({"message": reply.reason}, reply.status_code)
+            rejection = Rejection({"message": reply.reason}, reply.status_code)
+        return BadCredentials(str(rejection)) if reply.status_code == 401 else rejection
 
     def _held_for_s(self, bucket: Bucket) -> float:
         return max(0.0, self._held_until[bucket] - asyncio.get_running_loop().time())

@@ -14,7 +14,7 @@ from botocore.parsers import ResponseParserError
 from dispatcher.drivers.blocking import Threads
 from dispatcher.drivers.ec2.errors import CREDENTIAL_KEYS, Answer, Rejected
 from dispatcher.drivers.ec2.parameters import Parameters
-from dispatcher.drivers.protocol import CloudError, Refused
+from dispatcher.drivers.protocol import BadCredentials, CloudError, Refused
 
 if TYPE_CHECKING:
     from mypy_boto3_ec2 import EC2Client
@@ -106,14 +106,14 @@ class Clients:
             if not session.region_name:
                 raise Refused("no AWS region is configured: set DriverParameters.Region")
             if (credentials := session.get_credentials()) is None:
-                raise Refused(f"no AWS credentials were found: set {CREDENTIAL_KEYS}")
+                raise BadCredentials(f"no AWS credentials were found: set {CREDENTIAL_KEYS}")
             credentials.get_frozen_credentials()
         except (exceptions.BotoCoreError, exceptions.ClientError, OSError, ValueError) as error:
             # Only its kind: a credential process's own words may hold a secret.
             cause = type(error).__name__
             if isinstance(error, exceptions.ClientError):
                 cause = Answer.of(error).code
-            raise Refused(
+            raise BadCredentials(
                 f"the AWS credentials cannot be loaded ({cause}): check {CREDENTIAL_KEYS}"
             ) from None
         return session

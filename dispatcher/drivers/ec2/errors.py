@@ -6,7 +6,14 @@ from dataclasses import dataclass
 
 from botocore.exceptions import ClientError
 
-from dispatcher.drivers.protocol import CloudError, NoCapacity, OverQuota, RateLimited, Refused
+from dispatcher.drivers.protocol import (
+    BadCredentials,
+    CloudError,
+    NoCapacity,
+    OverQuota,
+    RateLimited,
+    Refused,
+)
 from dispatcher.drivers.retry_after import retry_after_s
 from dispatcher.model.instance_type import InstanceType
 
@@ -124,7 +131,7 @@ class Answer:
             return RateLimited(f"EC2 throttles {self.operation} ({self.code})", self.retry_after_s)
         if self.bad_credentials:
             # Without the message, which may quote the signed request or the time.
-            return Refused(
+            return BadCredentials(
                 f"AWS does not accept the credentials ({self.code}): "
                 f"check {CREDENTIAL_KEYS}, and this host's clock"
             )

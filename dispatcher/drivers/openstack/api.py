@@ -16,7 +16,7 @@ from keystoneauth1.session import TCPKeepAliveAdapter
 from dispatcher.drivers.blocking import Threads
 from dispatcher.drivers.openstack import errors
 from dispatcher.drivers.openstack.parameters import Parameters
-from dispatcher.drivers.protocol import CloudError, RateLimited, Refused
+from dispatcher.drivers.protocol import BadCredentials, CloudError, RateLimited, Refused
 
 Service = Literal["compute", "image", "network"]
 Json = dict[str, Any]
@@ -120,7 +120,7 @@ class Api:
             return Refused(f"OpenStack's identity service failed (HTTP {status})")
         self._connection = None  # So that a mended clouds.yaml is read.
         keys = self._parameters.credential_keys
-        return Refused(f"OpenStack rejected the credentials (HTTP {status}): check {keys}")
+        return BadCredentials(f"OpenStack rejected the credentials (HTTP {status}): check {keys}")
 
     def _connect(self) -> openstack.connection.Connection:
         with self._lock:
@@ -171,7 +171,7 @@ class Api:
             # A parser's message may quote the line with the password.
             safe = keystone.MissingRequiredOptions | openstack.exceptions.ConfigException
             cause = errors.tidy(str(error)) if isinstance(error, safe) else type(error).__name__
-            raise Refused(
+            raise BadCredentials(
                 f"found no OpenStack credentials ({cause}): check {parameters.credential_keys}"
             ) from None
 

@@ -1,0 +1,68 @@
+"""Finds what is wrong, beyond what fails the health check."""
+
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from dispatcher.cost.budgets import Standing
+from dispatcher.model.problem import Problem, Trouble
+from dispatcher.scheduler.waits import Wait, Why
+from dispatcher.worker.pool import Pool
+from dispatcher.worker.states import BOOTING, SHUTDOWN
+
+MIB = 2**20
+FULL_BELOW_BYTES = MIB
+LOW_BELOW_BYTES = 1024 * MIB
+"""Or a twentieth of the disk, if that is less."""
+
+
+def of_clouds(pool: Pool) -> Iterator[Problem]:
+    for name, fleet in pool.fleets.items():
+        yield from (replace(problem, cloud=name) for problem in fleet.buyer.setbacks())
+
+
+def of_workers(pool: Pool) -> Iterator[Problem]:
+    for worker in pool.workers():
+        cloud, name = worker.record.cloud, worker.record.instance_id
+        if name is None or worker.state in (BOOTING, SHUTDOWN):
+            continue
+        # With no `instance` the silence is the cloud's: the node has not been asked.
+        if worker.prober.failures and worker.instance and not worker.record.owned:
+            cause = f"{name} does not answer: {worker.problem}"
+            yield Problem(Trouble.INSTANCE_UNREACHABLE, cause, cloud, name)
+        elif worker.low_disk:
+            yield Problem(Trouble.NODE_DISK_FULL, f"{name}: {worker.low_disk}", cloud, name)
+
+
+def of_budgets(standings: Iterable[Standing]) -> Iterator[Problem]:
+    for standing in standings:
+        if standing.exhausted:
+            user, budget, spent = standing
+            cause = f"{user} has spent {spent:.4f} of their MonthlyBudget ({budget:.10g})"
+            yield Problem(Trouble.BUDGET_SPENT, cause, user=user)
+
+
+def of_misfits(waits: Iterable[Wait]) -> Iterator[Problem]:
+    counts: Counter[str] = Counter()
+    reasons: dict[str, str] = {}
+    for wait in waits:
+        if wait.why is Why.MISFIT:
+            counts[wait.owner] += wait.size
+            reasons.setdefault(wait.owner, wait.reason)
+    for user, count in counts.items():
+        cause = f"no instance type fits {count:,} of the queued containers; one: {reasons[user]}"
+        yield Problem(Trouble.NO_TYPE_FITS, cause, user=user)
+
+
+def of_disk(directory: Path) -> list[Problem]:
+    """Blocks. A refused submission leaves no trace, so the disk itself is asked."""
+    try:
+        total, _, free = shutil.disk_usage(directory)
+    except OSError as error:
+        return [Problem(Trouble.STORAGE_FAILED, f"cannot use {directory}: {error.strerror}")]
+    if free >= min(max(total // 20, FULL_BELOW_BYTES), LOW_BELOW_BYTES) or not total:
+        return []
+    kind = Trouble.DISK_FULL if free < FULL_BELOW_BYTES else Trouble.DISK_LOW
+    return [Problem(kind, f"the disk that holds {directory} has {free / MIB:,.1f} MiB free")]

@@ -1,0 +1,71 @@
+"""What to do about each kind of problem."""
+
+from dispatcher.model.problem import Trouble
+
+WARNINGS = frozenset(
+    {Trouble.PULL_FAILED, Trouble.WARM_POOL_SHORT, Trouble.DISK_LOW, Trouble.SOLD_OUT}
+)
+"""The others are errors."""
+
+FOR_A_USER = "Tell the admin. Your work is kept, and goes on once this is mended."
+
+REMEDIES = {
+    Trouble.DISK_FULL: (
+        "Free space on that disk, or shorten Dispatch.Retention. Submissions are refused "
+        "meanwhile, and results wait on their nodes."
+    ),
+    Trouble.STORAGE_FAILED: (
+        "Check the database, and the state directory's disk and owner. Results wait on their nodes."
+    ),
+    Trouble.QUEUE_UNREACHABLE: (
+        "Check Arvados's controller, Services.Controller.ExternalURL and SystemRootToken."
+    ),
+    Trouble.BAD_CREDENTIALS: (
+        "Mend the credentials that the cause names, restart if they are in the config, and "
+        "try them with `crunch-dispatch cloudtest`."
+    ),
+    Trouble.CLOUD_UNREACHABLE: (
+        "Check the network, the cloud's status page, and that the credentials may list instances."
+    ),
+    Trouble.FLEET_UNREACHABLE: (
+        "Check this host's network, the bastion and the firewall. Busy instances are given up "
+        "only one for each TimeoutProbe."
+    ),
+    Trouble.DESTROY_FAILED: (
+        "It may still bill. Let the credentials destroy instances, lift its termination "
+        "protection, or delete it in the cloud's console."
+    ),
+    Trouble.BAD_IMAGE: (
+        "Set a working ImageID and reload. If SSH never answered, check the firewall too. "
+        "`crunch-dispatch cloudtest` shows the step that fails."
+    ),
+    Trouble.CREATE_FAILED: (
+        "Mend the key that the cause names, and try it with `crunch-dispatch cloudtest`."
+    ),
+    Trouble.QUOTA_REACHED: (
+        "Ask the cloud for a higher quota, add another cloud, or lower MaxInstances to fit it."
+    ),
+    Trouble.INSTANCE_UNREACHABLE: (
+        "A VM is replaced after TimeoutProbe, unless held; an own machine waits for you. Look at "
+        "`crunch-dispatch instance show ID`, or give it up with `instance kill ID`."
+    ),
+    Trouble.NODE_DISK_FULL: (
+        "It takes no work until it has room. Free space there, or `crunch-dispatch instance "
+        "drain ID`. If it recurs, raise RootDiskSize or AddedScratch, and ask for `scratch`."
+    ),
+    Trouble.NO_TYPE_FITS: (
+        "Add a type that fits to InstanceTypes and reload, or ask for less with "
+        "`crunch-dispatch update`. They end within an hour otherwise."
+    ),
+    Trouble.BUDGET_SPENT: (
+        "The admin can raise MonthlyBudget and reload; else it waits for the next month. "
+        "`crunch-dispatch cost` shows where it went."
+    ),
+    Trouble.PULL_FAILED: (
+        "Check the image's name and tag, and its login in Dispatch.Registries. Then submit "
+        "again, or `crunch-dispatch rerun`."
+    ),
+    Trouble.WARM_POOL_SHORT: "Lift the limit or mend the image in the cause, or lower Warm.",
+    Trouble.DISK_LOW: "Free space on that disk, or shorten Dispatch.Retention.",
+    Trouble.SOLD_OUT: "It is tried again. To depend on it less, add types, zones or a cloud.",
+}

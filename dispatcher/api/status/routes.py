@@ -1,0 +1,146 @@
+"""The survey as each caller may see it: a route, and metrics."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import reduce
+
+from aiohttp import web
+
+from dispatcher.api.auth import whose
+from dispatcher.api.core import CORE, Core
+from dispatcher.api.replies import Json, timestamp, vcpus
+from dispatcher.api.status.remedies import FOR_A_USER, REMEDIES, WARNINGS
+from dispatcher.api.status.survey import SURVEYOR, Survey
+from dispatcher.model.container import Container
+from dispatcher.model.problem import Problem, Trouble
+from dispatcher.model.resources import Resources
+from dispatcher.model.stats import Family
+from dispatcher.scheduler.waits import Wait, Why
+
+GROUPS_MAX = 50
+INSTANCES_MAX = 10
+_FOR_EVERYONE = {
+    Trouble.DISK_FULL: "the dispatcher's disk is full",
+    Trouble.STORAGE_FAILED: "the dispatcher cannot store anything",
+}
+
+routes = web.RouteTableDef()
+
+
+@routes.get("/api/v1/status")
+async def show(request: web.Request) -> web.Response:
+    survey = await request.app[SURVEYOR].survey()
+    return web.json_response(reply(survey, request.app[CORE], whose(request)))
+
+
+def reply(survey: Survey, core: Core, user: str | None) -> Json:
+    owners = [owner for owner in survey.running if user in (None, owner)]
+    used = reduce(Resources.plus, (survey.used[owner] for owner in owners), Resources())
+    waits = [wait for wait in survey.waits if user in (None, wait.owner)]
+    found, price = survey.problems, survey.price_per_hour
+    if user:
+        attempts = [a for c in _on_workers(core) if c.owner == user and (a := c.open_attempt)]
+        price = math.fsum(attempt.price for attempt in attempts)
+        found = list(_concerning(user, found, waits, {attempt.instance for attempt in attempts}))
+    return {
+        "ok": all(problem.kind in WARNINGS for problem in found),
+        "user": user,
+        "running": {
+            "containers": sum(survey.running[owner] for owner in owners),
+            "vcpus": vcpus(used.centi_cpus),
+            "ram": used.ram_bytes,
+        },
+        "waiting_containers": sum(wait.size for wait in waits),
+        "waiting": _groups(waits, core),
+        "instances": None if user else survey.workers,
+        "price_per_hour": round(price, 9),
+        "max_price_per_hour": None if user else core.pool.max_price_per_hour or None,
+        "problems": _problems(found, user),
+    }
+
+
+def families(survey: Survey) -> Iterator[Family]:
+    kinds = Counter(problem.kind for problem in survey.problems)
+    yield Family(
+        "crunch_dispatch_problems",
+        "gauge",
+        "Problems that `status` shows.",
+        ("kind", "severity"),
+        {(kind, _severity(kind)): kinds[kind] for kind in Trouble},
+    )
+    waiting: dict[tuple[str, ...], float] = {(why,): 0 for why in Why}
+    for wait in survey.waits:
+        waiting[wait.why,] += wait.size
+    text = "Containers that do not run yet, by why."
+    yield Family("crunch_dispatch_waiting_containers", "gauge", text, ("kind",), waiting)
+
+
+def _on_workers(core: Core) -> Iterator[Container]:
+    unfinished = core.queue.unfinished
+    uuids = (run.container_uuid for worker in core.pool.workers() for run in worker.runs.values())
+    return (unfinished[uuid] for uuid in uuids if uuid in unfinished)
+
+
+def _concerning(
+    user: str, found: Sequence[Problem], waits: Sequence[Wait], instances: set[str]
+) -> Iterator[Problem]:
+    """Nothing that their containers' own `scheduling_status` would not tell them."""
+    reasons = {wait.reason for wait in waits}
+    yield from {Problem(p.kind, _FOR_EVERYONE[p.kind]) for p in found if p.kind in _FOR_EVERYONE}
+    for problem in found:
+        if problem.kind in _FOR_EVERYONE:
+            continue
+        if problem.user:
+            concerns = problem.user == user
+        elif problem.instance:
+            concerns = problem.instance in instances
+        else:
+            concerns = any(problem.cause in reason for reason in reasons)
+        if concerns:
+            yield problem
+
+
+def _groups(waits: Sequence[Wait], core: Core) -> list[Json]:
+    sizes: Counter[tuple[Why, str]] = Counter()
+    firsts: dict[tuple[Why, str], Container] = {}
+    for why, reason, _, size, uuid in waits:
+        sizes[why, reason] += size
+        first = core.queue.unfinished.get(uuid or "")
+        if first and first.sequence < firsts.setdefault((why, reason), first).sequence:
+            firsts[why, reason] = first
+    return [
+        {
+            "kind": key[0],
+            "reason": key[1],
+            "containers": size,
+            "first": firsts[key].uuid if key in firsts else None,
+            "since": timestamp(firsts[key].created_at) if key in firsts else None,
+        }
+        for key, size in sizes.most_common(GROUPS_MAX)
+    ]
+
+
+def _problems(found: Sequence[Problem], user: str | None) -> list[Json]:
+    """One cloud's instances with one kind of problem make one entry."""
+    alike: dict[Problem, list[Problem]] = {}
+    for problem in found:
+        key = replace(problem, cause="", instance="") if problem.instance else problem
+        alike.setdefault(key, []).append(problem)
+    return [
+        {
+            "kind": first.kind,
+            "severity": _severity(first.kind),
+            "cause": first.cause + (f" (and {len(more):,} more instances)" if more else ""),
+            "remedy": REMEDIES[first.kind] if user in (None, first.user) else FOR_A_USER,
+            "cloud": first.cloud or None,
+            "user": first.user or None,
+            "instances": [p.instance for p in (first, *more) if p.instance][:INSTANCES_MAX],
+        }
+        for first, *more in alike.values()
+    ]
+
+
+def _severity(kind: Trouble) -> str:
+    return "warning" if kind in WARNINGS else "error"

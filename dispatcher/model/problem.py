@@ -1,0 +1,40 @@
+"""Something that is wrong now, and that a person can mend."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Trouble(StrEnum):
+    """These names are public: scripts and alert rules match them. The gravest come first."""
+
+    DISK_FULL = "disk_full"
+    STORAGE_FAILED = "storage_failed"
+    QUEUE_UNREACHABLE = "queue_unreachable"
+    BAD_CREDENTIALS = "bad_credentials"
+    CLOUD_UNREACHABLE = "cloud_unreachable"
+    FLEET_UNREACHABLE = "fleet_unreachable"
+    DESTROY_FAILED = "destroy_failed"
+    BAD_IMAGE = "bad_image"
+    CREATE_FAILED = "create_failed"
+    QUOTA_REACHED = "quota_reached"
+    INSTANCE_UNREACHABLE = "instance_unreachable"
+    NODE_DISK_FULL = "node_disk_full"
+    NO_TYPE_FITS = "no_type_fits"
+    BUDGET_SPENT = "budget_spent"
+    PULL_FAILED = "pull_failed"
+    WARM_POOL_SHORT = "warm_pool_short"
+    DISK_LOW = "disk_low"
+    SOLD_OUT = "sold_out"
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Problem:
+    kind: Trouble
+    cause: str
+    cloud: str = ""
+    instance: str = ""
+    user: str = ""
+    """Whose own trouble it is."""
+
+    def __str__(self) -> str:
+        return f"cloud {self.cloud}: {self.cause}" if self.cloud else self.cause
