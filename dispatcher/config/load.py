@@ -3,7 +3,7 @@
 import hashlib
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,8 @@ from dispatcher.config.yaml_text import load_text_scalars
 from dispatcher.model.errors import InvalidInput
 
 _SHARED_SECTIONS = ("Services", "API", "PostgreSQL")
+# Keys of older Arvados files. The nearest name to Scratch, AddedScratch, would buy a disk.
+_FORMER_TYPE_KEYS: dict[object, str] = {"Scratch": "IncludedScratch", "CUDA": "GPU"}
 
 
 def load_config(path: Path | None) -> Config:
@@ -36,7 +38,8 @@ def load_config(path: Path | None) -> Config:
     )
     document = load_text_scalars(raw, str(path))
     data = {} if document.data is None else document.data
-    return _Parser(path.absolute().parent, path, document.line_of, stamp).parse(data)
+    parser = _Parser(path.absolute().parent, path, document.line_of, stamp)
+    return parser.parse(data, document.warnings)
 
 
 def parse_config(data: Mapping[str, Any], base_dir: Path) -> Config:
@@ -53,7 +56,7 @@ class _Parser:
     above: KeyPath = ()
     """Where the cluster's body is in the file. Not empty in a whole Arvados file."""
 
-    def parse(self, data: Any) -> Config:
+    def parse(self, data: Any, earlier_warnings: Sequence[str] = ()) -> Config:
         cluster_id, beside, warnings = LOCAL_CLUSTER, [], []
         if isinstance(data, Mapping) and "Clusters" in data:
             cluster_id = self._only_cluster(data)
@@ -89,7 +92,7 @@ class _Parser:
             stamp=self.stamp,
             base_dir=self.base_dir.absolute(),
             locate=self._locate,
-            warnings=tuple(warnings),
+            warnings=(*earlier_warnings, *warnings),
             ignored=tuple(ignored),
             types=instance_types(settings),
             clouds=clouds_in(settings),
@@ -131,7 +134,7 @@ class _Parser:
             # pydantic cannot carry a complaint that quotes a lone surrogate.
             problems = [Problem((), ascii(error.object)[1:-1])]
         except ValidationError as error:
-            problems = [_with_clusters_hint(found) for found in problems_in(error, ClusterSettings)]
+            problems = [_with_hint(found) for found in problems_in(error, ClusterSettings)]
         self._refuse([problem for problem in problems if not self._is_for_others(problem)])
         for problem in problems:
             data = _without(data, problem.path)
@@ -166,9 +169,12 @@ def _looks_like_a_slip(unknown: Problem) -> bool:
     return wrong_case or arvados.is_only_ours(unknown.path)
 
 
-def _with_clusters_hint(problem: Problem) -> Problem:
+def _with_hint(problem: Problem) -> Problem:
     if len(problem.path) == 1 and str(problem.path[0]).lower() in ("cluster", "clusters"):
         return problem._replace(cause="unknown key; did you mean Clusters?")
+    in_type = len(problem.path) == 3 and problem.path[0] == "InstanceTypes"
+    if in_type and (successor := _FORMER_TYPE_KEYS.get(problem.path[2])):
+        return problem._replace(cause=f"unknown key; did you mean {successor}?")
     return problem
 
 

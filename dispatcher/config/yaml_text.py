@@ -22,6 +22,7 @@ DEPTH_MAX = 32
 _EXPANSION_FACTOR = 100
 _EXPANSION_BOUNDS = (2**20, 4 * FILE_MAX_BYTES)
 _NODE_WEIGHT = 8
+_WARNINGS_MAX = 20
 
 _TOO_DEEP = f"nested more than {DEPTH_MAX} levels deep"
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
@@ -30,7 +31,8 @@ _MERGE = object()
 
 
 class Document:
-    def __init__(self, data: Any, raw: bytes) -> None:
+    def __init__(self, data: Any, raw: bytes, warnings: Sequence[str] = ()) -> None:
+        self.warnings = warnings
         self.data = data
         """Made of dict, list, str and None. Aliases share their parts, so do not change it."""
         self._raw = raw
@@ -65,7 +67,8 @@ def load_text_scalars(raw: bytes, source: str, *, verbatim: Collection[str] = ()
             raw, parse_int=str, parse_float=str, parse_constant=str, object_pairs_hook=_unique
         )
         return Document(_with_text_booleans(data, DEPTH_MAX), raw)
-    return Document(_Builder(raw, source, verbatim).build().data, raw)
+    built = _Builder(raw, source, verbatim).build()
+    return Document(built.data, raw, built.warnings)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -105,6 +108,7 @@ class _Builder:
         self, raw: bytes, source: str, verbatim: Collection[str], *, keep_lines: bool = False
     ) -> None:
         self.data: Any = None
+        self.warnings: list[str] = []
         self.lines: dict[int, dict[str | int, int]] = {}
         self._raw = raw
         self._source = source
@@ -233,10 +237,19 @@ class _Builder:
             if not isinstance(key, str):
                 raise self._error(event, "a key must be text; quote text that starts with { or [")
             if key in parent.value:
-                raise self._error(event, f"the key {key[:80]!r} appears twice")
+                self._repeated(event, key)
             if self._keep_lines:
                 self.lines[id(parent.value)][key] = event.start_mark.line + 1
         parent.key = key
+
+    def _repeated(self, event: Any, key: str) -> None:
+        """Arvados takes the last, and its own default config repeats a key."""
+        error = self._error(event, f"the key {key[:80]!r} appears twice")
+        path = [*(above.key for above in self._open[:-1]), key]
+        if path[0] != "Clusters" or len(path) < 3 or path[2] == "Dispatch":
+            raise error
+        if len(self.warnings) < _WARNINGS_MAX:
+            self.warnings.append(f"{error}; the last counts")
 
     def _set_root(self, event: Any, value: Any) -> None:
         if value is None:

@@ -15,19 +15,23 @@ GROUP = "crunch_dispatch.drivers"
 BUILT_IN = ("azure", "ec2", "loopback", "openstack", "static")
 
 
-def check_drivers(config: Config) -> list[str]:
+def check_drivers(config: Config, *, for_use: bool = True) -> list[str]:
     """Raises InvalidInput with the problems of every cloud. Needs no SDK and no connection.
 
     Arvados runs with a type that its cloud refuses, so in its file those are only returned.
+    Its install guide also has an image that is a URL: such a file is valid, but not `for_use`.
     """
     problems: list[str] = []
+    passable = ["InstanceTypes."]
     for cloud, settings in config.clouds.items():
+        if not for_use and settings.image_id.startswith("https://"):
+            passable.append(f"{place_of(cloud)}.ImageID")
         try:
             _plugin(settings.driver, place_of(cloud)).check(setup_of(config, cloud))
         except InvalidInput as error:
             problems += error.problems
-    lenient = config.cluster_id != LOCAL_CLUSTER
-    if fatal := [text for text in problems if not (lenient and text.startswith("InstanceTypes."))]:
+    lenient = tuple(passable) if config.cluster_id != LOCAL_CLUSTER else ()
+    if fatal := [text for text in problems if not text.startswith(lenient)]:
         raise InvalidInput(*map(config.locate, fatal))
     return [config.locate(text) for text in problems]
 

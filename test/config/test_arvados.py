@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import re
 
 import pytest
 import yaml
@@ -11,6 +12,7 @@ from click.testing import CliRunner
 
 from dispatcher.cli.main import cli
 from dispatcher.client.discovery import locator
+from dispatcher.client.errors import Unreachable
 from dispatcher.config.arvados import Endpoint, endpoints
 from dispatcher.config.dump import dump_config
 from dispatcher.config.load import load_config
@@ -147,6 +149,32 @@ def test_each_clouds_example_passes(write, check, cloud):
     assert len(doubts) == (0 if cloud is EC2 else 4)
 
 
+def test_the_example_with_a_vhd_passes_with_a_warning_and_is_not_served(write, check):
+    cloud = copy.deepcopy(AZURE) | {"ImageID": "https://lab.blob.example/images/compute.vhd"}
+    cloud["DriverParameters"] |= {"StorageAccount": "lab", "BlobContainer": "vhds"}
+    path = write(site(cloud))
+    report = check("-config", path)
+    assert report["ok"] and any("unmanaged VHD" in text for text in report["warnings"])
+    with pytest.raises(InvalidInput, match="unmanaged VHD"):
+        check_config(load_config(path))
+
+
+def test_a_repeated_key_counts_as_in_arvados_unless_it_is_ours(write):
+    """Its default config has AdminUsername once for each cloud."""
+    path = write(site(Dispatch={"CoolOff": "1m"}))
+    text = path.read_text()
+
+    def repeating(line):
+        path.write_text(re.sub(f"( +){line}\n", rf"\g<0>\g<1>{line}s\n", text))
+        return load_config(path)
+
+    config = repeating("AdminUsername: lab")
+    assert config.clouds["default"].driver_parameters["AdminUsername"] == "labs"
+    assert "'AdminUsername' appears twice; the last counts" in config.warnings[0]
+    with pytest.raises(InvalidInput, match="'CoolOff' appears twice"):
+        repeating("CoolOff: 1m")
+
+
 def test_the_file_is_found_as_arvados_finds_it(write, check):
     path = write(site(Volumes={}))
     assert check("--arvados", env={"ARVADOS_CONFIG": str(path)})["ignored"] == ["Volumes"]
@@ -214,3 +242,22 @@ async def test_it_listens_at_the_internal_url(write):
     config = load_config(write(site(urls={"http://127.0.0.3:0": None})))
     async with listen(web.Application(), config) as url:
         assert url.startswith("http://127.0.0.3:")
+
+
+@pytest.mark.parametrize("former, now", [("Scratch", "IncludedScratch"), ("CUDA", "GPU")])
+def test_a_types_former_key_points_to_its_successor(write, former, now):
+    types = {"mid": {"VCPUs": 8, "RAM": "64GiB", former: "1"}}
+    [warning] = load_config(write(site(InstanceTypes=types))).warnings
+    assert warning.endswith(f"mid.{former}: unknown key; did you mean {now}?")
+
+
+def test_a_client_that_finds_no_server_advises_the_right_queue(write, tmp_path):
+    path = write(site(Services={}))
+    with pytest.raises(Unreachable, match="`crunch-dispatch serve --arvados --config "):
+        locator(path)()
+    state_dir = load_config(path).dispatch.state_dir
+    state_dir.mkdir(parents=True)
+    (state_dir / "url").write_text("http://127.0.0.1:9006")
+    for forgetful in (None, tmp_path / path.name):
+        with pytest.raises(Unreachable, match="give --arvados"):
+            locator(forgetful)()

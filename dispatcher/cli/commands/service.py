@@ -35,7 +35,7 @@ def check(config: Path | None, as_json: bool) -> None:
 
     try:
         loaded = load_config(config)
-        doubts = check_drivers(loaded)
+        doubts = check_drivers(loaded, for_use=False)
     except InvalidInput as error:
         if as_json:
             print_json({"ok": False, "errors": error.problems, "warnings": [], "ignored": []})

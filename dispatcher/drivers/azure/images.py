@@ -21,8 +21,8 @@ def reference(image: str, parameters: Parameters) -> dict[str, str]:
         raise ValueError(f"is required, such as {_EXAMPLE}")
     if re.match(r"https?://", image, re.I):
         raise ValueError(
-            "names an unmanaged VHD, which Azure has retired; make a managed image of it with "
-            "`az image create --source URL`, and give that image's name"
+            "names an unmanaged VHD, which Azure has retired and `serve` refuses; make a managed "
+            "image of it with `az image create --source URL`, and give that image's name"
         )
     if re.fullmatch(":".join([_PART] * 4), image):
         return dict(zip(("publisher", "offer", "sku", "version"), image.split(":"), strict=True))
