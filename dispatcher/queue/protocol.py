@@ -79,6 +79,9 @@ class SharedQueue(Queue, Protocol):
     def last_503_at(self) -> float | None:
         """When the server last said that it is overloaded, on the event loop's clock."""
 
+    def host_of(self, uuid: str) -> str | None:
+        """Where the runner of a Running container said that it is."""
+
     async def state_of(self, uuid: str) -> State | None:
         """As the server has it now. None if it has no such container."""
 

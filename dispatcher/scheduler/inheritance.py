@@ -7,6 +7,7 @@ when a probe finds its runner, and released when no instance can have one.
 import asyncio
 from collections.abc import Callable
 from functools import partial
+from ipaddress import ip_address
 
 import structlog
 
@@ -20,6 +21,7 @@ from dispatcher.worker.lister import USUAL_LAG_S
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.run import Run, Stage
 from dispatcher.worker.timing import Alarm, now
+from dispatcher.worker.worker import Worker
 
 log = structlog.get_logger()
 LOOK_GAP_S = 0.25
@@ -43,6 +45,7 @@ class Inheritance:
         self._alarm = Alarm()
         self.orphans: dict[str, float] = {}
         """By uuid: since when."""
+        self._releasing: set[str] = set()
 
     def start(self) -> None:
         self._context.tasks.spawn(self._watch_orphans())
@@ -57,7 +60,7 @@ class Inheritance:
             self.orphans.pop(container.uuid, None)
 
     def status(self, uuid: str) -> str:
-        awaited = some_of(self._unheard(self.orphans[uuid])) or "the queue"
+        awaited = some_of(self._unheard(uuid)) or "the queue"
         return f"looking for a runner that an earlier dispatcher started: waiting for {awaited}"
 
     def receive(self, run: Run) -> None:
@@ -85,23 +88,33 @@ class Inheritance:
     async def _watch_orphans(self) -> None:
         while True:
             await (asyncio.sleep(LOOK_GAP_S) if self.orphans else self._alarm.sleep())
-            for uuid in list(self.orphans):
-                await self._context.until_stored(partial(self._release_if_due, uuid))
+            for uuid in self.orphans:
+                if uuid not in self._releasing and self._is_due(uuid):
+                    self._releasing.add(uuid)
+                    self._context.tasks.spawn(self._release(uuid))
+
+    async def _release(self, uuid: str) -> None:
+        """In a task of its own, so that one that the server will not let go holds up no other."""
+        await self._context.until_stored(partial(self._release_if_due, uuid))
+        self._releasing.remove(uuid)
 
     async def _release_if_due(self, uuid: str) -> None:
-        if uuid not in self.orphans or uuid in self._attempts.strangers:
-            return
-        since, state = self.orphans[uuid], self._queue.unfinished[uuid].state
-        proven = not self._unheard(since)
-        stale = now() - since >= self._config().containers.stale_lock_timeout_s
-        if proven or (stale and state is State.LOCKED):
+        if self._is_due(uuid):
+            state, proven = self._queue.unfinished[uuid].state, not self._unheard(uuid)
             why = "no instance has its runner" if proven else "StaleLockTimeout has passed"
             log.info("releasing a container", container=uuid, state=state, reason=why)
             await self._queue.release(uuid, proven=proven)
 
-    def _unheard(self, since: float) -> list[str]:
-        """What may still turn up the runner of a container that became an orphan then."""
-        unheard = []
+    def _is_due(self, uuid: str) -> bool:
+        if uuid not in self.orphans or uuid in self._attempts.strangers:
+            return False
+        stale = now() - self.orphans[uuid] >= self._config().containers.stale_lock_timeout_s
+        locked = self._queue.unfinished[uuid].state is State.LOCKED
+        return (stale and locked) or not self._unheard(uuid)
+
+    def _unheard(self, uuid: str) -> list[str]:
+        """What may still turn up the runner of an orphan."""
+        since, host, unheard = self.orphans[uuid], self._queue.host_of(uuid), []
         for fleet in self._pool.fleets.values():
             # Listings lag, and the last start of our predecessor may still be on its way.
             settled_at = since + min(USUAL_LAG_S, fleet.settings.sync_interval_s)
@@ -110,6 +123,21 @@ class Inheritance:
             unheard += [
                 f"instance {instance_id}"
                 for instance_id, worker in fleet.by_id.items()
-                if worker.inherited and (worker.prober.answered_at or 0) < settled_at
+                if worker.inherited
+                and (worker.prober.answered_at or 0) < settled_at
+                and _may_be_at(worker, host)
             ]
         return unheard
+
+
+def _may_be_at(worker: Worker, host: str | None) -> bool:
+    """One VM may have a name and several kinds of address, so only like is compared with like."""
+    endpoint = worker.instance.endpoint if worker.instance else None
+    if not (host and endpoint):
+        return True
+    try:
+        ours, theirs = ip_address(endpoint.host), ip_address(host)
+    except ValueError:
+        return True
+    alike = ours.version == theirs.version and ours.is_global == theirs.is_global
+    return ours == theirs or not alike or ours.is_loopback or theirs.is_loopback

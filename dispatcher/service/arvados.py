@@ -66,7 +66,7 @@ class ArvadosService(BaseService):
         )
         client = Client(transport.send, config.system_root_token, most_at_once)
         queue = ArvadosQueue(client, settings, time.time, lead.require_lead)
-        await queue.start()
+        await queue.start(self._on_delay)
         return queue
 
     async def _forget_old_instances(self, database: Database) -> None:

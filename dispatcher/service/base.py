@@ -45,9 +45,14 @@ class BaseService(ABC):
     scheduler: Scheduler
 
     def __init__(
-        self, config: Config, before_listening: Callable[[], Awaitable[None]] | None = None
+        self,
+        config: Config,
+        before_listening: Callable[[], Awaitable[None]] | None = None,
+        on_delay: Callable[[str], Awaitable[None]] | None = None,
     ) -> None:
+        """`on_delay` is told why, each time that the start must wait for a queue's server."""
         self.config = config
+        self._on_delay = on_delay
         self._before_listening = before_listening
         self._generated_token = ""
         self._rng = random.SystemRandom()

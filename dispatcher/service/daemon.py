@@ -81,7 +81,8 @@ class _Daemon:
         return None
 
     async def _lead(self) -> None:
-        service = _kind_of_service(self._config)(self._config, self._standby.end)
+        standby = self._standby
+        service = _kind_of_service(self._config)(self._config, standby.end, standby.begin)
         async with AsyncExitStack() as stack:
             # A start may wait long for a queue's server.
             if not await self._obey_signals_during(stack.enter_async_context(service)):
@@ -91,7 +92,7 @@ class _Daemon:
             self._has_started = True
             failure, directory = service.scheduler.failure, self._config.dispatch.state_dir
             log.info("listening", url=service.url, state_dir=str(directory), epoch=service.epoch)
-            systemd.notify("READY=1\nSTATUS=" if may_have_standby(self._config) else "READY=1")
+            systemd.notify("READY=1\nSTATUS=")
             if not await self._obey_signals_until(failure, service):
                 return
             if isinstance(error := failure.exception(), Deposed):

@@ -42,6 +42,9 @@ async def purge(
 ) -> Findings:
     """`began` is called once nothing is left to refuse."""
     names = chosen_clouds(config, cloud)
+    if set_id is None and config.dispatch.queue == ARVADOS and not config.system_root_token:
+        cause = "is unset, and the tag of a cluster's VMs follows from it; or give --instance-set"
+        raise InvalidInput(config.locate(f"SystemRootToken: {cause}"))
     if set_id is None and not instance_set.has_database(config):
         [tag] = TagScheme(config.clouds[names[0]].tag_key_prefix, "").ownership
         raise InvalidInput(

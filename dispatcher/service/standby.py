@@ -1,4 +1,4 @@
-"""What a dispatcher does while another leads: it answers 503, and watches the lease."""
+"""While another leads, or our queue cannot be had, we answer 503, and watch the lease."""
 
 import asyncio
 from collections.abc import Callable

@@ -2,8 +2,9 @@
 
 import pytest
 
+from dispatcher.drivers.protocol import Endpoint
 from dispatcher.model.instance import Intent
-from test.support.arvados_api import OTHER_TOKEN
+from test.support.arvados_api import OTHER_TOKEN, Refusal
 
 
 def test_runners_are_adopted_with_their_size_and_the_rest_of_the_vm_is_used(world):
@@ -50,6 +51,62 @@ def test_a_running_container_is_cancelled_once_its_silent_vm_is_gone(world):
     world.start()
     world.until(lambda: world.state_of(uuid) == "Cancelled")
     assert machine.terminated_at is not None
+
+
+def dead_container(world, **fields):
+    uuid = world.add(10, **fields)
+    world.api.lock(uuid)
+    world.api.update(uuid, state="Running")
+    return uuid
+
+
+def test_a_silent_vm_holds_up_only_the_dead_containers_that_may_be_its_own(world):
+    silent = world.foreign_machine(silent=True)
+    world.foreign_machine()
+    world.cloud.endpoint = lambda machine: Endpoint(
+        "10.0.0.1" if machine is silent else "10.0.0.2", 22, "crunch", "crunch-run"
+    )
+    elsewhere = ["10.0.0.2:4000", "10.0.0.3:4000"]
+    doubtful = ["10.0.0.1:4000", "1.2.3.4:4000", "[fd00::1]:4000", "127.0.0.1:4000", "tunnel x", ""]
+    uuids = {at: dead_container(world, gateway_address=at) for at in elsewhere + doubtful}
+    world.start(TimeoutProbe="600s")
+    world.advance(200)
+    assert [at for at, uuid in uuids.items() if world.state_of(uuid) == "Cancelled"] == elsewhere
+    world.finish()
+
+
+def test_an_orphan_that_cannot_be_cancelled_holds_up_no_other(world):
+    stuck, other = dead_container(world), dead_container(world)
+
+    async def refuse(method, path, params):
+        if method == "PUT" and stuck in path:
+            raise Refusal(422, "not this one")
+
+    world.api.before = refuse
+    world.start()
+    world.until(lambda: world.state_of(other) == "Cancelled", within_s=200)
+    world.api.before = None
+    world.finish()
+
+
+def test_containers_whose_mounts_cannot_be_had_are_adopted_but_never_placed_by_a_guess(world):
+    running = world.foreign_run(world.foreign_machine(), 900)
+    locked = world.add(10, mounts={"/tmp": {"kind": "tmp", "capacity": 2**60}})
+    world.api.lock(locked)
+
+    async def fail(method, path, params):
+        if "mounts" in params.get("select", ""):
+            raise Refusal(500, "out of memory")
+
+    world.advance(2)
+    world.api.before = fail
+    world.start()
+    world.advance(300)
+    assert (world.state_of(running), world.state_of(locked)) == ("Running", "Queued")
+    world.api.before = None
+    world.finish()
+    assert world.ends(running) == ["exited"]
+    assert (world.state_of(locked), world.ends(locked)) == ("Cancelled", [])
 
 
 def test_with_no_runner_anywhere_locked_is_run_and_running_is_cancelled(world):

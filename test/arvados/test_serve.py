@@ -1,9 +1,11 @@
 """`crunch-dispatch serve` on a config.yml with no key of ours, and real processes as runners."""
 
 import asyncio
+import hashlib
 import json
 import os
 import signal
+import socket
 import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -15,6 +17,7 @@ from psycopg.conninfo import conninfo_to_dict
 from dispatcher.config.paths import default_state_dir
 from test.arvados.cluster import MANAGEMENT_TOKEN, until, write_config
 from test.cli.conftest import start
+from test.drivers.end_to_end import run
 from test.support.arvados_api import CLUSTER, ROOT_TOKEN, FakeArvados
 
 STAND_IN = Path(__file__).parents[1] / "worker" / "arvados" / "stand_in_runner.py"
@@ -115,6 +118,42 @@ async def test_it_can_be_stopped_while_the_api_is_down(site):
     await until(lambda: site.api.requests)
     process.terminate()
     assert await asyncio.to_thread(process.wait, 10) == 0
+
+
+async def test_systemd_hears_why_it_waits_for_the_api_and_when_that_is_over(site, monkeypatch):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind("")
+        systemd.settimeout(30)
+        monkeypatch.setenv("NOTIFY_SOCKET", "@" + systemd.getsockname()[1:].decode())
+        site.api.overload(10**6)
+        site.serve()
+        news = await asyncio.to_thread(systemd.recv, 1000)
+        assert news.startswith(b"READY=1\nSTATUS=Standing by") and b"HTTP 503" in news
+        site.api.overload(0)
+        assert await asyncio.to_thread(systemd.recv, 1000) == b"READY=1\nSTATUS="
+        assert await site.get("/_health/ping") == {"health": "OK"}
+
+
+async def test_purge_finds_the_clusters_vms_once_the_dispatcher_has_stopped(site):
+    async def purge(*flags):
+        arguments = "purge", "--arvados", "--config", site.folder / "config.yml", "--json", *flags
+        return await asyncio.to_thread(run, *arguments)
+
+    uuid = site.api.add()
+    process = site.serve()
+    runner = await site.runner_of(uuid)
+    assert "stop it first" in (await purge("--yes")).stderr
+    process.terminate()
+    await asyncio.to_thread(process.wait, 30)
+    found = json.loads((await purge()).stdout)
+    assert found["instance_set"] == hashlib.md5(ROOT_TOKEN.encode()).hexdigest()
+    assert len(found["items"]) == 1 and is_alive(runner["pid"])
+    assert [item["gone"] for item in json.loads((await purge("--yes")).stdout)["items"]] == [True]
+    assert not json.loads((await purge()).stdout)["items"]
+
+    config = site.folder / "config.yml"
+    config.write_text(config.read_text().replace(ROOT_TOKEN, "''"))
+    assert "SystemRootToken: is unset" in (await purge("--yes")).stderr
 
 
 @pytest.mark.real

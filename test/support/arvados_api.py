@@ -109,6 +109,7 @@ class FakeArvados:
             "mounts": {},
             "runtime_status": {},
             "exit_code": None,
+            "gateway_address": None,
             "lock_count": 0,
             "locked_by_uuid": None,
             "auth_uuid": None,

@@ -95,6 +95,8 @@ class Listener:
                     os.killpg(process.pid, signal.SIGKILL)
                 await asyncio.wait([finishing], timeout=HANGUP_GRACE_S)
             finishing.cancel()
+            # As sshd does, hang up on what the command left behind. Process has no `close`.
+            process._transport.close()  # type: ignore[attr-defined]
 
 
 class _Gate(asyncssh.SSHServer):

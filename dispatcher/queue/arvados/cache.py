@@ -39,6 +39,7 @@ class Cache:
         entry.lost = news is None or self._is_anothers(news)
         if news:
             entry.record = entry.record.model_copy(update=dict(news))
+        entry.lost |= entry.spec_is_a_guess and entry.record.state is State.QUEUED
         entry.unused_lock &= entry.record.state is State.LOCKED and entry.record.priority > 0
 
     def begin_poll(self) -> None:

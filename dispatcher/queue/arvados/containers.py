@@ -30,6 +30,8 @@ class Record(Standing):
     container_image: Any = None
     runtime_constraints: Any = None
     scheduling_parameters: Any = None
+    gateway_address: str | None = None
+    """The runner writes its VM's address here, in the update that makes it Running."""
 
 
 class _Page(BaseModel):

@@ -15,11 +15,14 @@ class Entry:
     first_seen_at: float
     spec: Spec | None = None
     """None until its mounts are known. The scheduler does not hear of it before."""
+    failed_sizings: int = 0
+    spec_is_a_guess: bool = False
+    """Good enough to adopt its runner by, but not to choose an instance by."""
     attempt: Attempt | None = None
     unused_lock: bool = False
     """We may hold its lock, and have started nothing under it."""
     lost: bool = False
-    """Deleted, or locked by another token."""
+    """Deleted, locked by another token, or to be found afresh by the next poll."""
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     """Held for each exchange with the server about it."""
 

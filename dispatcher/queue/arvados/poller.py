@@ -19,6 +19,7 @@ from dispatcher.queue.arvados.settings import Settings
 log = structlog.get_logger()
 SIZED_AT_ONCE = 8
 """Few, so that a lock never waits behind the mounts of a long queue."""
+TRIES_BEFORE_A_GUESS = 3
 UNDECODABLE = "json: cannot unmarshal"
 """The controller's words for a record that it cannot read itself."""
 
@@ -39,8 +40,10 @@ class Poller:
         self._more_to_size = asyncio.Event()
         self.problem: str | None = None
 
-    async def start(self) -> None:
+    async def start(self, on_delay: Callable[[str], Awaitable[None]] | None) -> None:
         while not await self._try_to_poll():
+            if on_delay:
+                await on_delay(f"it cannot poll the queue: {self.problem}")
             await asyncio.sleep(self._settings.poll_interval_s)
 
     async def run(self) -> None:
@@ -78,7 +81,8 @@ class Poller:
 
         unsized = [entry for entry in cache.entries.values() if entry.spec is None]
         waiting = (entry for entry in unsized if entry.waiting)
-        self._unsized = iter(sorted(waiting, key=lambda entry: -entry.record.priority))
+        # Those that failed go last, or a few of them could keep all others from being sized.
+        self._unsized = iter(sorted(waiting, key=lambda e: (e.failed_sizings, -e.record.priority)))
         self._more_to_size.set()
         # The scheduler must know of these before it meets their runners.
         await _together(*(partial(self._size, entry) for entry in unsized if not entry.waiting))
@@ -90,6 +94,7 @@ class Poller:
                 try:
                     await self._size(entry)
                 except ApiError as error:
+                    entry.failed_sizings += 1
                     log.warning(
                         "cannot size a container", container=entry.record.uuid, error=str(error)
                     )
@@ -102,17 +107,29 @@ class Poller:
             if entry is None or entry.spec is not None:
                 return
             try:
-                mounts = await self._mounts(entry.record.uuid)
+                read = self._mounts if entry.waiting else self._mounts_or_a_guess
+                mounts = await read(entry)
                 entry.spec = spec_of(entry.record, mounts, self._settings.keep_buffers_per_vcpu)
             except InvalidInput as error:
                 if entry.waiting:
                     await self._reject(entry, f"its needs cannot be read: {error}")
-                else:
-                    entry.spec = Spec((), Resources())  # It may be running: leave it be.
+                else:  # It may be running: leave it be.
+                    entry.spec, entry.spec_is_a_guess = Spec((), Resources()), True
 
-    async def _mounts(self, uuid: str) -> object:
+    async def _mounts_or_a_guess(self, entry: Entry) -> object:
+        """The poll waits for this, and one container must not fail every poll."""
+        for _ in range(TRIES_BEFORE_A_GUESS):
+            try:
+                return await self._mounts(entry)
+            except ApiError as error:
+                cause = str(error)
+        log.warning("sizing a container with no mounts", container=entry.record.uuid, error=cause)
+        entry.spec_is_a_guess = True
+        return None
+
+    async def _mounts(self, entry: Entry) -> object:
         try:
-            return await self._containers.mounts(uuid)
+            return await self._containers.mounts(entry.record.uuid)
         except ApiError as error:
             if UNDECODABLE in str(error):
                 raise InvalidInput(str(error)) from None

@@ -1,6 +1,6 @@
 """A SharedQueue over Arvados. Runners report their own results to it, and it decides retries."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -36,9 +36,9 @@ class ArvadosQueue:
         self._cache = Cache(clock)
         self._poller = Poller(self._containers, self._cache, settings, self._explain_and_cancel)
 
-    async def start(self) -> None:
+    async def start(self, on_delay: Callable[[str], Awaitable[None]] | None = None) -> None:
         """Returns after the first good poll, when all that our token has locked is known."""
-        await self._poller.start()
+        await self._poller.start(on_delay)
 
     async def run(self) -> None:
         """Polls until it is cancelled."""
@@ -65,6 +65,12 @@ class ArvadosQueue:
     def first_seen_at(self, uuid: str) -> float | None:
         entry = self._cache.entries.get(uuid)
         return entry.first_seen_at if entry else None
+
+    def host_of(self, uuid: str) -> str | None:
+        entry = self._cache.entries.get(uuid)
+        if entry and entry.record.state is State.RUNNING and entry.record.gateway_address:
+            return entry.record.gateway_address.rpartition(":")[0].strip("[]")
+        return None
 
     def subscribe(self, listener: Listener) -> Callable[[], None]:
         self._cache.listeners.append(listener)

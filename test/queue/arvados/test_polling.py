@@ -35,6 +35,19 @@ def test_what_our_token_has_locked_is_known_in_full_when_start_returns(rig):
     assert (container.state, container.spec.resources.scratch_bytes) == (State.LOCKED, 7)
 
 
+def test_containers_whose_mounts_fail_keep_no_other_from_being_seen(rig):
+    bad, good = [rig.api.add(priority=9) for _ in range(16)], rig.api.add()
+
+    async def fail(method, path, params):
+        if path.removeprefix("containers/") in bad:
+            raise Refusal(500, "out of memory")
+
+    rig.api.before = fail
+    rig.start()
+    rig.advance(5 * POLL_S)
+    assert list(rig.queue.unfinished) == [good]
+
+
 def test_those_that_leave_are_announced_as_final_even_through_short_pages(rig):
     held, deleted, taken, *done = (rig.api.add() for _ in range(50))
     for uuid in done:
