@@ -15,18 +15,20 @@ _LABELS = ("code", "method")
 class Traffic:
     def __init__(self) -> None:
         self._begun_at: dict[int, float] = {}
+        self._requests: dict[int, web.Request] = {}
         self._duration_s: defaultdict[tuple[str, ...], Samples] = defaultdict(Samples)
         self._time_to_status_s: defaultdict[tuple[str, ...], Samples] = defaultdict(Samples)
 
     @web.middleware
     async def measure(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         begun_at = self._begun_at[id(request)] = time.monotonic()
+        self._requests[id(request)] = request
         try:
             response = await handler(request)
             if not response.prepared:
                 await self.note_status(request, response)
         finally:
-            del self._begun_at[id(request)]
+            del self._begun_at[id(request)], self._requests[id(request)]
         self._duration_s[_labels(request, response)].observe(time.monotonic() - begun_at)
         return response
 
@@ -34,6 +36,21 @@ class Traffic:
         """A streamed reply sends its status while its handler still runs."""
         if (begun_at := self._begun_at.get(id(request))) is not None:
             self._time_to_status_s[_labels(request, response)].observe(time.monotonic() - begun_at)
+
+    def in_flight(self) -> list[dict[str, object]]:
+        """Newest first. A URL is given without its query, which may hold a token."""
+        return [
+            {
+                "RequestID": request.headers.get("X-Request-Id", ""),
+                "Method": request.method,
+                "Host": request.headers.get("Host", ""),
+                "URL": request.rel_url.raw_path,
+                "RemoteAddr": request.remote or "",
+                "XForwardedFor": request.headers.get("X-Forwarded-For", ""),
+                "Elapsed": time.monotonic() - self._begun_at[key],
+            }
+            for key, request in reversed(self._requests.items())
+        ]
 
     def families(self) -> Iterator[Family]:
         for name, text, samples in (

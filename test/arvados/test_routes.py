@@ -74,6 +74,12 @@ async def test_containers_are_listed_as_arvados_has_them_and_can_be_killed(site)
     assert in_state(site.api, "Running") == [second]
 
 
+async def test_requests_in_flight_are_listed_without_their_queries(site):
+    await site.get("/_health/ping")
+    [own] = await site.get("/_inspect/requests", api_token=MANAGEMENT_TOKEN)
+    assert (own["Method"], own["URL"]) == ("GET", "/_inspect/requests")
+
+
 async def test_what_needs_our_own_queue_is_refused_with_the_cause(site):
     for method, path in [
         ("POST", "/api/v1/containers"),

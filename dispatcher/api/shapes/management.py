@@ -103,6 +103,20 @@ class InstanceViews(Shape):
     items: list[InstanceView]
 
 
+class OpenRequest(Shape):
+    RequestID: str
+    Method: str
+    Host: str
+    URL: str
+    RemoteAddr: str
+    XForwardedFor: str
+    Elapsed: float
+
+
+class OpenRequests(RootModel[list[OpenRequest]]):
+    model_config = ConfigDict(defer_build=True)
+
+
 class MetricFamily(Shape):
     """Each metric is in the JSON form of Prometheus's protobuf message, Metric."""
 
