@@ -5,9 +5,10 @@ when a probe finds its runner, and released when no instance can have one.
 """
 
 import asyncio
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from ipaddress import ip_address
+from typing import NamedTuple
 
 import structlog
 
@@ -25,6 +26,7 @@ from dispatcher.worker.worker import Worker
 
 log = structlog.get_logger()
 LOOK_GAP_S = 0.25
+ORPHANS_LOOKED_AT_PER_S = 200
 
 
 class Inheritance:
@@ -60,7 +62,7 @@ class Inheritance:
             self.orphans.pop(container.uuid, None)
 
     def status(self, uuid: str) -> str:
-        awaited = some_of(self._unheard(uuid)) or "the queue"
+        awaited = some_of(list(self._unheard(uuid))) or "the queue"
         return f"looking for a runner that an earlier dispatcher started: waiting for {awaited}"
 
     def receive(self, run: Run) -> None:
@@ -87,7 +89,9 @@ class Inheritance:
 
     async def _watch_orphans(self) -> None:
         while True:
-            await (asyncio.sleep(LOOK_GAP_S) if self.orphans else self._alarm.sleep())
+            # A look may walk the fleet for each orphan.
+            gap_s = max(LOOK_GAP_S, len(self.orphans) / ORPHANS_LOOKED_AT_PER_S)
+            await (asyncio.sleep(gap_s) if self.orphans else self._alarm.sleep())
             for uuid in self.orphans:
                 if uuid not in self._releasing and self._is_due(uuid):
                     self._releasing.add(uuid)
@@ -100,7 +104,7 @@ class Inheritance:
 
     async def _release_if_due(self, uuid: str) -> None:
         if self._is_due(uuid):
-            state, proven = self._queue.unfinished[uuid].state, not self._unheard(uuid)
+            state, proven = self._queue.unfinished[uuid].state, not any(self._unheard(uuid))
             why = "no instance has its runner" if proven else "StaleLockTimeout has passed"
             log.info("releasing a container", container=uuid, state=state, reason=why)
             await self._queue.release(uuid, proven=proven)
@@ -110,34 +114,39 @@ class Inheritance:
             return False
         stale = now() - self.orphans[uuid] >= self._config().containers.stale_lock_timeout_s
         locked = self._queue.unfinished[uuid].state is State.LOCKED
-        return (stale and locked) or not self._unheard(uuid)
+        return (stale and locked) or not any(self._unheard(uuid))
 
-    def _unheard(self, uuid: str) -> list[str]:
-        """What may still turn up the runner of an orphan."""
-        since, host, unheard = self.orphans[uuid], self._queue.host_of(uuid), []
+    def _unheard(self, uuid: str) -> Iterator[str]:
+        """What may still turn up the runner of an orphan. Lazy, since one is reason to wait."""
+        since, host = self.orphans[uuid], self._queue.host_of(uuid)
         for fleet in self._pool.fleets.values():
             # Listings lag, and the last start of our predecessor may still be on its way.
             settled_at = since + min(USUAL_LAG_S, fleet.settings.sync_interval_s)
             if fleet.lister.listed_as_of < settled_at:
-                unheard.append(f"a listing of cloud {fleet.name}")
-            unheard += [
-                f"instance {instance_id}"
-                for instance_id, worker in fleet.by_id.items()
-                if worker.inherited
-                and (worker.prober.answered_at or 0) < settled_at
-                and _may_be_at(worker, host)
-            ]
-        return unheard
+                yield f"a listing of cloud {fleet.name}"
+            for instance_id, worker in fleet.by_id.items():
+                awaited = worker.inherited and (worker.prober.answered_at or 0) < settled_at
+                if awaited and _may_be_at(worker, host):
+                    yield f"instance {instance_id}"
 
 
 def _may_be_at(worker: Worker, host: str | None) -> bool:
     """One VM may have a name and several kinds of address, so only like is compared with like."""
     endpoint = worker.instance.endpoint if worker.instance else None
-    if not (host and endpoint):
-        return True
+    ours, theirs = endpoint and _address(endpoint.host), host and _address(host)
+    return not (ours and theirs) or ours.kind != theirs.kind or ours.value == theirs.value
+
+
+class _Address(NamedTuple):
+    kind: tuple[int, bool]
+    value: int
+
+
+@lru_cache(maxsize=2**14)
+def _address(host: str) -> _Address | None:
+    """None if it does not tell one machine from another."""
     try:
-        ours, theirs = ip_address(endpoint.host), ip_address(host)
+        ip = ip_address(host)
     except ValueError:
-        return True
-    alike = ours.version == theirs.version and ours.is_global == theirs.is_global
-    return ours == theirs or not alike or ours.is_loopback or theirs.is_loopback
+        return None
+    return None if ip.is_loopback else _Address((ip.version, ip.is_global), int(ip))
