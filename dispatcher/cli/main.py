@@ -16,6 +16,7 @@ MODULE_OF_COMMAND = {
     "serve": "service",
     "run": "run",
     "submit": "run",
+    "status": "status",
     "ls": "ls",
     "show": "containers",
     "logs": "logs",

@@ -21,6 +21,7 @@ class Trouble(StrEnum):
     NODE_DISK_FULL = "node_disk_full"
     NO_TYPE_FITS = "no_type_fits"
     BUDGET_SPENT = "budget_spent"
+    PAUSED = "paused"
     PULL_FAILED = "pull_failed"
     WARM_POOL_SHORT = "warm_pool_short"
     DISK_LOW = "disk_low"

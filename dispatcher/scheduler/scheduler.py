@@ -346,10 +346,6 @@ class Scheduler:
     def has_misfits(self) -> bool:
         return bool(self._misfits)
 
-    @property
-    def restoring(self) -> str | None:
-        return self._recovery.status if self._recovery.holding else None
-
     def problems(self) -> list[Problem]:
         short = [Problem(Trouble.WARM_POOL_SHORT, cause) for cause in self.warmth.problems()]
         return self._pool.problems() + short

@@ -19,6 +19,7 @@ class Why(StrEnum):
     INSTANCE = "instance"
     HELD_BACK = "held_back"
     MISFIT = "misfit"
+    PAUSED = "paused"
     RESTORE = "restore"
     DEPENDENCIES = "dependencies"
     THROTTLED = "throttled"

@@ -3,11 +3,17 @@
 from dispatcher.model.problem import Trouble
 
 WARNINGS = frozenset(
-    {Trouble.PULL_FAILED, Trouble.WARM_POOL_SHORT, Trouble.DISK_LOW, Trouble.SOLD_OUT}
+    {
+        Trouble.PAUSED,
+        Trouble.PULL_FAILED,
+        Trouble.WARM_POOL_SHORT,
+        Trouble.DISK_LOW,
+        Trouble.SOLD_OUT,
+    }
 )
 """The others are errors."""
 
-FOR_A_USER = "Tell the admin. Your work is kept, and goes on once this is mended."
+FOR_A_USER = "Only the admin can mend this. Your work is kept, and goes on afterwards."
 
 REMEDIES = {
     Trouble.DISK_FULL: (
@@ -61,6 +67,7 @@ REMEDIES = {
         "The admin can raise MonthlyBudget and reload; else it waits for the next month. "
         "`crunch-dispatch cost` shows where it went."
     ),
+    Trouble.PAUSED: "Run `crunch-dispatch resume` once the maintenance is over.",
     Trouble.PULL_FAILED: (
         "Check the image's name and tag, and its login in Dispatch.Registries. Then submit "
         "again, or `crunch-dispatch rerun`."

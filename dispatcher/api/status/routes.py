@@ -97,7 +97,7 @@ def _concerning(
         elif problem.instance:
             concerns = problem.instance in instances
         else:
-            concerns = any(problem.cause in reason for reason in reasons)
+            concerns = problem.kind is Trouble.PAUSED or any(problem.cause in r for r in reasons)
         if concerns:
             yield problem
 

@@ -77,6 +77,8 @@ class Surveyor:
             *problems.of_misfits(waits),
             *self._pulls.problems(),
         ]
+        if paused := self._core.scheduler.maintenance.status:
+            found.append(Problem(Trouble.PAUSED, paused))
         gravity = {kind: rank for rank, kind in enumerate(Trouble)}
         ordered = sorted(dict.fromkeys(found), key=lambda problem: gravity[problem.kind])
         return Survey(running, dict(used), waits, workers, price, ordered)

@@ -15,7 +15,8 @@ _BY_STANCE = {
 
 
 def all_waits(scheduler: Scheduler, census: Census) -> list[Wait]:
-    found = list(scheduler.waits())
+    standstill = scheduler.standstill
+    found = [] if standstill else list(scheduler.waits())
     unexplained: Counter[str] = Counter()
     for wait in found:
         unexplained[wait.owner] -= wait.size
@@ -28,6 +29,7 @@ def all_waits(scheduler: Scheduler, census: Census) -> list[Wait]:
             unexplained[owner] += group.size
         elif stance is not Stance.RUNNING:
             found.append(Wait(*_BY_STANCE[stance], owner, group.size))
-    restoring = scheduler.restoring
-    why = (Why.RESTORE, restoring) if restoring else (Why.PLACING, "they are about to be placed")
+    why = Why.PLACING, "they are about to be placed"
+    if standstill:
+        why = Why.PAUSED if standstill == scheduler.maintenance.status else Why.RESTORE, standstill
     return found + [Wait(*why, owner, size) for owner, size in (+unexplained).items()]
