@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 from crunch_dispatch._container import Container, ExecResult, NewContainer, State, from_reply
 from dispatcher.client import following, sandboxes
@@ -56,9 +56,11 @@ class Client:
         key = idempotency_key
         if key is not None and not (key and key.isascii() and key.isprintable()):
             raise InvalidInput("idempotency_key: must be 1 to 255 printable ASCII characters")
+        if isinstance(containers, str):
+            raise InvalidInput('a container is a dict, such as {"command": ["echo", "hi"]}')
         if isinstance(containers, Mapping):
-            return from_reply(self._api.submit(dict(containers), key)[0])
-        entries = list(containers)
+            return from_reply(self._api.submit(_entry(containers), key)[0])
+        entries = list(map(_entry, containers))
         return list(map(from_reply, self._api.submit(entries, key))) if entries else []
 
     def get(self, container: Container | str, /) -> Container:
@@ -118,7 +120,7 @@ class Client:
         self, fields: NewContainer | None = None, /, *, timeout: float | None = None
     ) -> Container:
         """Start one, and return it once it takes `exec`. If that wait ends early, cancel it."""
-        uuid = self._api.submit({**(fields or {}), "sandbox": True})[0]["uuid"]
+        uuid = self._api.submit({**_entry(fields or {}), "sandbox": True})[0]["uuid"]
         sandboxes.await_ready(self._api, uuid, timeout)
         return self.get(uuid)
 
@@ -128,14 +130,19 @@ class Client:
         command: Sequence[str | PathLike[str]],
         /,
         *,
-        input: bytes | None = None,
+        input: bytes | str | None = None,
         timeout: float | str | None = None,
     ) -> ExecResult:
         """Run a command inside a running container. It is never repeated."""
         # aiohttp is slow to import.
         from dispatcher.client.conversation import Conversation
 
-        words = command if isinstance(command, str) else [fspath(word) for word in command]
+        if isinstance(command, str):
+            raise InvalidInput('command: must be a list of arguments, such as ["sh", "-c", "ls"]')
+        if input is not None:
+            # A wrong type must fail here. In the feeding thread, it would go unseen and hang.
+            input = input.encode() if isinstance(input, str) else bytes(memoryview(input))
+        words = [fspath(word) for word in command]
         opening = {"command": words, "stdin": input is not None, "timeout": timeout}
         with Conversation(self._api, self._running(container), "exec", opening) as talk:
             stdout, stderr = talk.exchange(input)
@@ -181,5 +188,18 @@ class Client:
                 raise TimeoutError(": ".join(filter(None, [standing, container.scheduling_status])))
 
 
+def _entry(fields: Any) -> Any:
+    """With uuids for the Containers that it comes after. The server judges the rest."""
+    if not isinstance(fields, Mapping):
+        return fields
+    entry = dict(fields)
+    for key in ("after", "after_any"):
+        if isinstance(earlier := entry.get(key), list | tuple):
+            entry[key] = [each.uuid if isinstance(each, Container) else each for each in earlier]
+    return entry
+
+
 def _uuid(container: Container | str) -> str:
+    if not isinstance(container, Container | str):
+        raise TypeError(f"expected a Container or a uuid, not {type(container).__name__}")
     return container.uuid if isinstance(container, Container) else container

@@ -25,8 +25,8 @@ class NewContainer(TypedDict, total=False):
     preemptible: bool
     timeout: float | str | None
     priority: int
-    after: Sequence[str]
-    after_any: Sequence[str]
+    after: Sequence["Container | str"]
+    after_any: Sequence["Container | str"]
     row: str
     retries: int
     ram_max: int | str | None

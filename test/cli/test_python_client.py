@@ -119,3 +119,24 @@ def test_a_forked_child_does_not_take_its_parents_connection(client, monkeypatch
     monkeypatch.setattr(os, "getpid", lambda: -1)
     client.get(uuid)
     assert connections
+
+
+def test_a_container_may_come_after_a_container(client):
+    first = client.submit(HELD)
+    one = client.submit({**HELD, "after": [first]})
+    [other] = client.submit([{**HELD, "after_any": (first, one.uuid)}])
+    assert one.reply["after"] == [first.uuid]
+    assert set(other.reply["after_any"]) == {first.uuid, one.uuid}
+    for container in (other, one, first):
+        client.cancel(container)
+
+
+def test_an_argument_of_the_wrong_kind_is_named(client):
+    with pytest.raises(InvalidInput, match="a container is a dict"):
+        client.submit("echo hi")
+    with pytest.raises(TypeError, match="a Container or a uuid, not list"):
+        client.cancel(["nobody"])
+    with pytest.raises(InvalidInput, match="command: must be a list"):
+        client.exec("nobody", "ls -l")
+    with pytest.raises(TypeError, match="bytes-like"):
+        client.exec("nobody", ["cat"], input=sys.stdin)

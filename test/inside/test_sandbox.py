@@ -99,6 +99,7 @@ def test_exec_and_cp_from_python_count_as_visits_and_leak_nothing(plain, client,
         client.copy_out(box, "absent", tmp_path)
     with pytest.raises(DispatchError, match="must be a list"):
         client.exec(box, "ls -l")
+    assert client.exec(box, ["cat"], input="é", timeout=20).stdout == "é".encode()
     until(lambda: psutil.Process().num_fds() <= descriptors, 10)
     client.cancel(box)
 
