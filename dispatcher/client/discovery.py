@@ -40,12 +40,7 @@ def locator(config: Path | None, url: str = "", token: str = "") -> Callable[[],
     def locate() -> Server:
         server = Server(url or _read(state_dir / "url"), token or _read(state_dir / "token"))
         if not server.url:
-            serve = f"crunch-dispatch serve{f' --config {config}' if config else ''}"
-            other = "" if config else f", name one with --config or {URL_VARIABLE}"
-            raise Unreachable(
-                f"no server is running in {state_dir}. "
-                f"Start one with `{serve}`{other}, or use `run --local`."
-            )
+            raise Unreachable(f"no server is running in {state_dir}. {_advice(config, state_dir)}")
         if not server.token:
             raise Denied(
                 f"{server.url} needs the ManagementToken of its config: "
@@ -57,6 +52,16 @@ def locator(config: Path | None, url: str = "", token: str = "") -> Callable[[],
         return _leader_among(urls, server.token) if len(urls) > 1 else server
 
     return locate
+
+
+def _advice(config: Path | None, state_dir: Path) -> str:
+    if isinstance(config, ArvadosFile):
+        return f"Start one with `crunch-dispatch serve --arvados --config {config}`."
+    if any(state_dir.glob("arvados-*/url")):
+        return "For the one that serves an Arvados cluster, give --arvados."
+    serve = f"crunch-dispatch serve{f' --config {config}' if config else ''}"
+    other = "" if config else f", name one with --config or {URL_VARIABLE}"
+    return f"Start one with `{serve}`{other}, or use `run --local`."
 
 
 def _leader_among(urls: list[str], token: str) -> Server:
