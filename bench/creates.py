@@ -3,6 +3,7 @@
 The driver is `bench.slow_cloud`, found through an entry point. It notes when each call arrives.
 """
 
+import argparse
 import os
 import sys
 import tempfile
@@ -47,4 +48,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser("python -m bench.creates", description=__doc__).parse_args()
     sys.exit(main())

@@ -96,6 +96,8 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--workers", type=int, default=WORKERS)
     parser.add_argument("--queued", type=int, default=QUEUED)
     options = parser.parse_args(arguments or [])
+    if min(options.workers * SLOTS, options.queued) < EXITS:
+        parser.error(f"{EXITS} exits need as many queued, and as many slots at {SLOTS} a worker")
     configure_logging("warn", "text")
     print(f"One exit, with {options.workers:,} workers and {options.queued:,} queued")
     means_ms = []

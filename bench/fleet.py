@@ -141,6 +141,8 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--vms", type=int, default=TARGET_VMS)
     parser.add_argument("--watch", type=float, default=WATCH_S, metavar="SECONDS")
     options = parser.parse_args(arguments or [])
+    if options.watch < 2 * PROBE_GAP_S:
+        parser.error(f"--watch must be at least {2 * PROBE_GAP_S}, to see each VM probed twice")
     with tempfile.TemporaryDirectory(prefix="crunch-bench-") as folder:
         rig = Rig(Path(folder), options.vms)
         with rig.process(sys.executable, "-m", remote.__name__, folder) as stub:

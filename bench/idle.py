@@ -3,6 +3,7 @@
 Each is watched for a whole `SyncInterval`, so that a listing is counted, and both at once.
 """
 
+import argparse
 import sys
 import time
 
@@ -33,4 +34,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser("python -m bench.idle", description=__doc__).parse_args()
     sys.exit(main())

@@ -3,6 +3,7 @@
 Each container prints the time, so all figures include the start of its process.
 """
 
+import argparse
 import itertools
 import os
 import statistics
@@ -58,4 +59,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser("python -m bench.latency", description=__doc__).parse_args()
     sys.exit(main())

@@ -1,5 +1,6 @@
 """1 GiB on stdout, followed live: its cost to the memory and the API of the dispatcher."""
 
+import argparse
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -37,4 +38,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser("python -m bench.logs", description=__doc__).parse_args()
     main()

@@ -1,5 +1,6 @@
 """How long after the leader dies or freezes a new container starts, with default settings."""
 
+import argparse
 import signal
 import tempfile
 import time
@@ -46,4 +47,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser("python -m bench.takeover", description=__doc__).parse_args()
     main()

@@ -2,9 +2,13 @@
 
 import importlib
 import pkgutil
+import runpy
+import sys
+
+import pytest
 
 import bench
-from bench import latency, memory, throughput
+from bench import exits, fleet, latency, memory, throughput
 from bench.__main__ import OTHERS, USUAL
 from bench.harness import one_instance, serve
 
@@ -21,3 +25,22 @@ def test_the_harness_measures_a_real_server():
         assert latency.submit_to_start_ms(server) > 0
         assert all(memory.resident_bytes(server).values())
     assert not server.node_processes()
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+@pytest.mark.parametrize("name", USUAL + OTHERS)
+def test_help_runs_nothing(name, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, "--help"])
+    with pytest.raises(SystemExit):
+        runpy.run_module(f"bench.{name}", run_name="__main__")
+    assert capsys.readouterr().out.startswith("usage:")
+
+
+@pytest.mark.parametrize(
+    "script, option, words",
+    [(exits, "--workers", "300 exits need"), (fleet, "--watch", "at least 20")],
+)
+def test_a_run_too_small_to_measure_is_refused(script, option, words, capsys):
+    with pytest.raises(SystemExit):
+        script.main([option, "1"])
+    assert words in capsys.readouterr().err
