@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from dispatcher.config.environments import EnvironmentSettings
+from dispatcher.config.sections.environments import EnvironmentSettings
 from dispatcher.config.validation import suggestion
 from dispatcher.model.errors import InvalidInput
 from dispatcher.model.network import network_with

@@ -10,7 +10,7 @@ from crunch_run.inside.peer import WINDOW_BYTES
 from dispatcher.api import conversation, requests
 from dispatcher.api.parts import PARTS
 from dispatcher.api.streams import STREAMS
-from dispatcher.config.schema import DispatchSettings
+from dispatcher.config.sections.dispatch import DispatchSettings
 from dispatcher.model.container import Container, State
 from dispatcher.model.errors import Conflict, DispatchError, InvalidInput
 from dispatcher.worker.node import NodeError

@@ -13,7 +13,7 @@ from dispatcher.api.errors import ERRORS_MAX
 from dispatcher.api.files import Inputs, Outputs
 from dispatcher.api.hooks import NewHooks
 from dispatcher.api.pacing import paced
-from dispatcher.config.environments import EnvironmentSettings
+from dispatcher.config.sections.environments import EnvironmentSettings
 from dispatcher.config.validation import validate
 from dispatcher.model.container import Spec, Step
 from dispatcher.model.errors import InvalidInput, NotFound

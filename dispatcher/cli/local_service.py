@@ -20,7 +20,7 @@ from dispatcher.model.errors import DispatchError, InvalidInput
 with quick_imports():
     from dispatcher.config.load import load_config
     from dispatcher.config.schema import Config
-    from dispatcher.config.storage import ANY_BUCKET, StorageRoot
+    from dispatcher.config.sections.storage import ANY_BUCKET, StorageRoot
     from dispatcher.service import Service, configure_logging
 
 

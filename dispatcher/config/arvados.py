@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from dispatcher.config.paths import default_state_dir
-from dispatcher.config.queue import ARVADOS
-from dispatcher.config.schema import LOOPBACK, STATIC, ClusterSettings
+from dispatcher.config.schema import ClusterSettings
+from dispatcher.config.sections.cloud import LOOPBACK, STATIC
+from dispatcher.config.sections.queue import ARVADOS
 from dispatcher.config.validation import KeyPath, Problem
 
 OWN_URL_VARIABLE = "ARVADOS_SERVICE_INTERNAL_URL"

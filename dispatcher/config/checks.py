@@ -9,9 +9,11 @@ from dispatcher.config import arvados
 from dispatcher.config.clouds import cloud_of, clouds_in, is_ignored_by, is_inert, path_of
 from dispatcher.config.fields import Mark, Section, is_zero_or_less
 from dispatcher.config.instance_types import instance_types
-from dispatcher.config.queue import ARVADOS
-from dispatcher.config.schema import LOOPBACK, STATIC, CloudSettings, ClusterSettings, TypeSettings
-from dispatcher.config.users import ForSomeUsers, shared_tokens
+from dispatcher.config.schema import ClusterSettings
+from dispatcher.config.sections.cloud import LOOPBACK, STATIC, CloudSettings
+from dispatcher.config.sections.instance_types import TypeSettings
+from dispatcher.config.sections.queue import ARVADOS
+from dispatcher.config.sections.users import ForSomeUsers, shared_tokens
 from dispatcher.config.validation import KeyPath, Problem, suggestion
 from dispatcher.model.container import ADMIN
 from dispatcher.model.instance_type import DEFAULT_CLOUD, USABLE_RAM_PERCENT

@@ -3,8 +3,10 @@
 from typing import Any
 
 from dispatcher.config.fields import Mark
-from dispatcher.config.queue import ARVADOS
-from dispatcher.config.schema import LOOPBACK, STATIC, CloudSettings, ClusterSettings, TypeSettings
+from dispatcher.config.schema import ClusterSettings
+from dispatcher.config.sections.cloud import LOOPBACK, STATIC, CloudSettings
+from dispatcher.config.sections.instance_types import TypeSettings
+from dispatcher.config.sections.queue import ARVADOS
 from dispatcher.config.validation import KeyPath
 from dispatcher.model.instance_type import DEFAULT_CLOUD
 

@@ -6,14 +6,9 @@ from typing import Any
 
 from dispatcher.config.clouds import is_ignored_by, is_inert
 from dispatcher.config.fields import ESTIMATED, Mark, Section
-from dispatcher.config.schema import (
-    LOCAL_CLUSTER,
-    CloudSettings,
-    ClusterSettings,
-    Config,
-    GpuSettings,
-    TypeSettings,
-)
+from dispatcher.config.schema import LOCAL_CLUSTER, ClusterSettings, Config
+from dispatcher.config.sections.cloud import CloudSettings
+from dispatcher.config.sections.instance_types import GpuSettings, TypeSettings
 from dispatcher.model.instance_type import DEFAULT_CLOUD, USABLE_RAM_PERCENT, InstanceType
 from dispatcher.model.units import format_size
 

@@ -5,7 +5,9 @@ import shutil
 from dataclasses import replace
 
 from dispatcher.config.clouds import cloud_of, clouds_in
-from dispatcher.config.schema import LOOPBACK, STATIC, CloudSettings, ClusterSettings, TypeSettings
+from dispatcher.config.schema import ClusterSettings
+from dispatcher.config.sections.cloud import LOOPBACK, STATIC, CloudSettings
+from dispatcher.config.sections.instance_types import TypeSettings
 from dispatcher.model.instance_type import Gpu, InstanceType
 
 HOST_TYPE = "localhost"

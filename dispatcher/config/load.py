@@ -17,8 +17,8 @@ from dispatcher.config.clouds import clouds_in
 from dispatcher.config.driver_keys import keys_of_other_drivers
 from dispatcher.config.instance_types import instance_types
 from dispatcher.config.paths import ArvadosFile, read_config
-from dispatcher.config.queue import ARVADOS
 from dispatcher.config.schema import LOCAL_CLUSTER, ClusterSettings, Config, Stamp
+from dispatcher.config.sections.queue import ARVADOS
 from dispatcher.config.validation import PROBLEMS_MAX, KeyPath, Problem, keys_of, problems_in
 from dispatcher.config.yaml_text import load_text_scalars
 from dispatcher.model.errors import InvalidInput

@@ -6,7 +6,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from dispatcher.config.schema import CloudSettings
+from dispatcher.config.sections.cloud import CloudSettings
 from dispatcher.model.errors import DispatchError
 from dispatcher.model.instance_type import Gpu, InstanceType
 from dispatcher.model.stats import Family

@@ -6,7 +6,7 @@ from functools import partial
 
 import structlog
 
-from dispatcher.config.schema import LOOPBACK, STATIC
+from dispatcher.config.sections.cloud import LOOPBACK, STATIC
 from dispatcher.model.container import Container
 from dispatcher.model.resources import Resources
 from dispatcher.queue.protocol import Queue, Restoration

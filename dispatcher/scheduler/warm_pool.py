@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from dispatcher.config.environments import EnvironmentSettings
+from dispatcher.config.sections.environments import EnvironmentSettings
 from dispatcher.scheduler.policy.warm import Claims, Want
 from dispatcher.scheduler.warm_images import WarmImage
 from dispatcher.worker.run import Run, Stage

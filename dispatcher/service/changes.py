@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from dispatcher.config import arvados
 from dispatcher.config.clouds import place_of
-from dispatcher.config.queue import ARVADOS
 from dispatcher.config.schema import Config
+from dispatcher.config.sections.queue import ARVADOS
 from dispatcher.drivers.registry import check_drivers
 from dispatcher.model.errors import InvalidInput
 

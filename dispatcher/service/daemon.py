@@ -14,8 +14,8 @@ import structlog
 
 from dispatcher.config.advice import ADD_A_TOKEN
 from dispatcher.config.load import load_config
-from dispatcher.config.queue import ARVADOS
 from dispatcher.config.schema import Config
+from dispatcher.config.sections.queue import ARVADOS
 from dispatcher.model.errors import Deposed, DispatchError, Occupied, StorageError
 from dispatcher.service import state_dir, systemd
 from dispatcher.service.assembly import Service

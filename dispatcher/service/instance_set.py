@@ -4,8 +4,8 @@ import secrets
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 
-from dispatcher.config.queue import ARVADOS
 from dispatcher.config.schema import Config
+from dispatcher.config.sections.queue import ARVADOS
 from dispatcher.model.errors import Conflict
 from dispatcher.queue.sql.database import Database
 from dispatcher.queue.sql.instances import SqlRecords

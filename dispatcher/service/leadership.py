@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Protocol
 
 import structlog
 
-from dispatcher.config.queue import ARVADOS, SQLITE
 from dispatcher.config.schema import Config
+from dispatcher.config.sections.queue import ARVADOS, SQLITE
 from dispatcher.queue.sql.database import require_psycopg
 
 if TYPE_CHECKING:

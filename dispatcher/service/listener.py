@@ -10,8 +10,8 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 
 from dispatcher.config.arvados import Endpoint, endpoints
-from dispatcher.config.queue import ARVADOS
 from dispatcher.config.schema import Config
+from dispatcher.config.sections.queue import ARVADOS
 from dispatcher.model.errors import InvalidInput
 
 SHUTDOWN_GRACE_S = 2.0

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 
-from dispatcher.config.queue import ARVADOS, SQLITE
-from dispatcher.config.schema import LOOPBACK, STATIC, Config
+from dispatcher.config.schema import Config
+from dispatcher.config.sections.cloud import LOOPBACK, STATIC
+from dispatcher.config.sections.queue import ARVADOS, SQLITE
 from dispatcher.drivers.protocol import Stocked, location_of
 from dispatcher.model.errors import Conflict, DispatchError, InvalidInput, Occupied
 from dispatcher.model.instance import InstanceRecord

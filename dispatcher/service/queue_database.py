@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from dispatcher.config.queue import ARVADOS, SQLITE
 from dispatcher.config.schema import Config
+from dispatcher.config.sections.queue import ARVADOS, SQLITE
 from dispatcher.queue.sql.database import Database
 from dispatcher.service import state_dir
 

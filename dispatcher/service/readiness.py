@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dispatcher.config.clouds import place_of
-from dispatcher.config.queue import ARVADOS
-from dispatcher.config.schema import LOOPBACK, STATIC, Config
+from dispatcher.config.schema import Config
+from dispatcher.config.sections.cloud import LOOPBACK, STATIC
+from dispatcher.config.sections.queue import ARVADOS
 from dispatcher.drivers.azure.parameters import PLACEHOLDER
 from dispatcher.drivers.registry import missing_sdk, setup_of
 from dispatcher.drivers.static.parameters import read_parameters

@@ -6,8 +6,8 @@ from pathlib import Path
 import structlog
 from pydantic import BaseModel, ValidationError
 
-from dispatcher.config.queue import SQLITE
 from dispatcher.config.schema import Config
+from dispatcher.config.sections.queue import SQLITE
 from dispatcher.drivers.files import write_durably
 from dispatcher.model.errors import InvalidInput, StorageError
 from dispatcher.queue.sql import rows

@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from dispatcher.config.schema import STATIC, Config
+from dispatcher.config.schema import Config
+from dispatcher.config.sections.cloud import STATIC
 from dispatcher.drivers.registry import setup_of
 from dispatcher.drivers.static.parameters import read_parameters
 from dispatcher.model.container import ADMIN, Container, Outcome, Spec, Step

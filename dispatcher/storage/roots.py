@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 from crunch_run.staging import patterns
 from dispatcher.config.schema import Config
-from dispatcher.config.storage import ANY_BUCKET, BUCKET, StorageRoot
+from dispatcher.config.sections.storage import ANY_BUCKET, BUCKET, StorageRoot
 from dispatcher.model.container import ADMIN
 from dispatcher.model.errors import InvalidInput
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from dispatcher.config.storage import S3Settings
+from dispatcher.config.sections.storage import S3Settings
 from dispatcher.storage.errors import TransferFailed
 from dispatcher.storage.roots import NO_BOTO3, S3Location
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import structlog
 
-from dispatcher.config.schema import CloudSettings
+from dispatcher.config.sections.cloud import CloudSettings
 from dispatcher.drivers import blocking
 from dispatcher.drivers.protocol import CloudError, RateLimited
 from dispatcher.model.stats import PoolStats

@@ -3,7 +3,7 @@ import pytest
 from dispatcher.api.tes.documents import NewTask
 from dispatcher.api.tes.specs import spec_of
 from dispatcher.config.load import parse_config
-from dispatcher.config.tes import TesSettings
+from dispatcher.config.sections.tes import TesSettings
 from dispatcher.model.errors import InvalidInput
 from test.api.conftest import CONTAINERS, gated, make_config, serving, until
 

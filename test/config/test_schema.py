@@ -5,11 +5,13 @@ import pytest
 from dispatcher.config import schema
 from dispatcher.config.fields import Section
 from dispatcher.config.load import load_config
+from dispatcher.config.sections import cloud, containers, dispatch, instance_types, server
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
 
-
-SECTIONS = [kind for kind in Section.__subclasses__() if kind.__module__ == schema.__name__]
+# The other sections have pages of their own.
+MODULES = {part.__name__ for part in (schema, cloud, containers, dispatch, instance_types, server)}
+SECTIONS = [kind for kind in Section.__subclasses__() if kind.__module__ in MODULES]
 
 
 @pytest.mark.parametrize("section", SECTIONS)

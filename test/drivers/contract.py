@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import asyncssh
 import pytest
 
-from dispatcher.config.schema import CloudSettings
+from dispatcher.config.sections.cloud import CloudSettings
 from dispatcher.drivers.protocol import Driver, Order, Status
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.worker.tags import token_of

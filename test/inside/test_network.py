@@ -8,7 +8,7 @@ import pytest
 
 from crunch_dispatch import Client, Conflict
 from dispatcher.api.requests import parse_specs
-from dispatcher.config.schema import DispatchSettings
+from dispatcher.config.sections.dispatch import DispatchSettings
 from dispatcher.config.validation import validate
 from dispatcher.model.errors import InvalidInput
 from test.cli.conftest import until

@@ -1,6 +1,6 @@
 import pytest
 
-from dispatcher.config.schema import CloudSettings
+from dispatcher.config.sections.cloud import CloudSettings
 from dispatcher.drivers.blocking import Threads
 from dispatcher.model.errors import Deposed
 from dispatcher.model.stats import PoolStats

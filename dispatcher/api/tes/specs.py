@@ -7,7 +7,7 @@ from dispatcher.api import requests
 from dispatcher.api.tes import documents
 from dispatcher.api.tes.documents import GB, NewTask, normal
 from dispatcher.api.tes.parameters import Parameters, sift
-from dispatcher.config.tes import TesSettings
+from dispatcher.config.sections.tes import TesSettings
 from dispatcher.model.container import Spec, Step
 from dispatcher.model.files import Input, Output
 from dispatcher.model.resources import CENTI, Resources

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dispatcher.config.users import UserSettings
+from dispatcher.config.sections.users import UserSettings
 from dispatcher.model.resources import Resources
 
 HEAD_START = 8

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from dispatcher.config.environments import EnvironmentSettings
 from dispatcher.config.schema import Config
+from dispatcher.config.sections.environments import EnvironmentSettings
 from dispatcher.model.container import Spec
 
 NAME = "quick"

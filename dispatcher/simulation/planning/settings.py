@@ -10,8 +10,9 @@ from pydantic import BaseModel
 
 from dispatcher.config.clouds import path_of
 from dispatcher.config.load import load_config, parse_config
-from dispatcher.config.schema import STATIC, ClusterSettings, Config
-from dispatcher.config.users import UserSettings
+from dispatcher.config.schema import ClusterSettings, Config
+from dispatcher.config.sections.cloud import STATIC
+from dispatcher.config.sections.users import UserSettings
 from dispatcher.config.validation import KeyPath, keys_of, suggestion
 from dispatcher.config.yaml_text import load_text_scalars
 from dispatcher.model.errors import InvalidInput

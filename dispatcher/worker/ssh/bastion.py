@@ -6,7 +6,7 @@ from typing import Any
 
 import asyncssh
 
-from dispatcher.config.schema import BastionSettings
+from dispatcher.config.sections.cloud import BastionSettings
 from dispatcher.worker.node import NodeError
 from dispatcher.worker.ssh.dial import dial
 from dispatcher.worker.ssh.known_hosts import trust_from

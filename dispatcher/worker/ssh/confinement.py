@@ -1,6 +1,6 @@
 """The fields of a start request that tell the engine how to confine a container."""
 
-from dispatcher.config.schema import DispatchSettings
+from dispatcher.config.sections.dispatch import DispatchSettings
 from dispatcher.model.container import Spec
 
 

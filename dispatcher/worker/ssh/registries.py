@@ -5,9 +5,9 @@ import secrets
 from contextlib import suppress
 
 from crunch_run import image_names
-from dispatcher.config.registries import RegistrySettings
-from dispatcher.config.schema import DispatchSettings
 from dispatcher.config.secret_files import Unreadable, read_secrets
+from dispatcher.config.sections.dispatch import DispatchSettings
+from dispatcher.config.sections.registries import RegistrySettings
 from dispatcher.model.container import Spec
 from dispatcher.worker.ssh.wire import Message, encode
 

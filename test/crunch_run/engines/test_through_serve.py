@@ -5,7 +5,7 @@ import pytest
 
 from dispatcher.api.requests import NewContainer, parse
 from dispatcher.cli.describe import container_page
-from dispatcher.config.schema import DispatchSettings
+from dispatcher.config.sections.dispatch import DispatchSettings
 from dispatcher.config.validation import validate
 from dispatcher.model.errors import InvalidInput
 from test.cli.conftest import until

@@ -2,7 +2,7 @@ import secrets
 
 import pytest
 
-from dispatcher.config.schema import CloudSettings
+from dispatcher.config.sections.cloud import CloudSettings
 from dispatcher.drivers.azure import plugin
 from dispatcher.drivers.protocol import Order, Setup
 from dispatcher.model.instance_type import InstanceType

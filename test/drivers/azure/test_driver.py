@@ -6,7 +6,7 @@ from email.utils import format_datetime
 
 import pytest
 
-from dispatcher.config.schema import CloudSettings
+from dispatcher.config.sections.cloud import CloudSettings
 from dispatcher.drivers import places
 from dispatcher.drivers.azure import clients, manager
 from dispatcher.drivers.protocol import (

@@ -1,4 +1,4 @@
-from dispatcher.config.schema import CloudSettings
+from dispatcher.config.sections.cloud import CloudSettings
 from dispatcher.drivers import first_boot
 from dispatcher.drivers.protocol import Order
 from dispatcher.model.instance_type import InstanceType

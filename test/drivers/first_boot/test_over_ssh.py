@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from dispatcher.config.load import parse_config
-from dispatcher.config.schema import CloudSettings
+from dispatcher.config.sections.cloud import CloudSettings
 from dispatcher.drivers import first_boot
 from dispatcher.worker.node import NodeError, Target
 from dispatcher.worker.ssh.connector import SshConnector

@@ -11,7 +11,7 @@ from psycopg.abc import PQGen
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import TupleRow
 
-from dispatcher.config.queue import public_url
+from dispatcher.config.sections.queue import public_url
 from dispatcher.model.errors import InvalidInput, StorageError, StorageFull
 from dispatcher.queue.sql.schema import Damaged
 

@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from dispatcher.config.fields import Section, Token, resolve_path
-from dispatcher.config.users import ForSomeUsers
+from dispatcher.config.sections.users import ForSomeUsers
 from dispatcher.config.validation import Duration, Size
 
 BUCKET = r"[A-Za-z0-9][\w.-]{1,254}"

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from dispatcher.config.users import ForSomeUsers
+from dispatcher.config.sections.users import ForSomeUsers
 
 _TAKEN = ("/work", "/proc", "/sys")
 

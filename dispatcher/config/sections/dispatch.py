@@ -1,0 +1,199 @@
+"""`Dispatch`: the keys that Arvados does not have."""
+
+from ipaddress import IPv4Address
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from crunch_run import log_cap
+from dispatcher.config.fields import (
+    Address,
+    AnyCase,
+    Directory,
+    File,
+    Interval,
+    Mark,
+    PositiveCount,
+    Section,
+    VariableName,
+)
+from dispatcher.config.paths import default_state_dir
+from dispatcher.config.sections.cloud import CloudSettings
+from dispatcher.config.sections.engines import Mounts, NodeText
+from dispatcher.config.sections.environments import Environments
+from dispatcher.config.sections.queue import QueuePlace
+from dispatcher.config.sections.registries import Registries
+from dispatcher.config.sections.storage import S3Settings, StorageRoot, TransferSettings
+from dispatcher.config.sections.tes import TesSettings
+from dispatcher.config.sections.users import ForSomeUsers, Users
+from dispatcher.config.validation import Duration, Size
+
+
+class SpotSettings(Section):
+    on_demand_fallback: bool = Field(
+        default=True,
+        alias="OnDemandFallback",
+        description="Whether a preemptible container may move to an on-demand type.",
+    )
+    max_preemptions: PositiveCount = Field(
+        default=3, alias="MaxPreemptions", description="It moves after this many preemptions."
+    )
+    max_wait_s: Duration = Field(
+        default=600.0, alias="MaxWait", description="It moves after this long without capacity."
+    )
+
+
+class SecretSettings(ForSomeUsers):
+    file: File = Field(alias="File", description="Holds the value; read when an attempt starts.")
+    users: tuple[str, ...] = Field(
+        default=(), alias="Users", description="Who may ask for it, beside the admin."
+    )
+
+
+class DispatchSettings(Section):
+    listen: Address = Field(
+        default=("127.0.0.1", 9006),
+        alias="Listen",
+        description="HOST:PORT of the HTTP API. Port 0 takes any free one.",
+    )
+    state_dir: Directory = Field(
+        default_factory=default_state_dir,
+        alias="StateDir",
+        description="Holds the queue, the logs, the SSH key and loopback instances.",
+    )
+    queue: QueuePlace = Field(
+        default="sqlite", alias="Queue", repr=False, description="Or arvados, or a PostgreSQL URL."
+    )
+    lease_s: Duration = Field(
+        default=10.0,
+        alias="Lease",
+        ge=1,
+        le=3600,
+        description="On PostgreSQL, how long a silent leader keeps a standby waiting.",
+    )
+    max_price_per_hour: float = Field(
+        default=0.0,
+        alias="MaxPricePerHour",
+        ge=0,
+        le=10**9,
+        description="The most that all bought instances together may cost. 0 is no limit.",
+    )
+    users: Users = Field(default={}, alias="Users", description="Who else may submit, by name.")
+    aging_s: Duration | None = Field(
+        default=None, alias="Aging", description="The wait that adds 1 to a priority; 0 for never."
+    )
+    isolation: Annotated[Literal["none", "user"], AnyCase] = Field(
+        default="none", alias="Isolation", description="With `user`, an instance serves one user."
+    )
+    environments: Environments = Field(
+        default={}, alias="Environments", description="Named settings and warm pools."
+    )
+    kill_grace_s: Duration = Field(
+        default=10.0,
+        alias="KillGrace",
+        description="Time from TERM to KILL when a container is stopped.",
+    )
+    mounts: Mounts = Field(
+        default=(), alias="Mounts", description="What every container sees of its node."
+    )
+    max_processes: Annotated[int, Field(ge=32, le=2**22)] = Field(
+        default=16384, alias="MaxProcesses", description="Processes and threads in one container."
+    )
+    port_address: IPv4Address = Field(
+        default=IPv4Address("127.0.0.1"),
+        alias="PortAddress",
+        description="Where on its node a container's `ports` listen.",
+    )
+    enforce_limits: bool = Field(
+        default=True,
+        alias="EnforceLimits",
+        description="Refuse to run an image where its engine cannot set the limits.",
+    )
+    engine_environment: Annotated[dict[VariableName, NodeText], Mark.SECRET] = Field(
+        default={},
+        alias="EngineEnvironment",
+        repr=False,
+        description="Variables for the engine's own commands, never for a container.",
+    )
+    broken_node_hook: NodeText = Field(
+        default="",
+        alias="BrokenNodeHook",
+        description="Shell commands that a node runs once its engine is found broken.",
+    )
+    timeout_connect_s: Interval = Field(
+        default=20.0,
+        alias="TimeoutConnect",
+        description="The deadline for opening an SSH connection.",
+    )
+    timeout_request_s: Interval = Field(
+        default=30.0,
+        alias="TimeoutRequest",
+        description="The deadline for one request to an instance.",
+    )
+    stdin_timeout_s: Interval = Field(
+        default=60.0,
+        alias="StdinTimeout",
+        description="How long a container waits for the client that feeds its stdin.",
+    )
+    secrets: dict[VariableName, SecretSettings] = Field(
+        default={}, alias="Secrets", description="What containers may ask for, by variable name."
+    )
+    registries: Registries = Field(
+        default={}, alias="Registries", description="Logins and mirrors, by the registry's host."
+    )
+    pull_timeout_s: Interval = Field(
+        default=1800.0,
+        alias="PullTimeout",
+        description="The deadline for pulling one image, with all its retries.",
+    )
+    max_log_bytes: Annotated[Size, AfterValidator(log_cap.checked)] = Field(
+        default=log_cap.DEFAULT_BYTES,
+        alias="MaxLogSize",
+        description="For each stream of each attempt. Past it, the head and the tail are kept.",
+    )
+    retention_s: Duration = Field(
+        default=0.0,
+        alias="Retention",
+        description="How long finished containers and their logs are kept; 0 for ever.",
+    )
+    cool_off_s: Interval = Field(
+        default=60.0,
+        alias="CoolOff",
+        description="The pause in buying after a quota or capacity error.",
+    )
+    orphan_timeout_s: Duration = Field(
+        default=3600.0,
+        alias="OrphanTimeout",
+        description="An empty VM that hears nothing from us this long powers off; 0 for never.",
+    )
+    max_boot_failures: PositiveCount = Field(
+        default=3, alias="MaxBootFailures", description="Failed boots in a row that pause an image."
+    )
+    storage_roots: tuple[StorageRoot, ...] = Field(
+        default=(), alias="StorageRoots", description="Inputs and outputs must lie below these."
+    )
+    s3: S3Settings = Field(default_factory=S3Settings, alias="S3", description="How to reach S3.")
+    transfers: TransferSettings = Field(
+        default_factory=TransferSettings,
+        alias="Transfers",
+        description="The files that `run` uploads and downloads.",
+    )
+    policy: Annotated[Literal["thrifty", "plain"], AnyCase] = Field(
+        default="thrifty", alias="Policy", description="How to place containers and buy instances."
+    )
+    patience: float = Field(
+        default=1.0,
+        alias="Patience",
+        ge=0,
+        le=100,
+        description="Trades cost against waiting: 0 never waits to save, and more saves more.",
+    )
+    spot: SpotSettings = Field(
+        default_factory=SpotSettings, alias="Spot", description="When to give up on spot instances."
+    )
+    tes: TesSettings = Field(
+        default_factory=TesSettings, alias="TES", description="Rules for the tasks of TES clients."
+    )
+    clouds: dict[str, CloudSettings] = Field(
+        default={}, alias="Clouds", description="More clouds by name, with the keys of CloudVMs."
+    )
