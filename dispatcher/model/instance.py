@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
+from dispatcher.model.instance_type import InstanceType
+
 EARLIER_PRICES_MAX = 64
 WARM_CHANGES_MAX = 128
 
@@ -48,6 +50,10 @@ class InstanceRecord:
     """While it is kept so: each pool's image with its digest, by environment."""
     user: str | None = None
     """With `Isolation: user`, the only one whose containers it has run."""
+    bought_as: InstanceType | None = None
+    """The config may since have given its type's name to other hardware."""
+    last_moves: tuple[tuple[float, str, str], ...] = ()
+    """Once it is gone: the time, state and reason of each."""
 
     def marked_warm(self, warm: bool, at: float) -> "InstanceRecord":
         if warm == len(self.warm_changes) % 2:

@@ -52,6 +52,22 @@ class SqlRecords:
         records = await self._database.transact(read_live)
         return sorted(records, key=lambda record: (record.created_at, record.token))
 
+    async def gone_after(self, moment: float, limit: int) -> list[InstanceRecord]:
+        """The latest first."""
+        return await self._latest(instances.c.gone_at > moment, limit)
+
+    async def last_of(self, instance_id: str) -> InstanceRecord | None:
+        """Of those that are gone. No index has ids, so the search runs back from the latest."""
+        text = f'"instance_id":{codec.encode(instance_id)}'
+        named = instances.c.record.contains(text, autoescape=True)
+        return next(iter(await self._latest(instances.c.gone_at.is_not(None) & named, 1)), None)
+
+    async def _latest(self, which: sa.ColumnElement[bool], limit: int) -> list[InstanceRecord]:
+        tokens = sa.select(instances.c.token).where(which).order_by(instances.c.gone_at.desc())
+        chosen = instances.c.token.in_(tokens.limit(limit).correlate(None))
+        records = await self._database.transact(lambda connection: read_records(connection, chosen))
+        return sorted(records, key=lambda record: -(record.gone_at or 0))
+
     async def note_trial(self, cloud: str, driver: str) -> None:
         """`cloudtest` keeps no record of its instance, yet may leave one behind."""
         name = f"{_TRIED}{cloud}/{driver}"

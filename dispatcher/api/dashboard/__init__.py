@@ -1,0 +1,1 @@
+"""The dashboard: its files, its login, and the routes that only it reads."""

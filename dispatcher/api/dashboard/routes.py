@@ -1,0 +1,104 @@
+"""The admin's views of the fleet. They change with the dashboard, and are no part of the API."""
+
+import json
+import math
+import time
+from typing import Annotated
+
+from aiohttp import web
+from pydantic import Field
+
+from dispatcher.api import fields, requests
+from dispatcher.api.core import CORE
+from dispatcher.api.dashboard import rows, spend
+from dispatcher.api.dashboard.recent import SPAN_S_MAX, Recent
+from dispatcher.api.dashboard.shared import Shared
+from dispatcher.api.replies import instance_reply
+from dispatcher.cost.billing import NANO, Window, bill
+from dispatcher.model.errors import NotFound
+from dispatcher.worker.worker import Worker
+
+PAGE_ROWS = 20
+RECENT = web.AppKey("recent", Recent)
+REPLIES = web.AppKey("dashboard's replies", Shared[str])
+
+routes = web.RouteTableDef()
+
+
+class SpanQuery(requests.Request):
+    span: Annotated[int, Field(ge=60, le=SPAN_S_MAX, strict=False)] = 3600
+
+
+class FleetQuery(SpanQuery):
+    page: Annotated[int, Field(ge=0, strict=False)] = 0
+    filter: fields.Text = ""
+
+
+class WorkerQuery(requests.Request):
+    id: fields.Text
+
+
+def add_to(app: web.Application) -> None:
+    app[RECENT], app[REPLIES] = Recent(app[CORE]), Shared()
+    app.add_routes(routes)
+
+
+@routes.get("/dashboard/fleet", allow_head=False)
+async def show_fleet(request: web.Request) -> web.Response:
+    query, app = requests.parse_query(FleetQuery, request), request.app
+    await app[RECENT].refresh()
+    key = query.span, query.page, query.filter
+    return web.json_response(text=app[REPLIES].get(key, lambda: _fleet(app, query)))
+
+
+@routes.get("/dashboard/spend", allow_head=False)
+async def show_spend(request: web.Request) -> web.Response:
+    span_s, app = requests.parse_query(SpanQuery, request).span, request.app
+    await app[RECENT].refresh()
+    return web.json_response(text=app[REPLIES].get(span_s, lambda: _spend(app, span_s)))
+
+
+@routes.get("/dashboard/worker", allow_head=False)
+async def show_worker(request: web.Request) -> web.Response:
+    instance_id = requests.parse_query(WorkerQuery, request).id
+    core, recent = request.app[CORE], request.app[RECENT]
+    await recent.refresh()
+    living = (f.by_id[instance_id] for f in core.pool.fleets.values() if instance_id in f.by_id)
+    vm = next(living, None) or await recent.records.last_of(instance_id)
+    if vm is None:
+        raise NotFound(f"there is no instance {instance_id!r}, nor a record of one")
+    record, now = rows.record_of(vm), time.time()
+    return web.json_response(
+        (instance_reply(vm.view()) if isinstance(vm, Worker) else {})
+        | rows.row(vm, recent, core.queue.unfinished, -math.inf)
+        | {"now": now, "cloud": record.cloud, "price": record.price, "reason": record.reason}
+        | {"image": record.image_id, "bill": bill(record, Window(now)) / NANO}
+    )
+
+
+def _vms(app: web.Application, since: float) -> list[rows.Vm]:
+    gone = (r for r in reversed(app[RECENT].gone.values()) if (r.gone_at or 0) > since)
+    return [*app[CORE].pool.workers(), *(record for record in gone if record.instance_id)]
+
+
+def _fleet(app: web.Application, query: FleetQuery) -> str:
+    now = time.time()
+    since = now - query.span
+    vms = _vms(app, since)
+    for word in query.filter.lower().split()[:8]:
+        vms = [vm for vm in vms if word in rows.words_of(vm)]
+    vms.sort(key=lambda vm: not rows.problem_of(vm))
+    first = min(query.page, max(0, len(vms) - 1) // PAGE_ROWS) * PAGE_ROWS
+    unfinished = app[CORE].queue.unfinished
+    items = [rows.row(vm, app[RECENT], unfinished, since) for vm in vms[first : first + PAGE_ROWS]]
+    head = {"now": now, "since": since, "total": len(vms), "first": first, "per_page": PAGE_ROWS}
+    return json.dumps(head | {"items": items})
+
+
+def _spend(app: web.Application, span_s: int) -> str:
+    now = time.time()
+    since = min(now - 1, max(now - span_s, app[RECENT].whole_since))
+    records, window = [rows.record_of(vm) for vm in _vms(app, since)], Window(now, since)
+    spent = sum(bill(record, window) for record in records) / NANO
+    prices = spend.prices(records, since, now)
+    return json.dumps({"now": now, "since": since, "spent": spent, "prices": prices})

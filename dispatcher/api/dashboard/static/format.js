@@ -1,0 +1,35 @@
+// Figures as people read them. Times are seconds since the epoch; prices have no currency.
+
+export const count = (n) => n.toLocaleString("en", { maximumFractionDigits: 2 });
+export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
+export const words = (kind) => kind.replaceAll("_", " ").replace(/^./, (c) => c.toUpperCase());
+export const epoch = (timestamp) => timestamp && Date.parse(timestamp) / 1000;
+export const now = () => Date.now() / 1000;
+
+export function money(amount) {
+  const digits = amount && amount < 0.1 ? 4 : 2;
+  return amount.toLocaleString("en", { minimumFractionDigits: 2, maximumFractionDigits: digits });
+}
+
+export function size(bytes) {
+  const power = Math.min(4, Math.floor(Math.log2(bytes || 1) / 10));
+  return `${+(bytes / 1024 ** power).toFixed(1)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+export function duration(seconds) {
+  if (seconds < 59.5) return `${+Math.max(0, seconds).toFixed(seconds < 10 ? 1 : 0)} s`;
+  const minutes = Math.round(seconds / 60);
+  if (minutes < 60) return `${minutes} min`;
+  if (minutes >= 2880) return `${Math.round(minutes / 1440)} days`;
+  return `${Math.floor(minutes / 60)} h${minutes % 60 ? ` ${minutes % 60} min` : ""}`;
+}
+
+const formatter = (options) => {
+  const format = new Intl.DateTimeFormat("en-GB", options).format;
+  return (at) => format(at * 1000);
+};
+const HOUR = { hour: "2-digit", minute: "2-digit" };
+export const minute = formatter(HOUR);
+export const second = formatter({ ...HOUR, second: "2-digit" });
+export const day = formatter({ day: "numeric", month: "short", timeZone: "UTC" });
+export const moment = formatter({ day: "numeric", month: "short", ...HOUR, second: "2-digit" });
