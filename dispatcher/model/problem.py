@@ -15,6 +15,7 @@ class Trouble(StrEnum):
     FLEET_UNREACHABLE = "fleet_unreachable"
     DESTROY_FAILED = "destroy_failed"
     BAD_IMAGE = "bad_image"
+    ROLLOUT_STOPPED = "rollout_stopped"
     CREATE_FAILED = "create_failed"
     QUOTA_REACHED = "quota_reached"
     INSTANCE_UNREACHABLE = "instance_unreachable"

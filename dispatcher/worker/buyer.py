@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import structlog
 
-from dispatcher.config.schema import LOOPBACK
+from dispatcher.config.sections.cloud import LOOPBACK
 from dispatcher.drivers.protocol import CloudError, Instance, Order, OverQuota, Refused, Stocked
 from dispatcher.model.errors import StorageError
 from dispatcher.model.instance import InstanceRecord
@@ -106,11 +106,16 @@ class Buyer:
         images = dict.fromkeys(kind.image_id for kind in fleet.types)
         doubts = filter(None, map(self.images.doubt, images))
         doubted = [Problem(Trouble.BAD_IMAGE, doubt) for doubt in doubts]
-        return doubted + self.supply.shortages(now(), fleet.config.dispatch.cool_off_s)
+        return (
+            doubted
+            + fleet.rollout.stopped()
+            + self.supply.shortages(now(), fleet.config.dispatch.cool_off_s)
+        )
 
     def boot_failed(self, worker: Worker, why: str) -> None:
         dispatch = self._fleet.config.dispatch
         image_id = worker.record.image_id
+        self._fleet.rollout.boot_failed(worker, why)
         allowed = dispatch.max_boot_failures
         if pause_s := self.images.failed(image_id, why, now(), allowed, dispatch.cool_off_s):
             log.error("image paused after failed boots", image=image_id, reason=why)
@@ -153,6 +158,7 @@ class Buyer:
             image_id=instance_type.image_id,
             owned=instance_type.owned,
             reason=reason,
+            bought_as=None if instance_type.owned else instance_type,
         )
         worker = self._fleet.add(record, instance_type, BOOTING, reason)
         self._in_flight += 1

@@ -31,6 +31,8 @@ class Context:
     """The time of day, for records only: deadlines never use it."""
     require_lead: Callable[[], None] = field(default=lambda: None)
     """Raises Deposed. It is asked just before each call to a cloud."""
+    price_per_hour: Callable[[], float] = field(default=lambda: 0.0)
+    """Of all fleets together."""
     tag_scheme: type[TagScheme] = TagScheme
     takes_turns: bool = False
     """Another program may have led since we stored our records, and changed what they intend."""

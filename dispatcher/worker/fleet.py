@@ -11,7 +11,8 @@ from typing import Protocol
 
 import structlog
 
-from dispatcher.config.schema import LOOPBACK, CloudSettings, Config
+from dispatcher.config.schema import Config
+from dispatcher.config.sections.cloud import LOOPBACK, CloudSettings
 from dispatcher.drivers.protocol import CloudError, Driver, Instance, Status, Stocked
 from dispatcher.model.instance import InstanceRecord, Intent
 from dispatcher.model.instance_type import InstanceType
@@ -21,6 +22,7 @@ from dispatcher.worker.calls import Calls, Operation
 from dispatcher.worker.context import Context
 from dispatcher.worker.lister import Lister
 from dispatcher.worker.reaper import Reaper
+from dispatcher.worker.rollout import Rollout, hardware_of, type_of
 from dispatcher.worker.run import Run
 from dispatcher.worker.sizes import Sizes, with_ram
 from dispatcher.worker.states import BOOTING, SHUTDOWN, UNKNOWN, WorkerState
@@ -93,6 +95,8 @@ class Fleet:
         self.buyer = Buyer(self)
         self.lister = Lister(self)
         self.reaper = Reaper(self)
+        self.rollout = Rollout(self)
+        self.misfit = self.rollout.misfit
         self.reap = self.reaper.reap
         self._retagging: set[str] = set()
         self._gave_up_at = -math.inf
@@ -124,6 +128,7 @@ class Fleet:
             if worker.record.shutdown_reason is not None:
                 worker.shut_down(worker.record.shutdown_reason)
         self.context.tasks.spawn(self.lister.run())
+        self.rollout.begin()
 
     def reconfigure(self, config: Config) -> None:
         self.config, self.settings = config, config.clouds[self.name]
@@ -135,6 +140,7 @@ class Fleet:
                 worker.instance_type = with_ram(kind, worker.measured_ram_bytes)
             worker.set_idle_timer()
             worker.review()
+        self.rollout.begin()
 
     def problems(self) -> list[Problem]:
         found = self.buyer.problems()
@@ -174,9 +180,8 @@ class Fleet:
         return worker
 
     def add_unknown(self, record: InstanceRecord, reason: str) -> Worker:
-        name = record.instance_type
-        unsized = InstanceType(name, name, 0, 0, record.price, cloud=self.name)
-        return self.add(record, self.config.types.get(name, unsized), UNKNOWN, reason)
+        kind = type_of(record, self.config.types.get(record.instance_type))
+        return self.add(record, kind, UNKNOWN, reason)
 
     def created(self, worker: Worker, instance: Instance) -> None:
         # A listing may have shown it before the create call returned, and is then the newer news.
@@ -229,6 +234,7 @@ class Fleet:
             self.listener.gone(worker)
             self.buyer.supply.released(worker.instance_type)
             self.buyer.restock()
+            self.rollout.room_freed()
         self.listener.supply_changed()
 
     def _discover(self, instance: Instance) -> Worker:
@@ -271,33 +277,13 @@ class Fleet:
         if ram_bytes is not None and self.settings.driver != LOOPBACK:
             worker.measured_ram_bytes = ram_bytes
             kind = self.config.types.get(worker.instance_type.name, worker.instance_type)
-            if not self.misfit(worker):
+            if not self.misfit(worker) and hardware_of(kind) == hardware_of(worker.instance_type):
                 worker.instance_type = with_ram(kind, ram_bytes)
                 if self.sizes.measured(kind, ram_bytes):
                     log.info("RAM measured", type=kind.name, usable_bytes=ram_bytes)
                     self.listener.types_changed()
-        news = worker.record.image_id not in self.buyer.images.proven
         self.buyer.images.booted(worker.record.image_id)
-        if news:
-            for other in list(self.workers.values()):
-                other.review()
-
-    def misfit(self, worker: Worker) -> str | None:
-        """Why the config no longer describes this worker, if it does not."""
-        bought = worker.instance_type
-        wanted = self.config.types.get(bought.name)
-        if wanted is None:
-            return f"its type {bought.name!r} is not in the config"
-        provider_type = worker.instance.provider_type if worker.instance else bought.provider_type
-        # Azure does not always spell a size as it was asked for.
-        same = (wanted.provider_type.lower(), wanted.preemptible, wanted.cloud)
-        if not bought.vcpus or same != (provider_type.lower(), bought.preemptible, self.name):
-            return f"the config's type {bought.name!r} is no longer what it was bought as"
-        # Working instances stay until the new image has shown that it boots.
-        outdated = worker.record.image_id not in ("", wanted.image_id)
-        if outdated and wanted.image_id in self.buyer.images.proven:
-            return f"its image has been replaced by {wanted.image_id}"
-        return None
+        self.rollout.booted(worker)
 
     def fell_silent(self, worker: Worker) -> None:
         """It may have been taken from us: ask now, rather than wait for TimeoutProbe."""

@@ -43,6 +43,7 @@ class Pool:
         self._drivers = drivers
         self._watchers: list[Watcher] = []
         self.context = Context(records, connect, public_key, rng, clock)
+        self.context.price_per_hour = self.price_per_hour
         self.stats = self.context.stats
         self.fleets: dict[str, Fleet] = {}
 

@@ -41,6 +41,10 @@ REMEDIES = {
         "It may still bill. Let the credentials destroy instances, lift its termination "
         "protection, or delete it in the cloud's console."
     ),
+    Trouble.ROLLOUT_STOPPED: (
+        "The old VMs work on. Mend the new ImageID or type, or put the old one back, and reload. "
+        "`crunch-dispatch cloudtest --type NAME` shows where its boot fails."
+    ),
     Trouble.BAD_IMAGE: (
         "Set a working ImageID and reload. If SSH never answered, check the firewall too. "
         "`crunch-dispatch cloudtest` shows the step that fails."
