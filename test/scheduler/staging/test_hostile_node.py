@@ -10,6 +10,7 @@ from dispatcher.scheduler.staging.means import Means
 from dispatcher.scheduler.staging.outputs import Harvest
 from dispatcher.scheduler.staging.talk import Talk
 from dispatcher.worker.node import NodeError
+from test.support.world import sleeper
 
 TOP = ["", 0o40755, 0, 0]
 
@@ -30,7 +31,7 @@ async def harvest(root, entry, body, size=1):
     found = {"count": 2, "size": size, "skipped": [], "skipped_count": 0}
     sent = frames.pack({"entries": [TOP, entry]}, body)
     node = Script(frames.pack(found), sent, frames.pack({"end": True}))
-    work = Harvest(Means(lambda: config), "a1", (Output("d", f"{root}/out"),))
+    work = Harvest(Means(lambda: config), "a1", sleeper(0, outputs=(Output("d", f"{root}/out"),)))
     await work.fetch_next(Talk(node, 60))
     await work.publish()
 

@@ -11,11 +11,13 @@ from dispatcher.scheduler.staging.outputs import Harvest
 from dispatcher.scheduler.staging.stager import OUTAGE_S, Stager
 from dispatcher.simulation.loop import VirtualLoop
 from dispatcher.storage.errors import TransferFailed
+from test.support.world import sleeper
 
 
 class Flaky(Harvest):
     def __init__(self, down_s):
-        super().__init__(None, "a", tuple(Output(name, f"s3://lab/{name}") for name in "xyz"))
+        outputs = tuple(Output(name, f"s3://lab/{name}") for name in "xyz")
+        super().__init__(None, "a", sleeper(0, outputs=outputs))
         self.up_at = asyncio.get_running_loop().time() + down_s
 
     async def fetch_next(self, talk):
