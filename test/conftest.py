@@ -1,3 +1,4 @@
+import gc
 import os
 import runpy
 import tempfile
@@ -26,6 +27,18 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 # A runner that is given no engine of the tests' own picks docker first, and finds no daemon.
 os.environ["DOCKER_HOST"] = f"unix://{OUTSIDE_TRAFFIC.name}.no-daemon"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Or the garbage collector would walk all that the tests import, again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(10_000, 20, 20)
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)
