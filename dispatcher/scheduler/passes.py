@@ -19,6 +19,7 @@ from dispatcher.scheduler.policy.warm import OwnRoom
 from dispatcher.scheduler.reservations import Reservations
 from dispatcher.scheduler.seats import Seats
 from dispatcher.scheduler.sharing import Sharing
+from dispatcher.scheduler.warm_pool import WarmPool
 from dispatcher.scheduler.warmth import Warmth
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.price import give_back
@@ -89,19 +90,23 @@ class Passes:
         if self._warmth.is_due():
             rooms = self._bookings.items()
             booked = {token for token, room in rooms if any(lane.entries for lane in room.booked)}
-            released = self._warmth.review(self.plan, self._market(), booked, self._held_for)
+            booked |= self.seats.by_worker.keys()
+            released = self._warmth.review(self.plan, self._market(), booked, self.unplanned_room)
             self.changed_rooms |= dict.fromkeys(released)
 
     def _place_in_warm_room(self) -> bool:
         waiting = len(self.backlog)
-        wanted = {lane.shape.environment for lane in self.backlog.lanes()}
-        for pool in (pool for name, pool in self._warmth.pools.items() if name in wanted):
-            rooms = {}
+        claimants: dict[WarmPool, set[Lane]] = {}
+        for lane in self.backlog.lanes():
+            if pool := self._warmth.pool_for(lane):
+                claimants.setdefault(pool, set()).add(lane)
+        for pool, lanes in claimants.items():
+            rooms, policy = {}, OwnRoom(pool.name, lanes)
             for worker, slots in self._warmth.free_slots(pool):
-                room = self.seats.withhold_room(self._whole_room(worker))
+                room = self.unplanned_room(worker)
                 room.free_slots, room.held_for = min(slots, room.free_slots), None
                 rooms[room] = worker
-            for placement in place(self.backlog, rooms, OwnRoom(pool.name), self._market(), []):
+            for placement in place(self.backlog, rooms, policy, self._market(), []):
                 self._begin(placement, rooms[placement.room])
                 self._warmth.taken(pool, rooms[placement.room])
         return len(self.backlog) < waiting
@@ -139,7 +144,7 @@ class Passes:
         for worker in self._pool.workers():
             usable = worker.takes_work or worker.will_take_work
             if usable and worker.instance_type.name in lane.type_names:
-                room = rooms[worker] = self._room(worker)
+                room = rooms[worker] = self._room(worker, self._warmth.pool_for(lane))
                 booking = self._bookings.get(room.worker)
                 booked = booking and any(other.entries for other in booking.booked)
                 unoffered = self.try_all_rooms or worker in self.changed_rooms
@@ -260,11 +265,11 @@ class Passes:
         held = self._held[0] if self._held and self._held[1] is worker else None
         return held or self._reservations.lane_for(worker)
 
-    def _room(self, worker: Worker) -> Room:
-        return self._warmth.withhold(self.seats.withhold_room(self._whole_room(worker)))
+    def _room(self, worker: Worker, own: WarmPool | None = None) -> Room:
+        return self._warmth.withhold(self.unplanned_room(worker), but=own)
 
-    def room_to_grow(self, worker: Worker) -> Room:
-        """For what runs there. A warm pool finds its room elsewhere, but a plan was promised."""
+    def unplanned_room(self, worker: Worker) -> Room:
+        """Warm room included: a pool can find that elsewhere, but a plan was promised."""
         return self.seats.withhold_room(self._whole_room(worker))
 
     def _whole_room(self, worker: Worker) -> Room:

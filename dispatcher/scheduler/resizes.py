@@ -115,6 +115,11 @@ class Resizes:
         growth, quota = Resources(*(max(0, n) for n in more)), self._quota(container.owner)
         if any(growth) and quota and (limit := quota.refusal(growth)):
             raise Conflict(f"{refusal}: {limit}")
+        held = room.held_for
+        awaited = held and held.entries and room.user in (None, held.owner) and held.shape.need
+        # What must wait for this container's end anyway loses nothing by its growth.
+        if any(growth) and awaited and awaited.fits_in(size.minus(run.need)):
+            raise Conflict(f"{refusal}: room on {instance} is kept for a container that has waited")
         chosen: cores.Cores | None = ()
         if bind:
             others = tuple((Counter(room.bound) - Counter(run.cores)).elements())

@@ -352,7 +352,7 @@ class Scheduler:
 
     async def resize(self, container: Container, wanted: Resources, bind: bool) -> None:
         run = self.run_of(container.uuid)
-        await self._resizes.resize(run, container, wanted, bind, self._passes.room_to_grow)
+        await self._resizes.resize(run, container, wanted, bind, self._passes.unplanned_room)
 
     def run_of(self, uuid: str) -> Run | None:
         return self._attempts.by_container.get(uuid)

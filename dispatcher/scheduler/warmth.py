@@ -84,19 +84,24 @@ class Warmth:
 
     # What the passes ask
 
-    def withhold(self, room: Room) -> Room:
+    def pool_for(self, lane: Lane) -> WarmPool | None:
+        """Its environment's, unless it has outgrown a slot, as by an update or a retry."""
+        pool, need = self.pools.get(lane.shape.environment or ""), lane.shape.need
+        return pool if pool and need._replace(scratch_bytes=0).fits_in(pool.want.need) else None
+
+    def withhold(self, room: Room, but: WarmPool | None = None) -> Room:
         """Take the pools' claims out of a worker's room."""
         if room.worker in self._kept:
-            kept, slots = self._claimed(room.worker)
+            kept, slots = self._claimed(room.worker, but)
             room.free, room.free_slots = room.free.minus(kept), room.free_slots - slots
-            if self._isolates:
+            if self._isolates and not (but and but.claims.on(room.worker)):
                 room.free_slots = 0  # One container would make all of it that user's.
         return room
 
     def leaves_room_for(self, lane: Lane, worker: Worker) -> bool:
         """Whether the lane could run there beside the claims, once all else has ended."""
         kind = worker.instance_type
-        kept, slots = self._claimed(worker.record.token, but=lane.shape.environment)
+        kept, slots = self._claimed(worker.record.token, but=self.pool_for(lane))
         fits = lane.shape.need.fits_in(kind.size.minus(kept)) and slots < _slots(worker)
         return fits and kind.name in lane.type_names and not (slots and self._isolates)
 
@@ -124,10 +129,10 @@ class Warmth:
     def problems(self) -> list[str]:
         return list(filter(None, map(self.problem, self.pools.values())))
 
-    def _claimed(self, token: str, but: str | None = None) -> tuple[Resources, int]:
+    def _claimed(self, token: str, but: WarmPool | None = None) -> tuple[Resources, int]:
         kept, total = Resources(), 0
         for pool in self.pools.values():
-            slots = 0 if pool.name == but else pool.claims.on(token)
+            slots = 0 if pool is but else pool.claims.on(token)
             kept, total = kept.plus(pool.want.need, slots), total + slots
         return kept, total
 
@@ -149,7 +154,7 @@ class Warmth:
         plan: Plan,
         market: Market,
         booked: Collection[str],
-        held_for: Callable[[Worker], Lane | None],
+        room_of: Callable[[Worker], Room],
     ) -> list[Worker]:
         """Share the workers out afresh. Returns those that had a claim, and so may have room."""
         workers = {
@@ -159,11 +164,11 @@ class Warmth:
             and w not in self._loans.values()
             and not (self._isolates and user_of(w) is not None)
         }
-        sites = [_site(w, token in booked, held_for(w)) for token, w in workers.items()]
-        pressed = {lane.shape.environment for lane in blocked(plan) if lane.entries}
+        sites = [_site(w, token in booked, room_of(w)) for token, w in workers.items()]
+        pressed = {self.pool_for(lane) for lane in blocked(plan) if lane.entries}
         for pool in self.pools.values():
             # Or its backlog would get every slot that comes free, ahead of all other work.
-            in_use = pool.count_taken() if pool.name in pressed else 0
+            in_use = pool.count_taken() if pool in pressed else 0
             pool.target = max(0, pool.settings.warm - in_use)
             pool.claims = claim(pool.want, pool.target, sites, pool.claims, pool.has_image, market)
             pool.note_level(now())
@@ -308,11 +313,10 @@ def _slots(worker: Worker) -> int:
     return worker.settings.max_running_containers_per_instance or sys.maxsize
 
 
-def _site(worker: Worker, booked: bool, held_for: Lane | None) -> Site:
-    kind, slots = worker.instance_type, _slots(worker)
-    free, free_slots = kind.size.minus(worker.used), slots - worker.slots_used
+def _site(worker: Worker, booked: bool, room: Room) -> Site:
+    kind, slots, held_for = worker.instance_type, _slots(worker), room.held_for
     site = Site(
-        worker.record.token, kind, worker.takes_work, free, free_slots, kind.size, slots, booked
+        room.worker, kind, worker.takes_work, room.free, room.free_slots, kind.size, slots, booked
     )
     if held_for and held_for.entries:
         site.size, site.slots = kind.size.minus(held_for.shape.need), slots - 1

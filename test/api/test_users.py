@@ -1,5 +1,6 @@
 import asyncio
 import base64
+from pathlib import Path
 
 import aiohttp
 import pytest
@@ -9,7 +10,7 @@ from dispatcher.api.access import FOR_USERS
 from dispatcher.api.tes.paths import is_tes
 from dispatcher.model.problem import Problem, Trouble
 from dispatcher.service import Service
-from test.api.conftest import CONTAINERS, DISPATCH, HELD, TOKEN, Api, make_config, next_event
+from test.api.conftest import CONTAINERS, DISPATCH, HELD, TOKEN, Api, make_config, next_event, until
 
 ANN, BOB = "ann-" * 10, "bob-" * 10
 USERS = {"ann": {"Token": ANN, "Trusted": True}, "bob": {"Token": BOB}}
@@ -228,6 +229,45 @@ async def test_a_reload_adds_and_revokes_tokens_and_ends_their_streams(api, tmp_
         assert (await next_event(kept))[1]["user"] == "ann"
     assert await api.errors(403, "GET", CONTAINERS, token=BOB) == ["wrong token"]
     await api.json(f"{CONTAINERS}/{held['uuid']}", token="new-" * 10)
+
+
+async def test_a_revoked_token_ends_its_open_exec_and_the_command(api, tmp_path):
+    [box] = await api.submit({"sandbox": True}, token=ANN)
+    path = f"{CONTAINERS}/{box['uuid']}"
+
+    async def is_running():
+        return (await api.json(path))["state"] == "Running"
+
+    async def is_gone():
+        return not shell.exists()
+
+    await until(is_running)
+    bearer = {"Authorization": f"Bearer {ANN}"}
+    async with api.session.ws_connect(f"{api.url}{path}/exec", headers=bearer) as socket:
+        await socket.send_json({"command": ["sh", "-c", "echo $$; exec sleep 600"]})
+        while (message := await socket.receive(30)).type is not aiohttp.WSMsgType.BINARY:
+            assert message.type is aiohttp.WSMsgType.TEXT
+        shell = Path("/proc", message.data[1:].decode().strip())
+        assert shell.exists()
+        api.service.reconfigure(config_in(tmp_path, {"bob": USERS["bob"]}))
+        assert (await socket.receive(5)).type in (aiohttp.WSMsgType.CLOSED, aiohttp.WSMsgType.ERROR)
+    await until(is_gone)
+    assert await is_running()
+
+
+async def test_a_sandbox_or_an_environment_is_no_way_round_the_need_for_an_image(api, tmp_path):
+    environments = {"bare": {}, "boxed": {"Image": BOXED["image"], "Network": "none"}}
+    api.service.reconfigure(make_config(tmp_path, Users=USERS, Environments=environments))
+    box = {"sandbox": True, "priority": 0}
+    for body in (box, {**box, "environment": "bare"}, {**HELD, "environment": "bare"}):
+        for query in ({}, {"copies": 2}):
+            [error] = await api.errors(403, "POST", CONTAINERS, json=body, params=query, token=BOB)
+            assert "bob is not Trusted" in error
+    boxed = {**box, "environment": "boxed"}
+    for more in ({"ports": [80]}, {"network": "default"}, {"image": "localhost/other"}):
+        await api.errors(400, "POST", CONTAINERS, json=boxed | more, token=BOB)
+    [made] = await api.submit({**boxed, "image": None, "network": None}, token=BOB)
+    assert (made["image"], made["network"]) == (BOXED["image"], "none")
 
 
 async def test_actions_are_logged_with_who_did_them(api):

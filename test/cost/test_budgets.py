@@ -10,11 +10,12 @@ from dispatcher.cost.billing import NANO, Window
 from dispatcher.cost.budgets import Budgets
 from dispatcher.cost.report import open_report
 from dispatcher.cost.tally import Month
-from dispatcher.model.errors import StorageFull
+from dispatcher.model.errors import Conflict, StorageFull
 from dispatcher.queue.sql import spending
 from dispatcher.service.retention import Retention
 from dispatcher.simulation.link import NEVER, Trip
 from dispatcher.simulation.loop import InlineExecutor
+from test.scheduler.test_resizes import resize
 from test.support.world import EPOCH, GIB, World, sleeper
 
 HOURLY = {"VCPUs": 1, "RAM": "4GiB", "Price": 3.6}
@@ -255,3 +256,14 @@ def test_the_spend_is_the_reports_whatever_shares_a_vm_and_whenever_it_restarts(
 def test_a_month_ends_at_midnight_in_utc(moment, end):
     at, end_at = (datetime.fromisoformat(t).replace(tzinfo=UTC).timestamp() for t in (moment, end))
     assert Month.of(at).end == end_at == Month.of(end_at).start
+
+
+def test_over_budget_a_container_may_shrink_but_not_grow(lab):
+    lab.start(**settings(HOURLY | {"VCPUs": 4, "RAM": "64GiB"}, ann=0.01))
+    uuid = lab.work("ann", 900, vcpus=2)
+    lab.advance(200)
+    for more in ({"vcpus": 3}, {"ram": 2 * GIB}, {"vcpus": 1, "ram": 2 * GIB}):
+        with pytest.raises(Conflict, match="keeps its size: ann has spent .* MonthlyBudget"):
+            resize(lab, uuid, **more)
+    resize(lab, uuid, vcpus=1)
+    assert lab.runs(uuid)[0].job.spec.resources[:2] == (100, GIB)

@@ -6,7 +6,7 @@ from dispatcher.model.instance import Intent
 from dispatcher.simulation.link import NEVER, Trip
 from test.scheduler.test_clouds import TwoMachines, two_clouds
 from test.scheduler.test_thrifty import bought, run, tasks
-from test.support.world import CLOUD_VMS, LARGE, SMALL, sleeper
+from test.support.world import CLOUD_VMS, LARGE, SMALL, make_config, sleeper
 
 
 def capped(cap, **dispatch):
@@ -143,3 +143,17 @@ def test_a_lowered_cap_stops_nothing_and_buys_nothing(world):
     world.finish()
     assert [world.outcomes(uuid) for uuid in uuids] == [["exited"]] * 3
     assert len(world.bought()) == 3
+
+
+@pytest.mark.parametrize(("factor", "types"), [(1.5, []), (2, ["dear"])])
+def test_the_cap_and_maximum_price_factor_both_bind_a_stand_in(world, factor, types):
+    on_sale = {"small": SMALL, "dear": SMALL | {"Price": 0.18}, "large": LARGE}
+    config = make_config(types=on_sale, dispatch=capped(0.3))
+    containers = config.containers.model_copy(update={"maximum_price_factor": factor})
+    world.config = config.model_copy(update={"containers": containers})
+    world.cloud.sold_out.add("small")
+    world.start()
+    *_, last = world.submit_all([sleeper(1000)] * 2)
+    world.advance(100)
+    assert world.bought() == types
+    assert ("MaxPricePerHour" in world.status(last)) == bool(types)

@@ -1,7 +1,7 @@
 """Where a warm pool's room should be, and what to buy for it."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dispatcher.model.instance_type import InstanceType
@@ -143,11 +143,12 @@ def _take(site: Site, need: Resources, slots: int) -> None:
 class OwnRoom(Plain):
     """Places one environment's containers, and no others, in that environment's room."""
 
-    def __init__(self, environment: str) -> None:
+    def __init__(self, environment: str, lanes: Collection[Lane]) -> None:
         self._environment = environment
+        self._lanes = lanes
 
     def order_rooms(self, lane: Lane, rooms: Iterable[Room], market: Market) -> list[Room]:
-        return list(rooms) if lane.shape.environment == self._environment else []
+        return list(rooms) if lane in self._lanes else []
 
     def accept(self, lane: Lane, room: Room, market: Market) -> str | None:
         return f"it was kept warm for the environment {self._environment}"
