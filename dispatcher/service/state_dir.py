@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from dispatcher.drivers.files import remove_durably, write_durably
+from dispatcher.durable import remove_durably, write_durably
 from dispatcher.model.errors import Conflict, StorageError
 
 _RESTORE_MARK = "restore-unfinished"
@@ -80,10 +80,7 @@ def advertise(directory: Path, url: str) -> Iterator[None]:
 
 
 def _publish(path: Path, line: str) -> None:
-    draft = path.with_suffix(".new")
     try:
-        draft.touch(mode=0o600)
-        draft.write_text(f"{line}\n")
-        draft.replace(path)
+        write_durably(path, f"{line}\n".encode())
     except OSError as error:
         raise StorageError(f"cannot write {path}: {error.strerror}") from None

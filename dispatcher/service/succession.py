@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from dispatcher.config.schema import Config
 from dispatcher.config.sections.queue import SQLITE
-from dispatcher.drivers.files import write_durably
+from dispatcher.durable import write_durably
 from dispatcher.model.errors import InvalidInput, StorageError
 from dispatcher.queue.sql import rows
 from dispatcher.queue.sql.database import Database

@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+from dispatcher.durable import make_directory_durably, rename_durably, sync
 from dispatcher.model.container import Stream
 from dispatcher.model.errors import StorageError, StorageFull
 
@@ -108,7 +109,7 @@ class _Incoming:
             if not self._swept:
                 shutil.rmtree(self._directory, ignore_errors=True)
                 self._swept = True
-            _make_directory(self._directory)
+            make_directory_durably(self._directory)
         descriptor, name = tempfile.mkstemp(dir=self._directory)
         os.close(descriptor)
         return Path(name)
@@ -152,10 +153,9 @@ class _Draft:
         with self._lock:
             whole = self.append(tail)
             os.truncate(whole, self._size)
-            _sync(whole)
-            _make_directory(destination.parent)
-            whole.replace(destination)
-            _sync(destination.parent)
+            sync(whole)
+            make_directory_durably(destination.parent)
+            rename_durably(whole, destination)
 
     def discard(self) -> None:
         with self._lock, suppress(OSError):
@@ -180,19 +180,4 @@ def _remove(paths: Sequence[Path]) -> None:
             path.unlink()
             changed.add(path.parent)
     for directory in changed:
-        _sync(directory)
-
-
-def _make_directory(path: Path) -> None:
-    if not path.is_dir():
-        _make_directory(path.parent)
-        path.mkdir(mode=0o700, exist_ok=True)
-        _sync(path.parent)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        sync(directory)

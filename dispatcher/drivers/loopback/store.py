@@ -14,7 +14,7 @@ import structlog
 from pydantic import BaseModel, Field
 
 from crunch_run.teardown import end_everything
-from dispatcher.drivers.files import rename_durably, write_durably
+from dispatcher.durable import rename_durably, write_durably
 
 INSTANCE_ID = re.compile(r"lo-[0-9a-f]+")
 DESCRIPTION = "instance.json"

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from dispatcher.drivers.files import remove_durably, write_durably
 from dispatcher.drivers.protocol import CloudError
+from dispatcher.durable import remove_durably, write_durably
 
 
 class Lease(BaseModel, frozen=True):

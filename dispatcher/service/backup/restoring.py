@@ -13,7 +13,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from dispatcher.config.schema import Config
-from dispatcher.drivers.files import rename_durably
+from dispatcher.durable import rename_durably
 from dispatcher.model.errors import Conflict, InvalidInput, StorageError
 from dispatcher.queue.sql import dump, offline, schema, sqlite
 from dispatcher.service import state_dir

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from dispatcher.config.schema import Config
-from dispatcher.drivers.files import rename_durably
+from dispatcher.durable import rename_durably
 from dispatcher.model.errors import Conflict, InvalidInput, StorageError
 from dispatcher.queue.sql import dump, offline
 from dispatcher.service import state_dir
