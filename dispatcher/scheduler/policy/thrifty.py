@@ -135,16 +135,22 @@ class Thrifty:
     ) -> Iterator[tuple[InstanceType, str]]:
         estimate = self._estimate(lane, market)
         yield from ((kind, "") for kind in lane.types if kind.owned)
-        # The others matter only when the best are refused, so they are seldom weighed at all.
         best = self._by_rent(lane, lane.worthwhile_types, demand, estimate, market)[:1]
-        for kinds in (best, None):
-            rest = (kind for kind in lane.types if not kind.owned and kind not in best)
-            for kind in kinds or self._by_rent(lane, rest, demand, estimate, market):
-                held = min(demand.slots, self._copies(lane, kind, market))
-                each = format_duration(float(f"{estimate.median_s:.2g}"))
-                known = self._runtimes.has_seen_one_end(lane.family)
-                basis = f"about {each} each" if known else "an unknown time"
-                yield kind, f"the least rent of the types that fit, to run {held} for {basis}"
+        for kind in best:
+            yield kind, self._why(lane, kind, demand, estimate, market)
+        # The others matter only when the best is refused, so they are seldom weighed at all.
+        rest = (kind for kind in lane.types if not kind.owned and kind not in best)
+        for kind in self._by_rent(lane, rest, demand, estimate, market):
+            yield kind, self._why(lane, kind, demand, estimate, market)
+
+    def _why(
+        self, lane: Lane, kind: InstanceType, demand: Demand, estimate: Estimate, market: Market
+    ) -> str:
+        held = min(demand.slots, self._copies(lane, kind, market))
+        basis = "an unknown time"
+        if self._runtimes.has_seen_one_end(lane.family):
+            basis = f"about {format_duration(float(f'{estimate.median_s:.2g}'))} each"
+        return f"the least rent of the types that fit, to run {held} for {basis}"
 
     def _by_rent(
         self,
