@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from dispatcher.scheduler.policy.backlog import Backlog
+from test.scheduler.test_clouds import TwoMachines
 from test.support.world import LARGE, SMALL, World, sleeper
 
 GPU = LARGE | {"GPU": {"Stack": "cuda", "DeviceCount": 4}}
@@ -262,3 +263,19 @@ def test_isolated_users_split_the_fleet_by_their_shares_and_then_leave_it_be(wor
     assert len(world.bought()) == bought
     assert vcpu_s(world, ann, 1000) / vcpu_s(world, bob, 1000) == pytest.approx(2, rel=0.1)
     assert max(map(len, users_by_instance(world, ann=ann, bob=bob))) == 1
+
+
+def test_a_machine_of_our_own_serves_one_user_at_a_time(world):
+    world.add_cloud("other", TwoMachines)
+    body = settings(Isolation="user") | {"types": {"other": LARGE | {"Cloud": "other"}}}
+    body["dispatch"]["Clouds"] = {"other": {"Driver": "static"}}
+    world.start(**body)
+    ann = submit(world, "ann", varied(100, 100))
+    world.advance(200)
+    bob = submit(world, "bob", [sleeper(50)] * 2)
+    world.until(lambda: len(runs(world, bob)) == 2, within_s=160)
+    world.restart()
+    world.advance(40)
+    assert len(running(world, ann)) == 4
+    world.advance(30)
+    assert len(running(world, ann)) == 8
