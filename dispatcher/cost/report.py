@@ -60,7 +60,9 @@ async def open_report(
 
     sheet = await call(Worksheet, by, owner)
     try:
-        async for containers in history.containers(window.since, window.until):
+        span = window.since, window.until
+        found = history.containers(*span) if owner is None else history.around(owner, *span)
+        async for containers in found:
             await call(sheet.add_containers, containers, window)
         # Asked last, so that it covers what was deleted while we read.
         window = window._replace(deleted_until=await history.deleted_until())

@@ -12,7 +12,7 @@ from dispatcher.queue.sql import expiry, history, rows
 from dispatcher.queue.sql.tables import containers
 from dispatcher.simulation.loop import InlineExecutor
 from dispatcher.simulation.machine import Behaviour
-from test.support.world import EPOCH, GIB, World, sleeper
+from test.support.world import EPOCH, GIB, LARGE, World, sleeper
 
 GROUPINGS = ("container", "name", "label:team", "user", "day", "submission")
 MIDNIGHT = -EPOCH % DAY_S
@@ -21,13 +21,14 @@ MIDNIGHT = -EPOCH % DAY_S
 @pytest.fixture
 def world(monkeypatch):
     monkeypatch.setattr(history, "PAGE_ROWS", 3)
+    monkeypatch.setattr(history, "STRETCH_ROWS", 5)
     with World() as world:
         yield world
 
 
-async def read(world, by, since=-math.inf, until=math.inf):
+async def read(world, by, since=-math.inf, until=math.inf, owner=None):
     window = Window(EPOCH + world.now, EPOCH + since, EPOCH + until)
-    opened = open_report(world.queue.history, world.config, by, window, InlineExecutor())
+    opened = open_report(world.queue.history, world.config, by, window, InlineExecutor(), owner)
     async with opened as found:
         items = {item.key: item async for page in found.pages for item in page}
     assert sum(item.amount for item in items.values()) == found.containers
@@ -179,3 +180,21 @@ def test_commits_go_between_the_pages(world):
         await reading
 
     world.run(race())
+
+
+def test_a_users_report_decodes_only_their_own_and_their_neighbours(world, monkeypatch):
+    def batch(**sizes):
+        made = [world.run(world.queue.submit([sleeper(99, *s)], owner=u)) for u, s in sizes.items()]
+        world.finish()
+        return {container.uuid for [container] in made}
+
+    world.start(types={"large": LARGE}, MaxInstances=1)
+    needed = batch(bob=(3, GIB), ann=(1, 12 * GIB))
+    batch(bob=(1, GIB), admin=(1, GIB))
+    needed |= batch(ann=(1, GIB))
+    batch(bob=(1, GIB))
+    whole = report(world, "user")[1]
+    decoded, decode = [], rows._container
+    monkeypatch.setattr(rows, "_container", lambda row: decoded.append(row.uuid) or decode(row))
+    assert report(world, "user", -math.inf, math.inf, "ann")[1] == {"ann": whole["ann"]}
+    assert sorted(decoded) == sorted(needed)

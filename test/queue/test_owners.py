@@ -1,6 +1,10 @@
+import asyncio
+
+import pytest
 import sqlalchemy as sa
 
 from dispatcher.model.container import State
+from dispatcher.queue.sql import listing
 from test.queue.conftest import sqlite_only
 from test.queue.support import run, spec
 
@@ -53,3 +57,32 @@ async def test_a_users_listing_reads_no_row_of_another(store):
         "containers_by_owner_and_name (owner=? AND name=? AND state=?)",
         "submissions_by_owner (owner=?)",
     }
+
+
+@pytest.mark.parametrize(("name", "newest_first"), [(None, False), (None, True), ("x", True)])
+async def test_the_admins_rows_are_found_among_others(queue, monkeypatch, name, newest_first):
+    monkeypatch.setattr(listing, "STRETCH", 4)
+    own = []
+    for others in (9, 0, 5):
+        made = await queue.submit([spec("x"), spec("y"), spec("x")])
+        await run(queue, made[0])
+        own += [c.uuid for c in made if name in (None, c.spec.name)]
+        await queue.submit([spec("x")] * (1 + others), owner="ann")
+    found, asked = [], {"owner": "admin", "name": name, "newest_first": newest_first, "limit": 2}
+    page = None
+    while page is None or page.next:
+        page = await queue.search(cursor=page and page.next, **asked)
+        assert page.total == len(own)
+        found += [container.uuid for container in page.items]
+    assert found == (own[::-1] if newest_first else own)
+
+
+async def test_commits_go_on_while_the_admins_rows_are_sought(queue, monkeypatch):
+    monkeypatch.setattr(listing, "STRETCH", 1)
+    await queue.submit([spec("x")] * 200, owner="ann")
+    [own] = await queue.submit([spec("x")])
+    search = asyncio.create_task(queue.search(owner="admin"))
+    await asyncio.sleep(0)
+    await queue.submit([spec("x")], owner="ann")
+    assert not search.done()
+    assert (await search).items == [own]

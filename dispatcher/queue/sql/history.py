@@ -1,5 +1,6 @@
 """All that was ever stored, in short transactions, so that the queue's commits go between them."""
 
+import json
 import math
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
@@ -19,6 +20,7 @@ Condition = sa.ColumnElement[bool]
 Reader = Callable[[sa.Connection, Condition], list[T]]
 
 PAGE_ROWS = 100
+STRETCH_ROWS = 2000
 _DELETED_UNTIL = "containers_deleted_until"
 
 
@@ -28,10 +30,24 @@ class History:
 
     def containers(self, since: float, until: float) -> AsyncIterator[list[Container]]:
         """Those that were unfinished at some time between the two."""
-        wanted = not_before(containers.c.finished_at, since)
-        if math.isfinite(until):
-            wanted &= containers.c.created_at < until
-        return self._pages(containers.c.sequence, wanted, read_containers)
+        return self._pages(containers.c.sequence, _between(since, until), read_containers)
+
+    async def around(
+        self, owner: str, since: float, until: float
+    ) -> AsyncIterator[list[Container]]:
+        """The owner's of those, and then the others' that may have shared a VM with them."""
+        key, own = containers.c.sequence, containers.c.owner == owner
+        first, last, vms = math.inf, -math.inf, set[str]()
+        async for page in self._pages(key, own & _between(since, until), read_containers):
+            for attempt in (attempt for container in page for attempt in container.attempts):
+                first = min(first, attempt.locked_at)
+                last = max(last, math.inf if attempt.finished_at is None else attempt.finished_at)
+                vms.add(attempt.instance)
+            yield page
+        if vms:
+            others = ~own & _between(max(since, first), min(until, last))
+            async for page in self._pages(key, others, partial(_read_if_on, vms)):
+                yield page
 
     async def by_uuid(self, uuids: Sequence[str]) -> dict[str, Container]:
         return await self._database.transact(lambda connection: rows.by_uuid(connection, uuids))
@@ -59,19 +75,24 @@ class History:
         read: Reader[T],
         span: tuple[int, int] | None = None,
     ) -> AsyncIterator[list[T]]:
-        # A page is a range of keys and not a count of matches, which could take a long scan.
-        def page(past: Condition, connection: sa.Connection) -> tuple[list[T], object]:
-            keys = sa.select(key).where(past).order_by(key).limit(PAGE_ROWS)
-            if not (found := connection.scalars(keys).all()):
+        # A step is a range of keys and not a count of matches, which could take a long scan.
+        def stretch(past: Condition, connection: sa.Connection) -> tuple[Sequence[object], object]:
+            keys = sa.select(key).where(past).order_by(key)
+            last = connection.scalar(sa.func.max(keys.limit(STRETCH_ROWS).subquery().c[0]))
+            if last is None:
                 return [], None
-            return read(connection, past & (key <= found[-1]) & wanted), found[-1]
+            return connection.scalars(keys.where(key <= last, wanted)).all(), last
+
+        def page(keys: Sequence[object], connection: sa.Connection) -> list[T]:
+            return read(connection, key.between(keys[0], keys[-1]) & wanted)
 
         past: Condition = key.between(*span) if span else sa.true()
         while True:
-            items, last = await self._database.transact(partial(page, past))
+            found, last = await self._database.transact(partial(stretch, past))
             if last is None:
                 return
-            yield items
+            for at in range(0, len(found), PAGE_ROWS):
+                yield await self._database.transact(partial(page, found[at : at + PAGE_ROWS]))
             past = (key > last) & (key <= span[1]) if span else key > last
 
 
@@ -88,6 +109,24 @@ def _deleted_until(connection: sa.Connection) -> float:
 
 def not_before(end: sa.Column[float], since: float) -> Condition:
     return end.is_(None) | (end >= since) if math.isfinite(since) else sa.true()
+
+
+def _between(since: float, until: float) -> Condition:
+    wanted = not_before(containers.c.finished_at, since)
+    return wanted & (containers.c.created_at < until) if math.isfinite(until) else wanted
+
+
+def _read_if_on(vms: set[str], connection: sa.Connection, which: Condition) -> list[Container]:
+    """Only a look at the stored attempts, since decoding is most of a report's cost."""
+    key = containers.c.sequence
+    on_one = [
+        sequence
+        for sequence, progress in connection.execute(
+            sa.select(key, containers.c.progress).where(which)
+        )
+        if any(attempt["instance"] in vms for attempt in json.loads(progress).get("attempts", ()))
+    ]
+    return read_containers(connection, key.in_(on_one)) if on_one else []
 
 
 def read_containers(connection: sa.Connection, which: Condition) -> list[Container]:

@@ -3,13 +3,17 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import sqlalchemy as sa
 
 from dispatcher.model.container import ADMIN, Container, State
 from dispatcher.model.errors import InvalidInput
 from dispatcher.queue.sql import rows
+from dispatcher.queue.sql.database import Database
 from dispatcher.queue.sql.tables import OF_A_USER, containers
+
+STRETCH = 5000
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +31,8 @@ class Filter:
     name: str | None = None
     submission: str | None = None
     owner: str | None = None
+    span: tuple[int, int] | None = None
+    """The first and the last sequence."""
 
     def in_state(self, state: State) -> list[sa.ColumnElement[bool]]:
         conditions = [containers.c.state == state.value]
@@ -37,6 +43,8 @@ class Filter:
             conditions.append(containers.c.submission == self.submission)
         if self.owner is not None:
             conditions.append(owned_by(containers, self.owner))
+        if self.span is not None:
+            conditions.append(containers.c.sequence.between(*self.span))
         return conditions
 
 
@@ -78,9 +86,53 @@ def page(
         owner = sa.select(containers.c.owner).filter_by(submission=wanted.submission).limit(1)
         states = wanted.states if connection.scalar(owner) == wanted.owner else []
         wanted = replace(wanted, states=states, owner=None)
+    found = _find(wanted, limit + 1, start, newest_first, connection)
+    narrowed = wanted.name is not None or wanted.submission is not None
+    counts = count(connection, wanted) if narrowed else unfiltered_counts
+    total = sum(counts[state] for state in wanted.states)
+    return _page_of(found, limit, total, newest_first, unfinished, connection)
+
+
+async def admins_page(
+    database: Database,
+    wanted: Filter,
+    limit: int,
+    cursor: str | None,
+    newest_first: bool,
+    unfiltered_counts: Mapping[State, int],
+    unfinished: Mapping[str, Container],
+) -> Page:
+    """No index has the admin's rows. They are sought a stretch at a time, between commits."""
+    start, found = position(limit, cursor), list[int]()
+    states = [state for state in wanted.states if unfiltered_counts[state]]
+    at_most = sum(unfiltered_counts[state] for state in states)
+    total = at_most if wanted.name is None else 0
+    firsts = await database.transact(_stretches)
+    for first in reversed(firsts) if newest_first else firsts:
+        part = replace(wanted, states=states, span=(first, first + STRETCH - 1))
+        if len(found) < min(limit + 1, at_most):
+            found += await database.transact(partial(_find, part, limit + 1, start, newest_first))
+        elif wanted.name is None:
+            break
+        if wanted.name is not None:
+            total += sum((await database.transact(partial(count, wanted=part))).values())
+    return await database.transact(partial(_page_of, found, limit, total, newest_first, unfinished))
+
+
+def _stretches(connection: sa.Connection) -> range:
+    first, last = (
+        connection.scalar(sa.select(end(containers.c.sequence))) or 0
+        for end in (sa.func.min, sa.func.max)
+    )
+    return range(first, last + 1, STRETCH)
+
+
+def _find(
+    wanted: Filter, most: int, start: int | None, newest_first: bool, connection: sa.Connection
+) -> list[int]:
     sequence = containers.c.sequence
     order = sequence.desc() if newest_first else sequence.asc()
-    query = sa.select(sequence).order_by(order).limit(limit + 1)
+    query = sa.select(sequence).order_by(order).limit(most)
     if start is not None:
         query = query.where(sequence < start if newest_first else sequence > start)
 
@@ -88,14 +140,21 @@ def page(
     found: list[int] = []
     for state in wanted.states:
         found += connection.scalars(query.where(*wanted.in_state(state)))
-    found.sort(reverse=newest_first)
-    shown = _by_sequence(connection, found[:limit], unfinished)
+    return sorted(found, reverse=newest_first)
 
-    narrowed = wanted.name is not None or wanted.submission is not None
-    counts = count(connection, wanted) if narrowed else unfiltered_counts
+
+def _page_of(
+    found: Sequence[int],
+    limit: int,
+    total: int,
+    newest_first: bool,
+    unfinished: Mapping[str, Container],
+    connection: sa.Connection,
+) -> Page:
+    shown = _by_sequence(connection, found[:limit], unfinished)
     return Page(
         items=sorted(shown, key=lambda container: container.sequence, reverse=newest_first),
-        total=sum(counts[state] for state in wanted.states),
+        total=total,
         next=str(found[limit - 1]) if len(found) > limit else None,
     )
 

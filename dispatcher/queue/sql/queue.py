@@ -149,13 +149,12 @@ class SqlQueue:
     ) -> Page:
         chosen = [state for state in State if not states or state in states]
         counts = await self.count_by_state() if owner is None else self._ledger.counts_of(owner)
-        if owner == ADMIN:
-            # No index has the admin's rows, so a search for none would read all the others.
-            chosen = [state for state in chosen if counts[state]]
         wanted = listing.Filter(chosen, name, submission, owner)
-        page = await self._database.transact(
-            lambda c: listing.page(c, wanted, limit, cursor, newest_first, counts, self.unfinished)
-        )
+        asked = wanted, limit, cursor, newest_first, counts, self.unfinished
+        if owner == ADMIN and submission is None:
+            page = await listing.admins_page(self._database, *asked)
+        else:
+            page = await self._database.transact(lambda c: listing.page(c, *asked))
         return Page(list(map(self._as_it_waits, page.items)), page.total, page.next)
 
     async def count_by_state(self, submission: str | None = None) -> Mapping[State, int]:
