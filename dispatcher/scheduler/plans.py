@@ -134,7 +134,7 @@ class Plans:
         """Whatever could not start there joins the queue like any other container."""
         seat = self._seats.by_worker.pop(token)
         if worker:
-            worker.set_idle_timer()
+            worker.idle_timer.revise()
         for uuid in seat.uuids():
             self._reconsider(uuid)
         self._passes.try_all_rooms = True

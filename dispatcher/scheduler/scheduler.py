@@ -138,7 +138,7 @@ class Scheduler:
         self._passes.try_all_rooms = True
         self.types_changed()
         for worker in list(self._pool.workers()):
-            worker.set_idle_timer()
+            worker.idle_timer.revise()
             unused = worker.state is BOOTING and worker.will_take_work and not worker.record.owned
             if unused and mode is Mode.DRAINING:
                 worker.shut_down("the dispatcher is draining")

@@ -138,7 +138,7 @@ class Fleet:
                 # It never leaves, so no new worker would bring the new size.
                 kind = config.types[worker.instance_type.name]
                 worker.instance_type = with_ram(kind, worker.measured_ram_bytes)
-            worker.set_idle_timer()
+            worker.idle_timer.revise()
             worker.review()
         self.rollout.begin()
 

@@ -4,7 +4,10 @@ import asyncio
 import math
 from typing import TYPE_CHECKING
 
+import structlog
+
 from dispatcher.model.instance import Intent
+from dispatcher.worker import findings
 from dispatcher.worker.node import NodeError, Phase, Report
 from dispatcher.worker.run import Stage
 from dispatcher.worker.states import BOOTING, UNKNOWN
@@ -13,6 +16,7 @@ from dispatcher.worker.timing import Alarm, backoff_s, now
 if TYPE_CHECKING:
     from dispatcher.worker.worker import Worker
 
+log = structlog.get_logger()
 SHORTEST_GAP_S = 0.1
 LONGEST_GAP_WHILE_BOOTING_S = 2.0
 BATCHES_PER_INTERVAL = 40
@@ -50,7 +54,7 @@ class Prober:
                 self.alarm.reset()
                 # Measured to the probe's start, so that one try always begins past the deadline.
                 silent_s = began_at - max(self.answered_at or 0, self.began_waiting_at)
-                worker.probe_failed(str(error), silent_s)
+                findings.probe_failed(worker, error, silent_s)
             else:
                 self._count("success", began_at)
             await self._pause()
@@ -94,9 +98,11 @@ class Prober:
                 run.observe(await worker.node.revoke(run.attempt_id))
         if boot_error and not worker.runs:
             raise boot_error
+        if self.failures and self.answered_at is not None:
+            log.info("it answers again", instance=worker.record.instance_id)
         self.failures = 0
         self.answered_at = now()
-        worker.probe_answered(report, str(boot_error) if boot_error else None)
+        findings.probe_answered(worker, report, str(boot_error) if boot_error else None)
 
     async def _boot_error(self) -> NodeError | None:
         """An instance that we did not boot may have work on it, whatever its boot probe says."""
@@ -120,7 +126,7 @@ class Prober:
             if run := worker.runs.get(status.attempt_id):
                 run.observe(status)
             elif status.attempt_id not in self.released_meanwhile:
-                worker.found_stranger(status, alive=status.phase is not Phase.FINISHED)
+                findings.found_stranger(worker, status, alive=status.phase is not Phase.FINISHED)
 
     def _count(self, outcome: str, began_at: float) -> None:
         self._worker.context.stats.probe_s_by_outcome[outcome].observe(now() - began_at)

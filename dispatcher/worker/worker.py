@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import structlog
 
-from dispatcher.config.schema import CloudSettings
+from dispatcher.config.sections.cloud import CloudSettings
 from dispatcher.drivers.protocol import Instance
 from dispatcher.model.container import Outcome, Result
 from dispatcher.model.cores import Cores
 from dispatcher.model.instance import InstanceRecord, Intent
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.model.resources import Resources
-from dispatcher.model.units import format_duration
-from dispatcher.worker.node import AttemptStatus, Node, NodeError, Report, Target
+from dispatcher.worker.idle_timer import IdleTimer
+from dispatcher.worker.node import AttemptStatus, Node, NodeError, Target
 from dispatcher.worker.prober import Prober
 from dispatcher.worker.run import Run, Stage, lost
 from dispatcher.worker.states import (
@@ -37,9 +37,8 @@ if TYPE_CHECKING:
 
 log = structlog.get_logger()
 HISTORY_LENGTH = 64
+MOVES_STORED = 16
 MOST_FAULTS_IN_A_ROW = 3
-FIRST_BOOT_FAILED = "first boot failed to "
-"""The first-boot script's words when it has given up."""
 
 
 class Worker:
@@ -77,19 +76,22 @@ class Worker:
         self.measured_ram_bytes: int | None = None
         self.faults_in_a_row = 0
         self.prober = Prober(self)
-        self._had_notice = False
+        self.idle_timer = IdleTimer(self)
+        self.had_notice = False
         self.history = deque([Move(self.context.clock(), state, reason)], HISTORY_LENGTH)
         self._node: Node | None = None
         self._probing: asyncio.Task[None] | None = None
-        self._idle_timer: asyncio.TimerHandle | None = None
-        self._idle_since = now()
-        self._first_ssh_at: float | None = None
+        self.first_ssh_at: float | None = None
         self._last_busy_at = self.context.clock()
         self._last_container: str | None = None
 
     @property
     def settings(self) -> CloudSettings:
         return self.fleet.settings
+
+    @property
+    def has_node(self) -> bool:
+        return self._node is not None
 
     @property
     def node(self) -> Node:
@@ -114,7 +116,7 @@ class Worker:
     @property
     def was_preempted(self) -> bool:
         taken = self.state_when_lost is not SHUTDOWN and self.instance_type.preemptible
-        return taken or self._had_notice
+        return taken or self.had_notice
 
     @property
     def in_service(self) -> bool:
@@ -191,8 +193,7 @@ class Worker:
         marked = self.record.marked_warm(warm, self.context.clock())
         if marked is not self.record:
             self.change_record(warm_changes=marked.warm_changes)
-            self._idle_since = now()
-            self.set_idle_timer()
+            self.idle_timer.restart()
             if warm and self.takes_work:
                 self.probe_soon()  # Its probes may now be due more often.
 
@@ -216,7 +217,8 @@ class Worker:
         preempted = Result(Outcome.PREEMPTED, message=message)
         for run in list(self.runs.values()):
             run.end(preempted if self.was_preempted else lost(message))
-        self.change_record(gone_at=self.context.clock())
+        moves = tuple((move.at, move.state.value, move.reason) for move in self.history)
+        self.change_record(gone_at=self.context.clock(), last_moves=moves[-MOVES_STORED:])
 
     def _connect(self, instance: Instance) -> None:
         assert instance.endpoint is not None
@@ -244,8 +246,8 @@ class Worker:
     def connected(self, host_key: str) -> None:
         if self.state is SHUTDOWN:
             return
-        if self._first_ssh_at is None:
-            self._first_ssh_at = now()
+        if self.first_ssh_at is None:
+            self.first_ssh_at = now()
             if self.state is BOOTING:
                 self.context.stats.time_to_ssh_s.observe(now() - self.appeared_at)
         if host_key != self.record.host_key:
@@ -275,79 +277,6 @@ class Worker:
     def probe_soon(self) -> None:
         self.prober.alarm.ring()
 
-    def probe_answered(self, report: Report, boot_error: str | None) -> None:
-        if self.state is SHUTDOWN:
-            return
-        was_open = self.takes_work
-        self.problem = None
-        self._note_disk(report.low_disk)
-        if self.state in (BOOTING, UNKNOWN):
-            self._became_ready(report)
-        if report.preempted is not None:
-            self._had_notice = True
-            self.drain(f"the cloud is taking it back: {report.preempted}")
-        if report.broken is not None:
-            self.drain(f"the node says that it is broken: {report.broken}")
-        if boot_error is not None:
-            self.drain(f"it has containers but fails its boot probe: {boot_error}")
-        self.review()
-        if self.takes_work != was_open:
-            self.fleet.room_changed(self)
-
-    def probe_failed(self, error: str, silent_s: float) -> None:
-        if self.state is BOOTING and error != self.problem and self._node:
-            log.info("not ready yet", instance=self.record.instance_id, cause=error)
-        self.problem = error
-        if self.prober.failures == 1:
-            if self.state is not BOOTING and self._node:
-                log.warning("probe failed", instance=self.record.instance_id, error=error)
-            self.fleet.room_changed(self)
-            self.fleet.fell_silent(self)
-        # Giving up an owned machine would not stop what runs on it.
-        if self.record.intent is Intent.HOLD or self.record.owned:
-            return
-        if self.state in (BOOTING, UNKNOWN) and not self.may_be_busy:
-            hopeless = FIRST_BOOT_FAILED in error
-            if hopeless or silent_s >= self.settings.timeout_booting_s:
-                reason = error if hopeless else f"not ready within TimeoutBooting: {error}"
-                if self.state is BOOTING:
-                    self.fleet.buyer.boot_failed(self, reason)
-                self.shut_down(reason, boot_outcome="failure")
-        elif silent_s >= self.settings.timeout_probe_s:
-            if self.instance is None:
-                # The silence is the cloud's: with no address, the node has not been asked.
-                self.fleet.lister.ask_about(self)
-            elif self.fleet.may_give_up_on(self):
-                self.shut_down(f"no answer within TimeoutProbe: {error}")
-
-    def found_stranger(self, status: AttemptStatus, alive: bool) -> None:
-        # Its size is unknown, so while it lives it has the whole instance.
-        need = self.instance_type.size if alive else Resources()
-        run = self.add_run(status.attempt_id, status.container_uuid, need, Stage.DOUBTFUL)
-        run.observe(status)
-        self.fleet.listener.found_stranger(run)
-
-    def _note_disk(self, shortage: str | None) -> None:
-        was_low, self.low_disk = (
-            self.low_disk,
-            f"it is low on disk: {shortage}" if shortage else None,
-        )
-        if bool(was_low) != bool(shortage):
-            self._note(self.low_disk or "its disk has room again")
-            log.warning(self.history[-1].reason, instance=self.record.instance_id)
-            self.fleet.room_changed(self)
-
-    def _became_ready(self, report: Report) -> None:
-        if self.record.ready_at is None:
-            self.change_record(ready_at=self.context.clock())
-        if self.state is BOOTING:
-            stats = self.context.stats
-            stats.boot_outcomes["success"] += 1
-            self.fleet.buyer.booted(now() - self.appeared_at)
-            stats.time_to_ready_s.observe(now() - (self._first_ssh_at or now()))
-        self._move("adopted" if self.runs else "probed", "it answered its first probe")
-        self.fleet.became_ready(self, report.ram_bytes)
-
     # Attempts
 
     def add_run(self, attempt_id: str, container_uuid: str, need: Resources, stage: Stage) -> Run:
@@ -356,7 +285,7 @@ class Worker:
         self.slots_used += 1
         self._last_container = container_uuid
         if self.state in (IDLE, HOLD):
-            self._move("filled", f"container {container_uuid} is on it")
+            self.move("filled", f"container {container_uuid} is on it")
         return run
 
     def allot(self, run: Run, need: Resources, cores: Cores) -> None:
@@ -401,7 +330,7 @@ class Worker:
             self.probe_soon()  # Probes tell the node whether it may power itself off.
         self.change_record(intent=intent)
         self.faults_in_a_row = 0
-        self._note(f"set to {intent}: {reason}")
+        self.note(f"set to {intent}: {reason}")
         log.info("intent changed", instance=self.record.instance_id, intent=intent, reason=reason)
         self.fleet.retag(self)
         self.review()
@@ -420,12 +349,12 @@ class Worker:
             self.drain(cause)
         if self.state is RUNNING and not self.runs:
             self.fleet.listener.emptied(self)
-            self._move("emptied", "its last container is stored")
+            self.move("emptied", "its last container is stored")
         held = self.record.intent is Intent.HOLD
         if self.state is IDLE and held:
-            self._move("held", "it is empty, and on hold")
+            self.move("held", "it is empty, and on hold")
         elif self.state is HOLD and not held:
-            self._move("released", "its hold was lifted")
+            self.move("released", "its hold was lifted")
         # An unknown instance may have work on it that no probe has shown yet.
         drained = self.state is not UNKNOWN and len(stuck) == len(self.runs)
         if self.record.owned:
@@ -439,7 +368,7 @@ class Worker:
         if self.state is BOOTING:
             self.context.stats.boot_outcomes[boot_outcome] += 1
         self.change_record(shutdown_reason=reason)
-        self._move("retired", reason)
+        self.move("retired", reason)
         log.info("shutting down", instance=self.record.instance_id, reason=reason)
         if self._probing:
             self._probing.cancel()
@@ -449,22 +378,6 @@ class Worker:
                 run.end(None)
         self.fleet.reap(self)
 
-    def set_idle_timer(self) -> None:
-        if self._idle_timer:
-            self._idle_timer.cancel()
-            self._idle_timer = None
-        if self.state is IDLE and not (self.record.owned or self.is_warm):
-            left_s = self._idle_since + self.fleet.listener.idle_time_s(self) - now()
-            self._idle_timer = self.context.tasks.call_later(left_s, self._idle_time_is_up)
-
-    def _idle_time_is_up(self) -> None:
-        idle_s = now() - self._idle_since
-        # Others may have gone meanwhile, which is a reason to stay longer.
-        if idle_s < self.fleet.listener.idle_time_s(self) - 1e-3:
-            self.set_idle_timer()
-        else:
-            self.shut_down(f"idle for {format_duration(round(idle_s, 1))}")
-
     def change_record(self, **changes: Any) -> None:
         self.record = replace(self.record, **changes)
         self.context.tasks.spawn(self.context.until_stored(self.store_record))
@@ -472,13 +385,12 @@ class Worker:
     async def store_record(self) -> None:
         await self.context.records.save(self.record)
 
-    def _move(self, trigger: str, reason: str) -> None:
+    def move(self, trigger: str, reason: str) -> None:
         fire(self, trigger)
-        self._idle_since = now()
-        self.set_idle_timer()
-        self._note(reason)
+        self.idle_timer.restart()
+        self.note(reason)
         self.fleet.room_changed(self)
 
-    def _note(self, reason: str) -> None:
+    def note(self, reason: str) -> None:
         self.history.append(Move(self.context.clock(), self.state, reason))
         self.fleet.announce(self, False)

@@ -7,7 +7,7 @@ import pytest
 from dispatcher.drivers.protocol import CloudError, NoCapacity, OverQuota, RateLimited, Refused
 from dispatcher.model.instance import Intent
 from dispatcher.simulation.link import NEVER, Trip
-from dispatcher.worker.node import NodeError
+from dispatcher.worker.node import FirstBootFailed
 from test.support.world import GIB, LARGE, SMALL, sleeper
 
 CLOUD = {"Driver": "ec2", "ImageID": "good"}
@@ -210,7 +210,7 @@ def test_failed_boots_pause_the_image_raise_an_alert_and_a_good_boot_ends_that(w
 
 def test_a_vm_whose_first_boot_has_failed_is_not_waited_for(world):
     def gave_up():
-        raise NodeError("it printed: first boot failed to install podman: no route")
+        raise FirstBootFailed("it printed: first boot failed to install podman: no route")
 
     world.start(**CLOUD)
     world.new_machines_have(boot_probe=gave_up)

@@ -12,6 +12,8 @@ from dispatcher.drivers.protocol import Endpoint, Order
 
 HOME = "/var/lib/crunch-dispatch"
 METADATA_URL = "http://169.254.169.254"
+GAVE_UP = "first boot failed to "
+"""How the script begins its reason, which the boot probe and the runner's Python then print."""
 
 
 def script(order: Order, *, user: str, spot_notice: Literal["ec2", "azure"] | None = None) -> str:

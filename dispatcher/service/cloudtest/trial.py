@@ -31,10 +31,17 @@ from dispatcher.service.cloudtest.report import (
     advice_for,
 )
 from dispatcher.worker.calls import Operation
-from dispatcher.worker.node import AttemptStatus, Connect, Job, Node, NodeError, Target
+from dispatcher.worker.node import (
+    AttemptStatus,
+    Connect,
+    FirstBootFailed,
+    Job,
+    Node,
+    NodeError,
+    Target,
+)
 from dispatcher.worker.tags import TagScheme, bears, token_of
 from dispatcher.worker.timing import backoff_s, now
-from dispatcher.worker.worker import FIRST_BOOT_FAILED
 
 T = TypeVar("T")
 
@@ -158,8 +165,8 @@ class Trial:
                 if isinstance(error, NodeError) and isinstance(self._cloud.driver, Stocked):
                     raise StepFailed(str(error), OWNED_ADVICE.get(self._step, "")) from None
                 problem = str(error)
-            if FIRST_BOOT_FAILED in problem:
-                raise StepFailed(problem)
+                if isinstance(error, FirstBootFailed):
+                    raise StepFailed(problem) from None
             waited_s = now() - began_at
             if waited_s >= timeout_s:
                 raise StepFailed(f"after {format_duration(round(waited_s))}: {problem}")

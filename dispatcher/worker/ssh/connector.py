@@ -23,7 +23,7 @@ from dispatcher.worker.node import (
 from dispatcher.worker.ssh import commands, pulls, wire
 from dispatcher.worker.ssh.channel import Reply, RunnerChannel, StderrLog
 from dispatcher.worker.ssh.confinement import describe_confinement
-from dispatcher.worker.ssh.host import Access, Host
+from dispatcher.worker.ssh.host import Access, Host, failure
 from dispatcher.worker.ssh.link import Link, SessionRefused
 from dispatcher.worker.ssh.registries import describe_registries
 from dispatcher.worker.ssh.sessions import Session
@@ -196,4 +196,4 @@ class SshNode(Host):
             advice = f"; the node needs {endpoint.python}, and sudo without a password"
         elif session.exit_status == COMMAND_NOT_FOUND:
             advice = f"; install {endpoint.python} (3.9 or later) on the node"
-        return NodeError(f"{what}: {session.explain_end()}{advice}")
+        return failure(f"{what}: {session.explain_end()}{advice}")

@@ -6,7 +6,8 @@ from collections.abc import Callable
 import asyncssh
 
 from dispatcher.config.schema import Config
-from dispatcher.worker.node import NodeError, NodeEvents, Target
+from dispatcher.drivers import first_boot
+from dispatcher.worker.node import FirstBootFailed, NodeError, NodeEvents, Target
 from dispatcher.worker.ssh import wire
 from dispatcher.worker.ssh.bastion import Bastions
 from dispatcher.worker.ssh.link import Link, open_link
@@ -93,4 +94,9 @@ class Host:
         if session.exit_status != 0 or session.problem:
             output = wire.last_words(session.stdout)
             printed = f"; it printed: {output}" if output else ""
-            raise NodeError(f"the boot probe `{command}` failed: {session.explain_end()}{printed}")
+            raise failure(f"the boot probe `{command}` failed: {session.explain_end()}{printed}")
+
+
+def failure(message: str) -> NodeError:
+    """For a command that failed, with what it printed in `message`."""
+    return FirstBootFailed(message) if first_boot.GAVE_UP in message else NodeError(message)

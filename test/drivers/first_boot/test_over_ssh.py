@@ -10,7 +10,7 @@ import pytest
 from dispatcher.config.load import parse_config
 from dispatcher.config.sections.cloud import CloudSettings
 from dispatcher.drivers import first_boot
-from dispatcher.worker.node import NodeError, Target
+from dispatcher.worker.node import FirstBootFailed, Target
 from dispatcher.worker.ssh.connector import SshConnector
 from test.drivers.first_boot.support import SECRET, order
 from test.support.guest import Guest
@@ -52,5 +52,5 @@ async def test_a_failed_step_is_the_error_of_the_boot_probe_and_of_the_runner(gu
     reason = "first boot failed to install the container engine: .*Unable to locate package podman$"
     with boot(guest) as node:
         for call in (node.boot_probe, node.report):
-            with pytest.raises(NodeError, match=reason):
+            with pytest.raises(FirstBootFailed, match=reason):
                 await call()
