@@ -37,11 +37,16 @@ def ending(record: Json) -> str:
     if record["outcome"] is None:
         return ""
     how = f"exit code {record['exit_code']}" if record["outcome"] == "exited" else record["outcome"]
-    if record.get("end_reason") == "inactivity":
+    if expired(record):
         how = "inactivity"
     if aside(record):
         return f"{how} (also: {aside(record)})"
     return f"{how}: {record['message']}" if record["message"] else str(how)
+
+
+def expired(container: Json) -> bool:
+    """A sandbox's usual end, which is no failure."""
+    return container.get("end_reason") == "inactivity"
 
 
 def inactivity(sandbox: Json) -> str:
@@ -251,14 +256,14 @@ def instance_page(i: Json) -> list[str]:
         ("provider type", i["provider_type"]),
         ("why bought", i["reason"]),
         ("price", f"{i['price']:g} an hour"),
-        ("state", i["state"]),
+        ("state", "gone" if i["gone"] else i["state"]),
         ("intent", i["idle_behavior"]),
         ("problem", i["problem"]),
         ("vcpus used", _vcpus_used(i)),
         ("ram used", f"{i['used_ram'] / 2**30:.1f}/{i['ram'] / 2**30:.1f} GiB"),
         ("containers", " ".join(i["containers"])),
         ("created", _local_time(i["created_at"])),
-        ("last busy", _local_time(i["last_busy"])),
+        ("gone" if i["gone"] else "last busy", _local_time(i["last_busy"])),
     )
     moves = [(_local_time(move["at"]), move["state"], move["reason"]) for move in i["history"]]
     return [*lines, "", *table([("AT", "STATE", "REASON"), *moves])]

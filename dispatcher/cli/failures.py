@@ -23,10 +23,12 @@ OUTPUTS_SHOWN = 10
 
 
 def summary(client: ApiClient, containers: Sequence[Json]) -> list[str]:
-    failed = [container for container in containers if not succeeded(container)]
-    notes = _notes([c for c in containers if succeeded(c) and c["message"]])
+    failed, good = list(filter(_failed, containers)), list(filter(succeeded, containers))
+    notes = _notes([c for c in good if c["message"]])
+    if expired := list(filter(describe.expired, containers)):
+        notes.append(f"{_names(expired)}: ended by inactivity")
     if not failed:
-        return [*notes, f"{describe.count(len(containers))} succeeded"]
+        return [*notes, f"{describe.count(len(good))} succeeded"] if good or not expired else notes
     words = [c["message"] for c in failed if not c["row"]]
     lines = [*notes, f"{len(failed):,} of {describe.count(len(containers))} failed:"]
     groups = _grouped(client, [c for c in failed if c["outcome"] not in describe.STOPPED])
@@ -48,8 +50,12 @@ def summary(client: ApiClient, containers: Sequence[Json]) -> list[str]:
     return lines + stored_despite_failure(failed) + template.hint_if_unfilled(words)
 
 
+def _failed(container: Json) -> bool:
+    return not (succeeded(container) or describe.expired(container))
+
+
 def stored_despite_failure(containers: Sequence[Json]) -> list[str]:
-    places = [place for c in containers if not succeeded(c) for place in describe.stored(c)]
+    places = [place for c in containers if _failed(c) for place in describe.stored(c)]
     if not places:
         return []
     lines = ["stored despite the failure, in place of any earlier files of these names:"]
@@ -79,7 +85,7 @@ def _notes(containers: Sequence[Json]) -> list[str]:
 
 
 def how_to_rerun(containers: Sequence[Json], config: Path | None) -> list[str]:
-    submissions = list(dict.fromkeys(c["submission"] for c in containers if not succeeded(c)))
+    submissions = list(dict.fromkeys(c["submission"] for c in containers if _failed(c)))
     lines = []
     for submission in submissions[:NAMES_SHOWN]:
         ram = more_ram([c for c in containers if c["submission"] == submission])

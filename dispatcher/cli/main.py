@@ -13,6 +13,7 @@ from dispatcher.client.errors import Denied, Unreachable
 from dispatcher.model.errors import DispatchError, InvalidInput
 
 MODULE_OF_COMMAND = {
+    "init": "init",
     "serve": "service",
     "run": "run",
     "submit": "run",

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
+from dispatcher.cli import completion
 from dispatcher.cli.terminal import complain
 from dispatcher.client.api import ApiClient
 from dispatcher.client.discovery import locator
@@ -62,8 +63,11 @@ patience_option = click.option(
     metavar="DURATION",
     help="How long to keep trying if the server goes away.",
 )
+container_argument = click.argument("container", shell_complete=completion.containers)
 selection_options = stacked(
-    click.argument("references", nargs=-1, metavar="[CONTAINER]..."),
+    click.argument(
+        "references", nargs=-1, metavar="[CONTAINER]...", shell_complete=completion.containers
+    ),
     click.option("--submission", metavar="ID", help="Every container of one submission."),
     click.option("--all", "everything", is_flag=True, help="Every unfinished container."),
 )
@@ -104,14 +108,14 @@ container_options = stacked(
     click.option("--name", help="A name for the container."),
     click.option("--image", help="Without one, the command runs directly on the node."),
     click.option("--environment", metavar="NAME", help="Take its settings, and its warm room."),
-    click.option("-e", "--env", multiple=True, metavar="NAME=VALUE", help="Repeatable."),
+    click.option("-e", "--env", multiple=True, metavar="NAME=VALUE", help="Set a variable."),
     resource_options,
     requires_option,
     click.option("--preemptible/--no-preemptible", default=None, help="Use spot instances."),
     click.option("--network", metavar="none|isolated", help="No network, or a bridge of its own."),
-    click.option("--port", "ports", multiple=True, metavar="PORT", help="Publish it. Repeatable."),
+    click.option("--port", "ports", multiple=True, metavar="PORT", help="Publish it."),
     click.option(
-        "--ulimit", "ulimits", multiple=True, metavar="NAME=SOFT[:HARD]", help="Repeatable."
+        "--ulimit", "ulimits", multiple=True, metavar="NAME=SOFT[:HARD]", help="Such as nofile."
     ),
     click.option("--timeout", metavar="DURATION", help="End the command after this long."),
     click.option("--after", multiple=True, metavar="CONTAINER", help="Wait for its success."),
@@ -119,8 +123,10 @@ container_options = stacked(
     click.option("--retries", metavar="N", help="Further attempts after a non-zero exit."),
     click.option("--ram-max", metavar="SIZE", help="Out of memory, double --ram up to this."),
     click.option("--max-attempts", metavar="N", help="Caps all attempts; 1 forbids any retry."),
-    click.option("--secret", "secrets", multiple=True, metavar="NAME", help="Repeatable."),
-    click.option("--label", "labels", multiple=True, metavar="NAME=VALUE", help="Repeatable."),
+    click.option(
+        "--secret", "secrets", multiple=True, metavar="NAME", help="Get it as a variable."
+    ),
+    click.option("--label", "labels", multiple=True, metavar="NAME=VALUE", help="Your own note."),
 )
 
 

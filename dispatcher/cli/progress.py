@@ -24,7 +24,14 @@ REDRAW_S = 0.2
 SAMPLE_EVERY_S = 1
 SAMPLE_SIZE = 100
 REASONS_SHOWN = 3
-COLOURS = {"succeeded": "green", "failed": "red", "running": "cyan", "starting": "", "queued": ""}
+COLOURS = {
+    "succeeded": "green",
+    "failed": "red",
+    "expired": "",
+    "running": "cyan",
+    "starting": "",
+    "queued": "",
+}
 
 
 @contextmanager
@@ -111,7 +118,7 @@ class _Display:
         from rich.table import Table
         from rich.text import Text
 
-        done, total = counts["succeeded"] + counts["failed"], counts.total()
+        done, total = counts["succeeded"] + counts["failed"] + counts["expired"], counts.total()
         stages = [
             Text(f"{counts[stage]:,} {stage}", colour)
             for stage, colour in COLOURS.items()

@@ -34,7 +34,10 @@ def wait_and_report(
     if left := len(latest) - len(ended):
         if not as_json and not all_well:
             print_lines(failures.summary(client, ended))
-        complain(f"timed out with {describe.count(left)} unfinished; nothing was cancelled")
+        complain(
+            f"timed out with {describe.count(left)} unfinished; nothing was cancelled, "
+            "so you can wait again"
+        )
         return exit_codes.TIMED_OUT
     if not as_json:
         lines = failures.summary(client, ended) if ended else ["there is nothing to wait for"]

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from dispatcher.cli.describe import expired
 from dispatcher.cli.selection import refresh
 from dispatcher.client.api import ApiClient
 from dispatcher.client.replies import Json, is_final, succeeded
@@ -57,6 +58,8 @@ class Watch:
 
 
 def _stage(container: Json) -> str:
+    if expired(container):
+        return "expired"
     if is_final(container):
         return "succeeded" if succeeded(container) else "failed"
     return {"Queued": "queued", "Locked": "starting"}.get(container["state"], "running")

@@ -62,6 +62,10 @@ class ApiClient(Transport):
     def instances(self) -> list[Json]:
         return list(self._call("GET", "/api/v1/instances")["items"])
 
+    def instance(self, instance_id: str) -> Json:
+        name = quote(instance_id, safe="", errors="surrogateescape")
+        return self._call("GET", f"/api/v1/instances/{name}")
+
     def steer_instance(self, instance_id: str, action: str, reason: str | None = None) -> None:
         query = {"instance_id": instance_id, "reason": reason}
         self._call("POST", f"/arvados/v1/dispatch/instances/{action}", query)

@@ -158,7 +158,10 @@ class Conversation:
             if error.status == 409:
                 raise Conflict("the container is no longer running") from None
             kind = Unreachable if error.status >= 500 else DispatchError
-            raise kind(f"{self._server.url} answered {error.status} to a WebSocket") from None
+            raise kind(
+                f"{self._server.url} answered {error.status} to a WebSocket. "
+                "If a proxy is in between, let it pass upgrades."
+            ) from None
         except (OSError, aiohttp.ClientError) as error:
             raise Unreachable(f"no answer from {self._server.url}: {error}") from None
         self._pulse = asyncio.create_task(self._show_life())
@@ -178,7 +181,9 @@ class Conversation:
                 return message.data
             if message.type is aiohttp.WSMsgType.TEXT:
                 return json.loads(message.data)
-        raise Unreachable(f"the connection to {self._server.url} broke off")
+        raise Unreachable(
+            f"the connection to {self._server.url} broke off. Look at its log, and try again."
+        )
 
     async def _hang_up(self) -> None:
         if hasattr(self, "_pulse"):

@@ -35,7 +35,11 @@ def read_config(path: Path) -> bytes:
             with path.open("rb") as file:
                 raw = file.read(CONFIG_MAX_BYTES + 1)
     except OSError as error:
-        raise InvalidInput(f"{path}: cannot read the config: {error.strerror}") from None
+        missing = isinstance(error, FileNotFoundError) and not isinstance(path, ArvadosFile)
+        advice = "; check the path, or write one with `crunch-dispatch init`" if missing else ""
+        if isinstance(error, PermissionError):
+            advice = "; run this as its owner"
+        raise InvalidInput(f"{path}: cannot read the config: {error.strerror}{advice}") from None
     if len(raw) > CONFIG_MAX_BYTES:
         raise InvalidInput(f"{path}: a config may be at most {CONFIG_MAX_BYTES // 2**20}MiB")
     return raw

@@ -98,7 +98,10 @@ class BaseService(ABC):
                 await self.pool.wind_down()
         except TimeoutError:
             left = ", ".join(view.instance_id or "one on order" for view in self.pool.views())
-            raise DispatchError(f"these instances are not confirmed gone: {left}") from None
+            raise DispatchError(
+                f"these instances are not confirmed gone: {left}; "
+                "`crunch-dispatch purge` destroys what is left"
+            ) from None
 
     @abstractmethod
     async def _start(self, stack: AsyncExitStack) -> None:

@@ -63,5 +63,8 @@ def _tls_context(config: Config) -> ssl.SSLContext | None:
     try:
         context.load_cert_chain(config.tls.certificate, config.tls.key, password="")
     except OSError as error:
-        raise InvalidInput(f"TLS: cannot load Certificate and Key: {error}") from None
+        raise InvalidInput(
+            f"TLS: cannot load Certificate and Key: {error}; "
+            "they must be a matching pair of PEM files, with no passphrase"
+        ) from None
     return context

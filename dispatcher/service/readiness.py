@@ -1,6 +1,7 @@
 """What `config check` adds: a valid config's clouds may yet fail here, or cost too much."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +15,9 @@ from dispatcher.drivers.static.parameters import read_parameters
 from dispatcher.model.errors import InvalidInput
 from dispatcher.model.units import format_duration
 from dispatcher.worker.arvados.runner import check_runner
+
+_EXAMPLE = re.compile(rf"{PLACEHOLDER}|-0123456789abcdef\d|node1\.example\.org")
+"""What `init` writes where only the user knows the value."""
 
 
 def cloud_warnings(config: Config) -> list[str]:
@@ -32,8 +36,8 @@ def _warnings(config: Config, name: str) -> Iterator[str]:
     if missing := missing_sdk(config, name):
         yield missing
     for key, value in cloud.driver_parameters.items():
-        if value == PLACEHOLDER:
-            yield f"{place}.DriverParameters.{key}: is still an example's placeholder"
+        if _EXAMPLE.search(str(value)):
+            yield f"{place}.DriverParameters.{key}: is still an example's placeholder; put in yours"
     if cloud.bastion:
         yield from _absent(f"{place}.Bastion", cloud.bastion.known_hosts)
     if cloud.driver == STATIC:

@@ -29,7 +29,10 @@ def _locked(directory: Path, kind: int) -> Iterator[None]:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = os.open(directory / "lock", os.O_RDWR | os.O_CREAT, 0o600)
     except OSError as error:
-        raise StorageError(f"Dispatch.StateDir: cannot use {directory}: {error.strerror}") from None
+        raise StorageError(
+            f"Dispatch.StateDir: cannot use {directory}: {error.strerror}; "
+            "give this user that directory, or set another"
+        ) from None
     try:
         try:
             fcntl.flock(lock, kind | fcntl.LOCK_NB)

@@ -127,6 +127,9 @@ class _NoRecords:
     async def live(self) -> Sequence[InstanceRecord]:
         return ()
 
+    async def find(self, instance_id: str) -> InstanceRecord | None:
+        return None
+
     async def save(self, record: InstanceRecord) -> None:
         return
 

@@ -18,6 +18,9 @@ class Records(Protocol):
     async def live(self) -> Sequence[InstanceRecord]:
         """The records of instances that are not gone."""
 
+    async def find(self, instance_id: str) -> InstanceRecord | None:
+        """Gone or not. This scans them all."""
+
     async def save(self, record: InstanceRecord) -> None:
         """Durably replace the record with this token, in call order, or raise StorageError."""
 

@@ -1,8 +1,8 @@
 """A worker as the API shows it. Times are seconds since the epoch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from dispatcher.model.instance import Intent
+from dispatcher.model.instance import InstanceRecord, Intent
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.model.resources import Resources
 from dispatcher.worker.states import WorkerState
@@ -36,3 +36,30 @@ class WorkerView:
     reason: str
     """Why it was bought."""
     history: tuple[Move, ...]
+
+
+def view_of_gone(record: InstanceRecord, kind: InstanceType) -> WorkerView:
+    """Of its history, only the first boot and the end are stored."""
+    moves = (
+        (record.created_at, WorkerState.BOOTING, record.reason),
+        (record.ready_at, WorkerState.IDLE, "it answered its first probe"),
+        (record.gone_at, WorkerState.SHUTDOWN, record.shutdown_reason or "it was given up"),
+    )
+    history = tuple(Move(at, state, reason) for at, state, reason in moves if at is not None)
+    return WorkerView(
+        instance_id=record.instance_id,
+        cloud=record.cloud,
+        address=None,
+        instance_type=replace(kind, price=record.price),
+        state=WorkerState.SHUTDOWN,
+        intent=record.intent,
+        used=Resources(),
+        containers=(),
+        last_container=None,
+        created_at=record.created_at,
+        last_busy_at=history[-1].at,
+        probe_age_s=None,
+        problem=None,
+        reason=record.reason,
+        history=history,
+    )

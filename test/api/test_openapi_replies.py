@@ -153,6 +153,7 @@ async def running_work(tour, gate):
     uuid, instance = running["uuid"], running["instance"]
     await tour.call("get", ONE, uuid=uuid)
     await tour.call("get", ONE + "/ports", uuid=uuid)
+    assert (await tour.call("get", "/api/v1/instances/{id}", id=instance))["ssh"]
     for route in ("/api/v1/instances", DISPATCH + "/instances", DISPATCH + "/containers"):
         assert (await tour.call("get", route))["items"]
     for route in ("/_health/ping", "/metrics", "/metrics.json", "/api/v1/check"):

@@ -2,6 +2,8 @@
 
 from datetime import datetime
 
+from pydantic import Field
+
 from dispatcher.api.shapes.base import Shape
 from dispatcher.model.instance import Intent
 from dispatcher.scheduler.audit import Kind
@@ -15,30 +17,48 @@ class Move(Shape):
 
 
 class Instance(Shape):
-    id: str | None
+    id: str | None = Field(description="Null until the cloud has given it, as `address` is.")
     cloud: str
-    owned: bool
+    owned: bool = Field(description="Whether it is a static host, which a kill does not destroy.")
     address: str | None
     instance_type: str
     provider_type: str
-    price: float
+    price: float = Field(description="For one hour.")
     labels: dict[str, str]
     state: WorkerState
-    idle_behavior: Intent
+    idle_behavior: Intent = Field(description="The admin's intent.")
     vcpus: int
     ram: int
     used_vcpus: float
     used_ram: int
-    containers: list[str]
+    containers: list[str] = Field(description="The uuids of those that take its room.")
     created_at: datetime
     last_busy: datetime
-    problem: str | None
-    reason: str
-    history: list[Move]
+    problem: str | None = Field(description="Why the last probe failed.")
+    reason: str = Field(description="Why it was bought.")
+    history: list[Move] = Field(description="Its latest changes of state.")
 
 
 class InstanceEvent(Instance):
     gone: bool
+
+
+class Hop(Shape):
+    host: str
+    port: int
+    user: str
+    known_hosts: str | None
+
+
+class Login(Hop):
+    host_key: str | None
+    public_key: str
+    has_shell: bool
+    bastion: Hop | None
+
+
+class InstanceDetail(InstanceEvent):
+    ssh: Login | None
 
 
 class Instances(Shape):

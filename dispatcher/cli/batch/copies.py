@@ -51,7 +51,10 @@ def make_copies(
     if not any(uses):
         complain("the job has no {{...}}, so it is made once and not for each row")
     if (total := sum(len(rows) if used else 1 for used in uses)) > CONTAINERS_MAX:
-        raise InvalidInput(f"{total:,} containers are more than the limit of {CONTAINERS_MAX:,}")
+        raise InvalidInput(
+            f"{total:,} containers are more than the limit of {CONTAINERS_MAX:,}; "
+            "submit them in parts, by --rows or a shorter --array"
+        )
 
     made: list[Any] = []
     copies = Copies([], "--array" if each is None else "--rows")

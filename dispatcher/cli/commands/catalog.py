@@ -24,17 +24,30 @@ def _ram(text: str) -> int:
 @options.common_options
 @click.option("--cloud", metavar="NAME", help="Only this cloud.")
 @click.option(
-    "--family", multiple=True, metavar="GLOB", help="Such as m7i or 'D*s_v5'; repeatable."
+    "--family",
+    multiple=True,
+    metavar="GLOB",
+    help="Keep names that match in any case: whole, up to the first dot, or without Standard_. "
+    "Such as m7i, 'c*.large' or 'D*s_v5'; commas list several.",
 )
-@click.option("--arch", type=click.Choice(["amd64", "arm64"], case_sensitive=False))
-@click.option("--min-vcpus", type=COUNT, metavar="N")
-@click.option("--max-vcpus", type=COUNT, metavar="N")
-@click.option("--min-ram", type=_ram, metavar="SIZE")
-@click.option("--max-ram", type=_ram, metavar="SIZE")
-@click.option("--min-gpus", type=COUNT, metavar="N")
-@click.option("--max-gpus", type=COUNT, metavar="N", help="0 leaves out types with GPUs.")
-@click.option("--spot", is_flag=True, help="Add a preemptible twin of each type.")
-@click.option("--output", type=click.Path(path_type=Path), metavar="FILE", help="Write it here.")
+@click.option(
+    "--arch",
+    type=click.Choice(["amd64", "arm64"], case_sensitive=False),
+    help="Keep one architecture; an image fits only one.",
+)
+@click.option("--min-vcpus", type=COUNT, metavar="N", help="At least so many vCPUs.")
+@click.option("--max-vcpus", type=COUNT, metavar="N", help="At most so many vCPUs.")
+@click.option("--min-ram", type=_ram, metavar="SIZE", help="At least so much RAM.")
+@click.option("--max-ram", type=_ram, metavar="SIZE", help="At most so much RAM.")
+@click.option("--min-gpus", type=COUNT, metavar="N", help="At least so many GPUs.")
+@click.option("--max-gpus", type=COUNT, metavar="N", help="At most so many GPUs; may be 0.")
+@click.option("--spot", is_flag=True, help="Add NAME.preemptible for each type, at its spot price.")
+@click.option(
+    "--output",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Write it here; never over the config.",
+)
 def catalog(
     config: Path | None,
     as_json: bool,
@@ -54,7 +67,9 @@ def catalog(
     configure_logging("warn", "plain")
     loaded = load_config(config)
     if output and config and output.exists() and output.samefile(config):
-        raise InvalidInput("--output: is the config, whose other keys would be lost")
+        raise InvalidInput(
+            "--output: is the config, whose other keys would be lost; name another file"
+        )
     wanted = Filter([glob.strip() for globs in family for glob in globs.split(",")], **limits)
     found = asyncio.run(read_catalog(loaded, cloud, wanted, spot))
     text = (

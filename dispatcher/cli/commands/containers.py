@@ -16,7 +16,7 @@ from dispatcher.model.errors import InvalidInput
 
 
 @click.command()
-@click.argument("container")
+@options.container_argument
 @options.common_options
 def show(container: str, config: Path | None, as_json: bool) -> None:
     """Show one container and its attempts."""
@@ -87,7 +87,7 @@ def cancel(
 
 
 @click.command()
-@click.argument("container")
+@options.container_argument
 @options.resource_options
 @options.common_options
 def update(container: str, config: Path | None, as_json: bool, **fields: object) -> None:

@@ -27,7 +27,7 @@ ENDINGS = {
 
 
 @click.command("exec")
-@click.argument("container")
+@options.container_argument
 @click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
 @click.option("-i", "--stdin", "with_stdin", is_flag=True, help="Pass stdin on.")
 @click.option("-t", "--tty", "with_tty", is_flag=True, help="Give it a terminal.")

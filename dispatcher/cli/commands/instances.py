@@ -5,9 +5,10 @@ from pathlib import Path
 
 import click
 
-from dispatcher.cli import describe, exit_codes, options
+from dispatcher.cli import completion, describe, exit_codes, options
 from dispatcher.cli.terminal import complain, print_json, print_lines
-from dispatcher.model.errors import NotFound
+from dispatcher.client.replies import Json
+from dispatcher.model.errors import DispatchError, NotFound
 
 OWNED_RESULTS = {"hold": "held", "kill": "its lease is being dropped"}
 KILLED_OWNED = (
@@ -16,8 +17,12 @@ KILLED_OWNED = (
 )
 
 steering_options = options.stacked(
-    click.argument("ids", nargs=-1, required=True, metavar="ID..."), options.common_options
+    click.argument(
+        "ids", nargs=-1, required=True, metavar="ID...", shell_complete=completion.instances
+    ),
+    options.common_options,
 )
+id_argument = click.argument("instance_id", metavar="ID", shell_complete=completion.instances)
 
 
 @click.group()
@@ -37,18 +42,38 @@ def list_instances(config: Path | None, as_json: bool) -> None:
 
 
 @instance.command()
-@click.argument("instance_id", metavar="ID")
+@id_argument
 @options.common_options
 def show(instance_id: str, config: Path | None, as_json: bool) -> None:
-    """Show one instance and its history."""
-    instances = options.connect(config).instances()
-    found = next((item for item in instances if item["id"] == instance_id), None)
-    if found is None:
-        raise NotFound(_unknown(instance_id))
+    """Show one instance and its history, even if it is gone."""
+    found = _find(instance_id, config)
     if as_json:
         print_json(found)
     else:
         print_lines(describe.instance_page(found))
+
+
+@instance.command()
+@id_argument
+@click.argument("command", nargs=-1, metavar="[-- COMMAND...]")
+@click.option("-t", "--tty", is_flag=True, help="Give the command a terminal.")
+@options.config_option
+def ssh(instance_id: str, command: tuple[str, ...], tty: bool, config: Path | None) -> None:
+    """Log in to an instance, or run a command on it. Use it on the dispatcher's host."""
+    found = _find(instance_id, config)
+    if (login := found["ssh"]) is None:
+        leaving = found["state"] == "shutdown"
+        why = "is shut down" if leaving else "has yet to prove its host key"
+        raise DispatchError(f"{instance_id} {why}. `crunch-dispatch instance show` tells more.")
+    if not login["has_shell"] and (tty or not command):
+        raise click.UsageError(
+            "A loopback instance has no terminal. Give `-- COMMAND`, with no -t."
+        )
+    if not command and found["idle_behavior"] != "hold" and not found["owned"]:
+        complain(f"it may be destroyed under you; to keep it: instance hold {instance_id}")
+    from dispatcher.cli import openssh
+
+    sys.exit(openssh.log_in(login, openssh.private_key(config, login["public_key"]), command, tty))
 
 
 @instance.command()
@@ -107,6 +132,13 @@ def _steer(
         print_lines(f"{name}: {for_owned if name in owned else result}" for name in steered)
     if len(steered) < len(ids):
         sys.exit(exit_codes.FAILED)
+
+
+def _find(instance_id: str, config: Path | None) -> Json:
+    try:
+        return options.connect(config).instance(instance_id)
+    except NotFound:
+        raise NotFound(_unknown(instance_id)) from None
 
 
 def _unknown(instance_id: str) -> str:

@@ -20,7 +20,7 @@ _one_line_at_a_time = Lock()
 
 
 @click.command()
-@click.argument("container")
+@options.container_argument
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the container ends.")
 @click.option(
     "--stream", type=click.Choice(list(output.DESCRIPTORS)), help="Only this one, on stdout."
@@ -42,7 +42,10 @@ def logs(
     found = find(client, container)
     uuid, made = found["uuid"], len(found["attempts"])
     if attempt and attempt > made:
-        raise NotFound(f"{describe.label(found)} has had {describe.count(made, 'attempt')}")
+        raise NotFound(
+            f"{describe.label(found)} has had {describe.count(made, 'attempt')}; "
+            "leave out --attempt for the latest"
+        )
     if not made and (is_final(found) or not follow):
         complain(f"{describe.label(found)} has not run: {describe.status(found)}")
         return

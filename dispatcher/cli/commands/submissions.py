@@ -11,7 +11,7 @@ from dispatcher.cli.terminal import print_json, print_lines, tell
 from dispatcher.cli.waiting import wait_and_report
 from dispatcher.client.api import ApiClient
 from dispatcher.client.replies import Json
-from dispatcher.model.errors import InvalidInput
+from dispatcher.model.errors import InvalidInput, NotFound
 
 
 @click.command()
@@ -40,6 +40,8 @@ def rerun(
         copies = client.rerun(submission, fields)
     except InvalidInput as error:
         raise InvalidInput(*map(with_option_names, error.problems)) from None
+    except NotFound as error:
+        raise NotFound(f"{error}. `ls --submissions` lists them.") from None
     if not copies:
         tell("all of its containers succeeded, so there is nothing to run again")
     elif wait:

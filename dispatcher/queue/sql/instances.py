@@ -68,6 +68,12 @@ class SqlRecords:
         records = await self._database.transact(lambda connection: read_records(connection, chosen))
         return sorted(records, key=lambda record: -(record.gone_at or 0))
 
+    async def find(self, instance_id: str) -> InstanceRecord | None:
+        field = f'"instance_id":{codec.encode(instance_id)}'
+        likely = instances.c.record.contains(field, autoescape=True)
+        records = await self._database.transact(lambda c: read_records(c, likely))
+        return next((record for record in records if record.instance_id == instance_id), None)
+
     async def note_trial(self, cloud: str, driver: str) -> None:
         """`cloudtest` keeps no record of its instance, yet may leave one behind."""
         name = f"{_TRIED}{cloud}/{driver}"

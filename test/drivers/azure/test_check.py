@@ -22,7 +22,7 @@ def gallery(version):
 
 
 def test_the_example_passes():
-    check_drivers(load_config(PAGE.parents[2] / "etc/azure.yml"))
+    check_drivers(load_config(PAGE.parents[2] / "dispatcher/config/templates/azure.yml"))
 
 
 def test_every_parameter_is_documented():

@@ -171,7 +171,7 @@ def _check_outputs(
         if path and not path.parent.is_dir():
             raise InvalidInput(f"{option}: there is no folder {path.parent}")
         if path and (other := taken.setdefault(os.path.realpath(path), option)) != option:
-            raise InvalidInput(f"{option}: would overwrite the file of {other}")
+            raise InvalidInput(f"{option}: would overwrite the file of {other}; name another")
     if plot and plot.suffix.lower() != ".svg":
         raise InvalidInput("--plot: writes SVG, so the name must end in .svg")
 

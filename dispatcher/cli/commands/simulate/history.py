@@ -17,7 +17,10 @@ def workload_of(containers: Iterable[Json], since_s: float) -> Workload:
     ran = {c["uuid"]: c for c in recent if is_final(c) and c["started_at"]}
     if not ran:
         since = " since then" if since_s else ""
-        raise InvalidInput(f"--history: the server has no container that ran and finished{since}")
+        raise InvalidInput(
+            f"--history: the server has no container that ran and finished{since}; "
+            "run some first, or give --trace FILE"
+        )
     start_s = min(_epoch_s(c["created_at"]) for c in ran.values())
     parents = {u: [p for p in (*c["after"], *c["after_any"]) if p in ran] for u, c in ran.items()}
     tasks: dict[str, Task] = {}

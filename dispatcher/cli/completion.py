@@ -1,0 +1,48 @@
+"""Completes container names and instance ids in a shell."""
+
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+import click
+
+from dispatcher.client.api import ApiClient
+from dispatcher.client.background import Background
+from dispatcher.client.discovery import locator
+from dispatcher.model.errors import DispatchError
+
+PATIENCE_S = 2.0
+NEWEST = 200
+_PLAIN_WORD = re.compile(r"\w[\w.@+/:-]*")
+"""Bash puts a completion on the line unquoted, and any user may name a container."""
+
+
+def containers(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
+    def references(client: ApiClient) -> Iterable[str]:
+        for state in ("Running", None):
+            for item in client.page(state=state, order="newest", limit=NEWEST)["items"]:
+                by_name = _offers(item["name"], typed) and not item["row"]
+                yield item["name"] if by_name else item["uuid"]
+
+    return _ask(context, references, typed)
+
+
+def instances(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
+    return _ask(context, lambda client: (item["id"] or "" for item in client.instances()), typed)
+
+
+def _offers(word: str, typed: str) -> bool:
+    return word.startswith(typed) and bool(_PLAIN_WORD.fullmatch(word))
+
+
+def _ask(
+    context: click.Context, words: Callable[[ApiClient], Iterable[str]], typed: str
+) -> list[str]:
+    """A server that is away or slow gives nothing: an error would spoil the line being typed."""
+    found: list[str] = []
+    config = context.params.get("config")
+    with suppress(DispatchError, OSError):
+        # No shell has expanded the words of a line that is still being typed.
+        client = ApiClient(locator(config and config.expanduser()), 0)
+        Background(lambda: found.extend(words(client))).join(PATIENCE_S)
+    return [word for word in dict.fromkeys(found) if _offers(word, typed)]

@@ -1,0 +1,18 @@
+Containers:
+  CloudVMs:
+    Driver: openstack
+    ImageID: Ubuntu 24.04  # FILL IN: a name or an id from `openstack image list`
+    MaxInstances: 8
+    # RootDiskSize: 40GiB             # boot from a volume; a flavor with no disk needs this
+    DriverParameters:
+      Cloud: openstack  # FILL IN: an entry of clouds.yaml, or leave it out to use OS_* variables
+      Networks: [private]  # FILL IN: a network where this host can reach port 22
+      SecurityGroups: [crunch]  # FILL IN: a group that lets this host in on port 22
+      # AvailabilityZones: [az1, az2] # a sold-out zone gives way to the next
+      # FloatingIPNetwork: public     # if the dispatcher runs outside the cloud
+
+# `crunch-dispatch catalog` writes these from the cloud's flavors. OpenStack has no API for
+# prices: put in your own, since the cheapest type that fits is bought.
+InstanceTypes:  # FILL IN: your flavors and their prices
+  medium: {ProviderType: m1.medium, VCPUs: 2, RAM: 4GiB, Price: 0.04}
+  xlarge: {ProviderType: m1.xlarge, VCPUs: 8, RAM: 16GiB, Price: 0.16, AddedScratch: 200GiB}

@@ -1,0 +1,56 @@
+import json
+import os
+
+import pytest
+
+from dispatcher.cli.commands.init import CLOUDS, MARK
+from dispatcher.cli.main import cli
+from dispatcher.config.load import load_config
+from dispatcher.model.errors import InvalidInput
+
+
+@pytest.fixture
+def call(capfd):
+    def call(*words):
+        cli.main([*map(os.fspath, words), "--json"], standalone_mode=False)
+        return json.loads(capfd.readouterr().out)
+
+    return call
+
+
+@pytest.mark.parametrize("cloud", CLOUDS)
+def test_it_writes_a_private_valid_config_and_says_what_is_left(call, tmp_path, cloud):
+    path = tmp_path / 'my "lab": #1.yml'
+    report = call("init", cloud, "-o", path)
+    assert path.stat().st_mode & 0o777 == 0o600
+    config = load_config(path)
+    assert config.clouds["default"].driver == cloud
+    assert config.dispatch.state_dir == tmp_path / 'my "lab": #1-state'
+    assert config.management_token not in str(report)
+    assert "cloudtest" in report["next"][1]
+    lines = path.read_text().splitlines()
+    assert bool(report["fill_in"]) == (cloud != "loopback")
+    assert all(lines[gap["line"] - 1].endswith(MARK + gap["what"]) for gap in report["fill_in"])
+    check = call("config", "check", "--config", path)
+    assert check["ok"]
+    assert ("placeholder" in str(check)) == (cloud in ("static", "ec2", "azure"))
+
+
+def test_tokens_are_fresh_and_the_commented_keys_work(call, tmp_path):
+    tokens = set()
+    for path in tmp_path / "a.yml", tmp_path / "b.yml":
+        call("init", "loopback", "-o", path)
+        path.write_text(path.read_text().replace("# Users:\n  #", "Users:\n  "))
+        config = load_config(path)
+        tokens |= {config.management_token, config.dispatch.users["lab1"].token}
+    assert len(tokens) == 4
+
+
+def test_nothing_is_replaced_or_written_through_a_link(call, tmp_path):
+    (tmp_path / "mine").write_text("mine")
+    (tmp_path / "link").symlink_to("elsewhere")
+    for name in "mine", "link":
+        with pytest.raises(InvalidInput, match="exists, and is kept"):
+            call("init", "ec2", "-o", tmp_path / name)
+    assert (tmp_path / "mine").read_text() == "mine"
+    assert not (tmp_path / "elsewhere").exists()
