@@ -263,7 +263,7 @@ def test_over_budget_a_container_may_shrink_but_not_grow(lab):
     uuid = lab.work("ann", 900, vcpus=2)
     lab.advance(200)
     for more in ({"vcpus": 3}, {"ram": 2 * GIB}, {"vcpus": 1, "ram": 2 * GIB}):
-        with pytest.raises(Conflict, match="keeps its size: ann has spent .* MonthlyBudget"):
+        with pytest.raises(Conflict, match=r"keeps its size: ann has spent .* MonthlyBudget"):
             resize(lab, uuid, **more)
     resize(lab, uuid, vcpus=1)
     assert lab.runs(uuid)[0].job.spec.resources[:2] == (100, GIB)
