@@ -7,13 +7,13 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
-from crunch_run import diagnostics, roster
-from crunch_run.directory import Directory, write_all
-from crunch_run.epoch import Epochs
 from crunch_run.protocol import OPEN_PHASES, REQUEST_LIMIT, Refused, decode, encode, is_id
+from crunch_run.state import diagnostics, roster
+from crunch_run.state.directory import Directory, write_all
+from crunch_run.state.epoch import Epochs
 
 if TYPE_CHECKING:
-    from crunch_run.attempts import Attempts
+    from crunch_run.serving.attempts import Attempts
 
 KILL_WATCH_S = 1.0
 
@@ -27,7 +27,7 @@ def main() -> int:
             Epochs(directory).admit(options.epoch)
             # A zipapp compiles what it imports at every start, so each mode imports its own.
             if options.serve:
-                from crunch_run.server import Server
+                from crunch_run.serving.server import Server
 
                 Server(directory).serve()
                 return 0
@@ -47,8 +47,8 @@ def main() -> int:
                 from crunch_run.staging.outputs import collect
 
                 return collect(directory)
-            from crunch_run.attempts import Attempts
-            from crunch_run.crew import Crew
+            from crunch_run.serving.attempts import Attempts
+            from crunch_run.serving.crew import Crew
 
             attempts = Attempts(directory, Crew(directory))
             if options.detach:

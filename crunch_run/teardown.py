@@ -7,11 +7,12 @@ import signal
 import time
 from pathlib import Path
 
-from crunch_run import marks, processes, roster
-from crunch_run.directory import Directory
+from crunch_run import marks, processes
 from crunch_run.engines import record, registry
-from crunch_run.pidfile import read_facts
 from crunch_run.protocol import Json
+from crunch_run.state import roster
+from crunch_run.state.directory import Directory
+from crunch_run.state.pidfile import read_facts
 
 WAIT_S = 10.0
 

@@ -7,12 +7,12 @@ import socket
 from contextlib import ExitStack
 
 from crunch_run import processes
-from crunch_run.directory import Directory
 from crunch_run.engines.client import Client, client_environment
 from crunch_run.engines.protocol import EngineBroken, StartFailed
 from crunch_run.job import Job
-from crunch_run.pidfile import Pidfile, read_facts
 from crunch_run.protocol import Refused
+from crunch_run.state.directory import Directory
+from crunch_run.state.pidfile import Pidfile, read_facts
 
 
 def allocate(directory: Directory, job: Job, pidfile: Pidfile, cleanup: ExitStack) -> list[str]:

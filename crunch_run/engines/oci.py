@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from crunch_run import processes
-from crunch_run.bindings import FULL_WEIGHT
 from crunch_run.engines import bridge, cgroups, sandbox
 from crunch_run.engines.cgroups import Cgroup
 from crunch_run.engines.image_engine import ImageEngine
@@ -26,6 +25,7 @@ from crunch_run.engines.protocol import (
 from crunch_run.job import Job
 from crunch_run.processes import Process
 from crunch_run.protocol import Json
+from crunch_run.state.bindings import FULL_WEIGHT
 
 DROPPED_CAPABILITIES = ("MKNOD", "NET_RAW")
 REMOVE_PATIENCE_S = 10.0

@@ -13,7 +13,7 @@ from crunch_run.engines import affinity, ulimits
 from crunch_run.engines.environment import STANDARD_PATH, variables
 from crunch_run.engines.protocol import Account, Launch, Site, StartFailed, to_bytes
 from crunch_run.job import Job, Step
-from crunch_run.pidfile import read_facts, supervisor_in
+from crunch_run.state.pidfile import read_facts, supervisor_in
 
 LOOK_INTERVAL_S = 2.0
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from crunch_run.directory import Directory
 from crunch_run.job import Job, Step
+from crunch_run.state.directory import Directory
 
 
 class StartFailed(Exception):

@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from crunch_run import diagnostics
-from crunch_run.directory import Directory
 from crunch_run.engines import process, record
 from crunch_run.engines.protocol import Engine, EngineBroken, Launch, StartFailed
 from crunch_run.job import Job, Step
 from crunch_run.protocol import Json
+from crunch_run.state import diagnostics
+from crunch_run.state.directory import Directory
 
 if TYPE_CHECKING:
     from crunch_run.engines.image_engine import ImageEngine

@@ -11,10 +11,10 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from crunch_run import bindings
 from crunch_run.engines import environment
 from crunch_run.engines.protocol import Site, StartFailed
 from crunch_run.job import Job, Mount, Step
+from crunch_run.state import bindings
 
 WORK = "/work"
 CPU_PERIOD_US = 100_000

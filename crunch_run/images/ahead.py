@@ -6,11 +6,11 @@ import select
 import sys
 
 from crunch_run import frames, image_names
-from crunch_run.directory import Directory
 from crunch_run.engines.client import find_client
 from crunch_run.engines.protocol import EngineBroken, StartFailed
 from crunch_run.images import Interrupted, Program, ensure
 from crunch_run.protocol import Json
+from crunch_run.state.directory import Directory
 
 
 def serve(directory: Directory) -> int:

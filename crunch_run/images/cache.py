@@ -10,8 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import BinaryIO
 
-from crunch_run import image_names, pulls
-from crunch_run.directory import Directory
+from crunch_run import image_names
 from crunch_run.engines.protocol import EngineBroken, StartFailed
 from crunch_run.images.command import Interrupted, Patience, Program
 from crunch_run.images.entry import Entry
@@ -19,6 +18,8 @@ from crunch_run.images.pulling import PullFailed, pull
 from crunch_run.images.source import source_of
 from crunch_run.images.stores import Found, store_for
 from crunch_run.protocol import Json
+from crunch_run.state import pulls
+from crunch_run.state.directory import Directory
 
 DEFAULT_TIMEOUT_S = 1800.0
 ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}

@@ -10,10 +10,10 @@ from contextlib import suppress
 from typing import BinaryIO
 
 from crunch_run import image_names
-from crunch_run.directory import Directory
 from crunch_run.image_names import Name
 from crunch_run.images.command import TICK_S, Patience
 from crunch_run.protocol import Refused, decode, encode
+from crunch_run.state.directory import Directory
 
 REMEMBER_FAILURE_S = 30.0
 

@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Protocol
 
-from crunch_run import trash
-from crunch_run.directory import write_all
 from crunch_run.engines.protocol import EngineBroken, to_bytes
 from crunch_run.image_names import DOCKER_HUB, Name
 from crunch_run.images.command import Overdue, Patience, Program, Reply, run
 from crunch_run.images.failures import last_words
 from crunch_run.images.source import Source
+from crunch_run.state import trash
+from crunch_run.state.directory import write_all
 
 ANSWER_S = 120.0
 ABSENT = ("no such image", "no such object", "image not known")

@@ -11,7 +11,7 @@ import os
 import time
 from contextlib import suppress
 
-from crunch_run.directory import try_lock
+from crunch_run.state.directory import try_lock
 
 NAME = "activity"
 VISITED, IDLE, EXPIRED = range(3)

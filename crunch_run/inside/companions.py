@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from contextlib import ExitStack
 
-from crunch_run.directory import Directory
 from crunch_run.inside.activity import Clock
 from crunch_run.inside.hooks import HookRun
 from crunch_run.inside.stdin import Holder
 from crunch_run.job import Job
 from crunch_run.protocol import Json, result
+from crunch_run.state.directory import Directory
 
 TEND_INTERVAL_S = 0.25
 

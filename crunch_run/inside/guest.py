@@ -12,12 +12,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from crunch_run import marks, processes
-from crunch_run.directory import Directory
 from crunch_run.engines import ulimits
 from crunch_run.engines.protocol import Launch, StartFailed, to_bytes
 from crunch_run.engines.registry import enter
-from crunch_run.pidfile import read_facts
 from crunch_run.processes import Process
+from crunch_run.state.directory import Directory
+from crunch_run.state.pidfile import read_facts
 
 VARIABLE = "CRUNCH_GUEST"
 END_WAIT_S = 5.0

@@ -11,10 +11,10 @@ from contextlib import suppress
 from typing import NoReturn
 
 from crunch_run import processes
-from crunch_run.directory import Directory
 from crunch_run.engines.protocol import StartFailed
 from crunch_run.inside.guest import Guest
 from crunch_run.job import Hook
+from crunch_run.state.directory import Directory
 
 POLL_S = 0.02
 _LOG, _VERDICT = 2, 1

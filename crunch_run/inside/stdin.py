@@ -10,7 +10,7 @@ import fcntl
 import os
 import time
 
-from crunch_run.directory import try_lock
+from crunch_run.state.directory import try_lock
 
 FIFO = "stdin"
 PROGRESS = "stdin.progress"

@@ -15,17 +15,18 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from crunch_run import processes, spares
-from crunch_run.directory import Directory, try_lock
+from crunch_run import processes
 from crunch_run.engines.protocol import EngineBroken, StartFailed
 from crunch_run.engines.registry import enter, running_engine
 from crunch_run.inside import activity, copy_job, stdin
 from crunch_run.inside.guest import Guest
 from crunch_run.inside.peer import Gone, Peer
-from crunch_run.pidfile import Pidfile, read_facts, supervisor_in
 from crunch_run.protocol import Json, Refused, id_field
 from crunch_run.signals import WAKE
-from crunch_run.supervisor import become_subreaper
+from crunch_run.state import spares
+from crunch_run.state.directory import Directory, try_lock
+from crunch_run.state.pidfile import Pidfile, read_facts, supervisor_in
+from crunch_run.supervising.supervisor import become_subreaper
 
 START_WAIT_S = 20.0
 PORTS_WAIT_S = 2.0

@@ -16,10 +16,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
-from crunch_run.directory import Directory
 from crunch_run.protocol import Json, id_field
 from crunch_run.staging import places
 from crunch_run.staging.archive import CHUNK_BYTES
+from crunch_run.state.directory import Directory
 
 LARGE_BYTES = 16 * 1024 * 1024
 FICLONE = 0x40049409

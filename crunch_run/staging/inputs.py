@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 
 from crunch_run import frames
-from crunch_run.directory import Directory
 from crunch_run.frames import Frame
 from crunch_run.protocol import Json, Refused, id_field
 from crunch_run.staging import cache, places, room
 from crunch_run.staging.archive import PERMISSIONS, Unpacker
 from crunch_run.staging.conversation import Conversation, Failure
+from crunch_run.state.directory import Directory
 
 
 def stage(directory: Directory) -> int:
@@ -135,7 +135,7 @@ class _Stager:
 
 def _download(request: Json, path: str) -> None:
     # Imported late: an HTTP client would slow every other transfer's start.
-    from crunch_run import web
+    from crunch_run.staging import web
 
     try:
         web.download(

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import os
 
-from crunch_run import processes, spares
-from crunch_run.directory import Directory
+from crunch_run import processes
 from crunch_run.frames import Frame
 from crunch_run.mirror import outputs as mirrored
-from crunch_run.pidfile import read_facts
 from crunch_run.protocol import Json, Refused, id_field
 from crunch_run.staging import archive, patterns
 from crunch_run.staging.conversation import Conversation, Failure
 from crunch_run.staging.links import resolve
 from crunch_run.staging.listing import Item, Listing, Unfollowed, look_at
+from crunch_run.state import spares
+from crunch_run.state.directory import Directory
+from crunch_run.state.pidfile import read_facts
 
 SKIPPED_SHOWN = 3
 
@@ -94,7 +95,7 @@ class _Collector:
 
     def _put(self, request: Json) -> Json:
         # Imported late: an HTTP client would slow every other transfer's start.
-        from crunch_run import web
+        from crunch_run.staging import web
 
         path = self._items[request["name"]].path
         try:

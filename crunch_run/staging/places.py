@@ -7,8 +7,9 @@ import os
 import stat
 from contextlib import suppress
 
-from crunch_run import processes, trash
-from crunch_run.directory import Directory
+from crunch_run import processes
+from crunch_run.state import trash
+from crunch_run.state.directory import Directory
 
 FOLDER = "inputs"
 

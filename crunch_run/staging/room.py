@@ -6,10 +6,11 @@ import os
 import time
 from contextlib import suppress
 
-from crunch_run import diagnostics, processes, trash
-from crunch_run.directory import Directory
+from crunch_run import processes
 from crunch_run.protocol import Json
 from crunch_run.staging import places
+from crunch_run.state import diagnostics, trash
+from crunch_run.state.directory import Directory
 
 GIB = 2**30
 CACHE_LIFE_S = 24 * 3600

@@ -15,7 +15,7 @@ from pathlib import Path
 from crunch_run.frames import Frame
 from crunch_run.staging.archive import Malformed, Unpacker
 from crunch_run.staging.listing import DRAFT_PREFIX, open_directory, sync_directory
-from crunch_run.trash import remove_tree
+from crunch_run.state.trash import remove_tree
 from dispatcher.storage.errors import TransferFailed
 
 FEW_FILES = 16

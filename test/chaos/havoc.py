@@ -7,7 +7,8 @@ import time
 from collections import Counter
 from contextlib import suppress
 
-from crunch_run import pidfile, processes
+from crunch_run import processes
+from crunch_run.state import pidfile
 from crunch_run.teardown import end_everything
 from test.cli.conftest import start, until
 

@@ -4,9 +4,9 @@ import psutil
 import pytest
 
 from crunch_run import frames
-from crunch_run.directory import Directory
 from crunch_run.engines.protocol import StartFailed
 from crunch_run.engines.registry import enter
+from crunch_run.state.directory import Directory
 from test.crunch_run.client import alive, until
 
 

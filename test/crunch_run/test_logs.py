@@ -8,7 +8,8 @@ from pathlib import Path
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from crunch_run import log_cap, logs
+from crunch_run import log_cap
+from crunch_run.state import logs
 from test.crunch_run.client import until
 
 CAP = 1024

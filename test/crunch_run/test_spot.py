@@ -4,7 +4,7 @@ import signal
 import psutil
 import pytest
 
-from crunch_run import spot
+from crunch_run.state import spot
 from test.crunch_run.client import alive, until
 from test.support.metadata import VM_NAME, Metadata
 

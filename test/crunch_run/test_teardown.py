@@ -1,7 +1,8 @@
 import signal
 import subprocess
 
-from crunch_run import processes, roster
+from crunch_run import processes
+from crunch_run.state import roster
 from crunch_run.teardown import end_everything
 
 

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from crunch_run import web, web_dial
+from crunch_run.staging import web, web_dial
 from test.support.web_server import WebServer, reply
 
 BODY = bytes(range(256)) * 40

@@ -14,8 +14,9 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from crunch_run import bundle, ledger, processes
-from crunch_run.pidfile import read_facts
+from crunch_run import bundle, processes
+from crunch_run.state import ledger
+from crunch_run.state.pidfile import read_facts
 from crunch_run.teardown import end_everything
 from dispatcher.config.load import load_config, parse_config
 from dispatcher.drivers.protocol import Order

@@ -13,7 +13,8 @@ from pathlib import Path
 import asyncssh
 import pytest
 
-from crunch_run import directory, protocol
+from crunch_run import protocol
+from crunch_run.state import directory
 from crunch_run.teardown import end_everything
 from dispatcher.config.load import load_config
 from dispatcher.drivers.registry import open_driver

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from crunch_run.pidfile import read_facts
+from crunch_run.state.pidfile import read_facts
 from dispatcher.model.errors import Conflict
 from test.cli.conftest import until
 

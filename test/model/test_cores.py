@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from crunch_run.bindings import left_over, weight
+from crunch_run.state.bindings import left_over, weight
 from dispatcher.api.requests import NewContainer, parse
 from dispatcher.model.cores import copies, plan, union
 

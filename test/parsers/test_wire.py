@@ -12,10 +12,11 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from crunch_run import bundle, frames, pidfile, protocol
+from crunch_run import bundle, frames, protocol
 from crunch_run.job import parse_job
 from crunch_run.protocol import Refused
 from crunch_run.staging import archive
+from crunch_run.state import pidfile
 from crunch_run.teardown import end_everything
 from dispatcher.client.replies import parse_container_events
 from dispatcher.model.container import Spec, Step

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from crunch_run.staging.listing import Item, Listing, look_at
-from crunch_run.trash import remove_tree
+from crunch_run.state.trash import remove_tree
 from dispatcher.model.errors import NotFound, StorageFull
 from dispatcher.storage.roots import TRANSFERS
 from dispatcher.storage.transfers.landing import Expected

@@ -1,8 +1,8 @@
 import pytest
 
 from crunch_run import images
-from crunch_run.directory import Directory
 from crunch_run.images import pulling, stores
+from crunch_run.state.directory import Directory
 from test.crunch_run.images.front import Front
 
 

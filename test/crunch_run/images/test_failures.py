@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from crunch_run import pulls
 from crunch_run.engines.protocol import EngineBroken, StartFailed
 from crunch_run.images import Interrupted, Program, ensure, entry, pulling
+from crunch_run.state import pulls
 from test.crunch_run.images.conftest import Puller
 
 SCRIPT = """#!/bin/sh

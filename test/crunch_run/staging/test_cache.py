@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from crunch_run.directory import Directory
 from crunch_run.staging import cache, places, room
+from crunch_run.state.directory import Directory
 
 DATA = b"reference" * 100
 

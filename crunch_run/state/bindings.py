@@ -13,11 +13,11 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from crunch_run import processes
-from crunch_run.directory import Directory, read_file
 from crunch_run.engines.protocol import StartFailed
-from crunch_run.pidfile import read_facts, supervisor_in
 from crunch_run.protocol import Json, Refused, decode, encode
 from crunch_run.signals import WAKE
+from crunch_run.state.directory import Directory, read_file
+from crunch_run.state.pidfile import read_facts, supervisor_in
 
 PIECES = 100
 FULL_WEIGHT = 1024

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from crunch_run.engines.protocol import StartFailed
 from crunch_run.job import Job, Step
-from crunch_run.logs import Capture
 from crunch_run.mirror import layout, stdio
+from crunch_run.state.logs import Capture
 
 
 class _Ran(NamedTuple):

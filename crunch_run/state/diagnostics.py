@@ -6,7 +6,7 @@ import fcntl
 import os
 from contextlib import suppress
 
-from crunch_run.directory import Directory, try_lock, write_all
+from crunch_run.state.directory import Directory, try_lock, write_all
 
 BACKLOG_LIMIT = 32 * 1024
 

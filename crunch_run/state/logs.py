@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from crunch_run import log_cap, log_end
-from crunch_run.directory import write_all
+from crunch_run import log_cap
 from crunch_run.protocol import READ_LIMIT, STREAMS
+from crunch_run.state import log_end
+from crunch_run.state.directory import write_all
 
 PIPE_BYTES = 64 * 1024
 PIPE_BYTES_MAX = 1024 * 1024

@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable
 
 from crunch_run import processes
-from crunch_run.attempts import Attempts
-from crunch_run.crew import Crew
 from crunch_run.protocol import Json
+from crunch_run.serving.attempts import Attempts
+from crunch_run.serving.crew import Crew
 
 
 class Exits:

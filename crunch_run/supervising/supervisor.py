@@ -9,23 +9,14 @@ import socket
 from contextlib import suppress
 from typing import NoReturn
 
-from crunch_run import (
-    bindings,
-    diagnostics,
-    logs,
-    orphans,
-    pidfile,
-    roster,
-    spot,
-    tasks,
-    trash,
-)
-from crunch_run.directory import Directory
-from crunch_run.execution import Execution
-from crunch_run.pidfile import Pidfile
 from crunch_run.protocol import STREAMS, Json, Refused, result
 from crunch_run.signals import Signals
 from crunch_run.staging import room
+from crunch_run.state import bindings, diagnostics, logs, pidfile, roster, spot, trash
+from crunch_run.state.directory import Directory
+from crunch_run.state.pidfile import Pidfile
+from crunch_run.supervising import orphans, tasks
+from crunch_run.supervising.execution import Execution
 
 PR_SET_CHILD_SUBREAPER = 36
 
@@ -81,7 +72,7 @@ def _work(directory: Directory, channel: socket.socket, signals: Signals) -> Non
         task, fds = received
         if task["do"] == "watch_spot":
             # Imported late: an HTTP client would slow the start of every runner.
-            from crunch_run.spot_watch import watch
+            from crunch_run.supervising.spot_watch import watch
 
             return watch(directory)
         if task["do"] == "empty_trash":

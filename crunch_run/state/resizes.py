@@ -9,12 +9,12 @@ import os
 from contextlib import suppress
 
 from crunch_run import processes
-from crunch_run.bindings import OLD_RUNNER
-from crunch_run.directory import Directory, read_file
 from crunch_run.job import parse_cores
-from crunch_run.pidfile import read_facts, supervisor_in
 from crunch_run.protocol import Json, Refused, decode, encode, id_field
 from crunch_run.signals import WAKE
+from crunch_run.state.bindings import OLD_RUNNER
+from crunch_run.state.directory import Directory, read_file
+from crunch_run.state.pidfile import read_facts, supervisor_in
 
 
 def ask(directory: Directory, request: Json) -> Json:

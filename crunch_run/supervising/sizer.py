@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 
-from crunch_run import bindings, diagnostics, resizes
-from crunch_run.directory import Directory
 from crunch_run.engines.protocol import Engine, EngineBroken, NotRunning, StartFailed
 from crunch_run.job import Job
 from crunch_run.protocol import Json
+from crunch_run.state import bindings, diagnostics, resizes
+from crunch_run.state.directory import Directory
 
 RETRY_S = 0.1
 FAILURES = (StartFailed, EngineBroken, OSError)

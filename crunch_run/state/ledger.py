@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from binascii import crc32
 
-from crunch_run.directory import Directory, read_file, write_all
+from crunch_run.state.directory import Directory, read_file, write_all
 
 USED = "used"
 REVOKED = "revoked"

@@ -11,7 +11,7 @@ import re
 from contextlib import suppress
 
 from crunch_run import log_cap
-from crunch_run.directory import write_all
+from crunch_run.state.directory import write_all
 
 
 class End:

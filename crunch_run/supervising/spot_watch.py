@@ -8,10 +8,11 @@ import time
 from http.client import HTTPConnection, HTTPException
 from urllib.parse import urlsplit
 
-from crunch_run import diagnostics, processes, spot
-from crunch_run.directory import Directory
-from crunch_run.pidfile import read_facts, supervisor_in
+from crunch_run import processes
 from crunch_run.signals import WAKE
+from crunch_run.state import diagnostics, spot
+from crunch_run.state.directory import Directory
+from crunch_run.state.pidfile import read_facts, supervisor_in
 
 POLL_INTERVAL_S = 1.0
 TIMEOUT_S = 5.0

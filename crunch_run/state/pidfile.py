@@ -9,9 +9,9 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from crunch_run.directory import read_file, try_lock, write_all
 from crunch_run.processes import Process, boot_id
 from crunch_run.protocol import Json, Refused, decode, encode
+from crunch_run.state.directory import read_file, try_lock, write_all
 
 NAME = "pid"
 

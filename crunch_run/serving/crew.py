@@ -6,12 +6,14 @@ import os
 import socket
 from contextlib import suppress
 
-from crunch_run import diagnostics, processes, tasks
-from crunch_run.directory import Directory
-from crunch_run.pidfile import Pidfile
+from crunch_run import processes
 from crunch_run.processes import Process
 from crunch_run.protocol import Json
-from crunch_run.supervisor import become_supervisor
+from crunch_run.state import diagnostics
+from crunch_run.state.directory import Directory
+from crunch_run.state.pidfile import Pidfile
+from crunch_run.supervising import tasks
+from crunch_run.supervising.supervisor import become_supervisor
 
 IDLE_MAX = 64
 SEND_WAIT_S = 2.0

@@ -10,8 +10,8 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
-from crunch_run.directory import Directory, try_lock, write_all
 from crunch_run.protocol import Json, result
+from crunch_run.state.directory import Directory, try_lock, write_all
 
 # EC2 gives two minutes and Azure 30 s. The rest is left for collecting logs.
 GRACE_S = {"ec2": 90.0, "azure": 15.0}

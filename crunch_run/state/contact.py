@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from crunch_run import processes
-from crunch_run.directory import Directory
+from crunch_run.state.directory import Directory
 
 LINE_BYTES = 64
 

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import os
 
-from crunch_run import diagnostics, ledger, logs, marks, processes, pulls, spot, trash
-from crunch_run.crew import Crew
-from crunch_run.directory import Directory
+from crunch_run import marks, processes
 from crunch_run.job import Job, parse_job
-from crunch_run.pidfile import Pidfile, read_facts, supervisor_in
 from crunch_run.processes import Process
 from crunch_run.protocol import OPEN_PHASES, Json, Refused, result, status
+from crunch_run.serving.crew import Crew
 from crunch_run.signals import WAKE
-from crunch_run.spares import Spares
 from crunch_run.staging import places, room
+from crunch_run.state import diagnostics, ledger, logs, pulls, spot, trash
+from crunch_run.state.directory import Directory
+from crunch_run.state.pidfile import Pidfile, read_facts, supervisor_in
+from crunch_run.state.spares import Spares
 
 RECOVERIES_MAX = 5
 

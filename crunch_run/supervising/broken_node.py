@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import subprocess
 
-from crunch_run import diagnostics
-from crunch_run.directory import Directory
 from crunch_run.engines.client import client_environment
 from crunch_run.job import Job
+from crunch_run.state import diagnostics
+from crunch_run.state.directory import Directory
 
 HOOK_TIMEOUT_S = 60.0
 

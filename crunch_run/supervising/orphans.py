@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import time
 
-from crunch_run import marks, processes, spot
-from crunch_run.directory import Directory
-from crunch_run.ending import Ending
+from crunch_run import marks, processes
 from crunch_run.engines import registry
-from crunch_run.pidfile import Pidfile
+from crunch_run.state import spot
+from crunch_run.state.directory import Directory
+from crunch_run.state.pidfile import Pidfile
+from crunch_run.supervising.ending import Ending
 
 
 def end(directory: Directory, attempt_path: str, held: Pidfile, grace_s: float) -> None:

@@ -9,10 +9,10 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
-from crunch_run import pidfile, trash
-from crunch_run.directory import Directory
-from crunch_run.pidfile import Pidfile
 from crunch_run.protocol import STREAMS
+from crunch_run.state import pidfile, trash
+from crunch_run.state.directory import Directory
+from crunch_run.state.pidfile import Pidfile
 
 SPARES_MAX = 64
 FOLDERS = ("work", "tmp")

@@ -8,15 +8,15 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from crunch_run import contact, diagnostics, logs, pulls, roster, spares
-from crunch_run.attempts import Attempts
-from crunch_run.crew import Crew
-from crunch_run.directory import Directory
-from crunch_run.epoch import Epochs
-from crunch_run.exits import Exits
 from crunch_run.protocol import STREAMS, VERSION, Json, Refused, decode, id_field
+from crunch_run.serving.attempts import Attempts
+from crunch_run.serving.crew import Crew
+from crunch_run.serving.exits import Exits
+from crunch_run.serving.wire import Wire
 from crunch_run.staging.room import Housekeeping
-from crunch_run.wire import Wire
+from crunch_run.state import contact, diagnostics, logs, pulls, roster, spares
+from crunch_run.state.directory import Directory
+from crunch_run.state.epoch import Epochs
 
 REVIEW_INTERVAL_S = 1.0
 REQUESTS_PER_TURN = 16
@@ -132,7 +132,7 @@ class Server:
         if op == "revoke":
             return {"status": self._attempts.revoke(id_field(request, "attempt"))}
         if op == "resize":
-            from crunch_run.resizes import ask
+            from crunch_run.state.resizes import ask
 
             return ask(self._directory, request)
         if op == "kill":

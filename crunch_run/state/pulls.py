@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from crunch_run.directory import Directory
 from crunch_run.protocol import Json, status
+from crunch_run.state.directory import Directory
 
 
 @contextmanager

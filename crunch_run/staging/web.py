@@ -17,7 +17,7 @@ from http.client import HTTPException, HTTPResponse, InvalidURL
 from typing import BinaryIO
 from urllib.parse import quote, urljoin, urlsplit
 
-from crunch_run.web_dial import Forbidden, dial
+from crunch_run.staging.web_dial import Forbidden, dial
 
 CHUNK_BYTES = 2**20
 REDIRECTS_MAX = 10

@@ -12,9 +12,7 @@ import time
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from crunch_run import bindings, diagnostics, logs, marks, orphans, processes, spot
-from crunch_run.directory import Directory
-from crunch_run.ending import Ending
+from crunch_run import marks, processes
 from crunch_run.engines import ulimits
 from crunch_run.engines.protocol import (
     Account,
@@ -28,15 +26,19 @@ from crunch_run.engines.protocol import (
 )
 from crunch_run.engines.registry import engine_for
 from crunch_run.job import Job, Step
-from crunch_run.pidfile import Pidfile
 from crunch_run.protocol import STREAMS, Json, result
 from crunch_run.signals import WAKE, Signals
-from crunch_run.usage import Usage, with_child
+from crunch_run.state import bindings, diagnostics, logs, spot
+from crunch_run.state.directory import Directory
+from crunch_run.state.pidfile import Pidfile
+from crunch_run.supervising import orphans
+from crunch_run.supervising.ending import Ending
+from crunch_run.supervising.usage import Usage, with_child
 
 if TYPE_CHECKING:
     from crunch_run.inside.companions import Companions
-    from crunch_run.series import Series
-    from crunch_run.sizer import Sizer
+    from crunch_run.supervising.series import Series
+    from crunch_run.supervising.sizer import Sizer
 
 NODE_ERRORS = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EIO)
 
@@ -233,7 +235,7 @@ class Execution:
             self._companions = Companions(self._directory, self._job, log_fd, cleanup)
             self._job = self._companions.job
         if self._job.mirror is not None or len(self._job.steps) > 1:
-            from crunch_run.series import Series
+            from crunch_run.supervising.series import Series
 
             self._series = Series(self._job, workspace.work, self._captures)
         gpus: list[str] = []
@@ -295,7 +297,7 @@ class Execution:
         return job
 
     def _sized(self) -> Sizer:
-        from crunch_run.sizer import Sizer
+        from crunch_run.supervising.sizer import Sizer
 
         self._sizer = self._sizer or Sizer(self._directory, self._job)
         return self._sizer
@@ -380,7 +382,7 @@ class Execution:
         return self._interruption() or result(outcome, str(error), node_fault=True)
 
     def _declare_broken(self, error: Exception) -> None:
-        from crunch_run import broken_node
+        from crunch_run.supervising import broken_node
 
         diagnostics.leave(self._directory, f"attempt {self._job.attempt}: {error}")
         broken_node.declare(self._directory, self._job, str(error))

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from crunch_run.directory import Directory
 from crunch_run.protocol import Refused
+from crunch_run.state.directory import Directory
 
 DIGITS = 19
 

@@ -6,8 +6,8 @@ import signal
 import time
 
 from crunch_run import processes
-from crunch_run.pidfile import Pidfile
 from crunch_run.processes import Parents, Process
+from crunch_run.state.pidfile import Pidfile
 
 STALE_AFTER_S = 5.0
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from crunch_run import processes
-from crunch_run.directory import Directory
 from crunch_run.processes import Process
+from crunch_run.state.directory import Directory
 
 
 @contextmanager

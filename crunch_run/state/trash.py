@@ -7,9 +7,9 @@ import os
 import stat
 from contextlib import suppress
 
-from crunch_run import diagnostics
-from crunch_run.directory import Directory
 from crunch_run.engines import record, registry
+from crunch_run.state import diagnostics
+from crunch_run.state.directory import Directory
 
 QUICK_BYTES = 4 * 1024 * 1024
 

@@ -1,0 +1,1 @@
+"""Answering a dispatcher's requests about attempts, and handing new ones to supervisors."""
