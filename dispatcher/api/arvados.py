@@ -61,5 +61,6 @@ async def refuse(request: web.Request) -> web.Response:
 async def kill_runner(scheduler: Scheduler, uuid: str, reason: str) -> None:
     """What becomes of the container is then for its runner and Arvados to say."""
     if run := scheduler.run_of(uuid):
-        log.info("killing by request", container=uuid, reason=reason)
+        instance = run.worker.record.instance_id
+        log.info("killing by request", container=uuid, instance=instance, reason=reason)
         run.kill()

@@ -23,6 +23,7 @@ class Trouble(StrEnum):
     NO_TYPE_FITS = "no_type_fits"
     BUDGET_SPENT = "budget_spent"
     PAUSED = "paused"
+    BOOT_SLOW = "boot_slow"
     PULL_FAILED = "pull_failed"
     WARM_POOL_SHORT = "warm_pool_short"
     DISK_LOW = "disk_low"

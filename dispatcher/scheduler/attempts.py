@@ -134,7 +134,10 @@ class Attempts:
         """End an attempt that is not ours. Its container starts nowhere else meanwhile."""
         self.strangers[run.container_uuid] += 1
         if run.stage is not Stage.OVER:
-            log.warning("ending an unknown attempt", container=run.container_uuid)
+            instance = run.worker.record.instance_id
+            log.warning(
+                "ending an unknown attempt", container=run.container_uuid, instance=instance
+            )
         run.kill()
         self._context.tasks.spawn(self._see_off(run))
 

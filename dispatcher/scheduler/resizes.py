@@ -162,6 +162,7 @@ class Resizes:
         log.info(
             "resized" if verdict.refusal is None else "a resize was refused",
             container=uuid,
+            instance=run.worker.record.instance_id,
             vcpus=resize.centi_cpus / CENTI,
             ram=resize.ram_bytes,
             refusal=verdict.refusal,

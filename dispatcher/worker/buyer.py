@@ -58,6 +58,7 @@ class Buyer:
         self.supply = Supply(fleet.settings.initial_quota_estimate)
         self.images = Images()
         self._in_flight = 0
+        self._last_errors: dict[str, str] = {}
         self._scouting: defaultdict[tuple[str, bool], asyncio.Lock] = defaultdict(asyncio.Lock)
         self._boots_s: deque[float] = deque(maxlen=9)
 
@@ -118,7 +119,10 @@ class Buyer:
         self._fleet.rollout.boot_failed(worker, why)
         allowed = dispatch.max_boot_failures
         if pause_s := self.images.failed(image_id, why, now(), allowed, dispatch.cool_off_s):
-            log.error("image paused after failed boots", image=image_id, reason=why)
+            instance = worker.record.instance_id
+            log.error(
+                "image paused after failed boots", image=image_id, instance=instance, reason=why
+            )
             self.supply.window = 1
             self._wake_after(pause_s)
 
@@ -178,6 +182,7 @@ class Buyer:
             else:
                 self.supply.created(worker.instance_type, now())
                 kind, reason = worker.instance_type.name, worker.record.reason
+                self._last_errors.pop(kind, None)
                 log.info("created", instance=instance.id, type=kind, reason=reason)
                 fleet.created(worker, instance)
         self._in_flight -= 1
@@ -226,7 +231,11 @@ class Buyer:
 
     def _failed(self, worker: Worker, error: CloudError | StorageError) -> None:
         fleet = self._fleet
-        log.warning("create failed", type=worker.instance_type.name, error=str(error))
+        kind_name, cause = worker.instance_type.name, str(error)
+        # At a quota, the same refusal comes after each CoolOff for as long as work waits.
+        tell = log.debug if self._last_errors.get(kind_name) == cause else log.warning
+        tell("create failed", cloud=fleet.name, type=kind_name, error=cause)
+        self._last_errors[kind_name] = cause
         if worker.record.instance_id is not None:
             return  # A listing has shown it meanwhile.
         if isinstance(error, Refused | StorageError):

@@ -139,6 +139,8 @@ class Lister:
                 fleet.withdraw(fleet.workers[token])
         fleet.buyer.restock()
         self.listed_as_of = max(self.listed_as_of, began_at)
+        if self.error:
+            log.info("listing works again", cloud=fleet.name)
         if self.error or not self.has_listed:
             self.has_listed, self.error, self._failures = True, None, 0
             fleet.listener.supply_changed()

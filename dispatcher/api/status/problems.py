@@ -11,11 +11,14 @@ from dispatcher.model.problem import Problem, Trouble
 from dispatcher.scheduler.waits import Wait, Why
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.states import BOOTING, SHUTDOWN
+from dispatcher.worker.timing import now
 
 MIB = 2**20
 FULL_BELOW_BYTES = MIB
 LOW_BELOW_BYTES = 1024 * MIB
 """Or a twentieth of the disk, if that is less."""
+SLOW_BOOT_S = 120.0
+"""Or three usual boots, if that is more."""
 
 
 def of_clouds(pool: Pool) -> Iterator[Problem]:
@@ -26,10 +29,15 @@ def of_clouds(pool: Pool) -> Iterator[Problem]:
 def of_workers(pool: Pool) -> Iterator[Problem]:
     for worker in pool.workers():
         cloud, name = worker.record.cloud, worker.record.instance_id
-        if name is None or worker.state in (BOOTING, SHUTDOWN):
+        if name is None or worker.state is SHUTDOWN:
             continue
+        if worker.state is BOOTING:
+            age_s = now() - worker.appeared_at
+            if age_s > max(SLOW_BOOT_S, 3 * worker.fleet.buyer.boot_s):
+                cause = f"{name} is not ready after {age_s // 60:.0f} minutes: {worker.problem}"
+                yield Problem(Trouble.BOOT_SLOW, cause, cloud, name)
         # With no `instance` the silence is the cloud's: the node has not been asked.
-        if worker.prober.failures and worker.instance and not worker.record.owned:
+        elif worker.prober.failures and worker.instance and not worker.record.owned:
             cause = f"{name} does not answer: {worker.problem}"
             yield Problem(Trouble.INSTANCE_UNREACHABLE, cause, cloud, name)
         elif worker.low_disk:

@@ -5,6 +5,7 @@ from dispatcher.model.problem import Trouble
 WARNINGS = frozenset(
     {
         Trouble.PAUSED,
+        Trouble.BOOT_SLOW,
         Trouble.PULL_FAILED,
         Trouble.WARM_POOL_SHORT,
         Trouble.DISK_LOW,
@@ -72,6 +73,10 @@ REMEDIES = {
         "`crunch-dispatch cost` shows where it went."
     ),
     Trouble.PAUSED: "Run `crunch-dispatch resume` once the maintenance is over.",
+    Trouble.BOOT_SLOW: (
+        "It is replaced after TimeoutBooting. If SSH does not connect, check the firewall, the "
+        "subnet and AdminUsername; `crunch-dispatch cloudtest` shows the step that fails."
+    ),
     Trouble.PULL_FAILED: (
         "Check the image's name and tag, and its login in Dispatch.Registries. Then submit "
         "again, or `crunch-dispatch rerun`."
