@@ -1,6 +1,7 @@
 import gc
 import os
 import runpy
+import signal
 import tempfile
 from pathlib import Path
 
@@ -27,6 +28,11 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 # A runner that is given no engine of the tests' own picks docker first, and finds no daemon.
 os.environ["DOCKER_HOST"] = f"unix://{OUTSIDE_TRAFFIC.name}.no-daemon"
+
+# Under nohup, or after `&`, these are ignored. A child would inherit that, but not a handler.
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.hookimpl(wrapper=True)

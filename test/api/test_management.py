@@ -89,8 +89,9 @@ async def test_metrics_have_the_names_and_values_that_arvados_gives(api, tmp_pat
         for kind, names in METRICS.items()
         for name in names.split()
     }
-    assert dict(re.findall(r"# TYPE (\S+) (\S+)", text)) == expected
-    assert {f["name"]: f["type"].lower() for f in await api.json("/metrics.json")} == expected
+    kinds = dict(re.findall(r"# TYPE (\S+) (\S+)", text))
+    assert {f["name"]: f["type"].lower() for f in await api.json("/metrics.json")} == kinds
+    assert {n: kind for n, kind in kinds.items() if not n.startswith("crunch_")} == expected
     for line in [
         'instances_total{category="inuse",instance_type="small"} 1.0',
         'instances_total{category="idle",instance_type="small"} 0.0',

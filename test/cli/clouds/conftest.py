@@ -1,22 +1,14 @@
 """A config with moody clouds, and what those clouds would bill for."""
 
 import os
-import signal
 
 import pytest
 
-from dispatcher.cli.signals import ENDING
 from test.cli.clouds import moody_cloud
 from test.cli.conftest import start
 from test.drivers import end_to_end
 
 ALWAYS = 10**6
-
-
-def heed_signals():
-    """Under nohup, or after `&`, the tests inherit some as ignored."""
-    for number in ENDING:
-        signal.signal(number, signal.SIG_DFL)
 
 
 class Account:
@@ -44,7 +36,7 @@ class Account:
         return result
 
     def start(self, name, *args):
-        return start(name, "--config", self.config, *args, preexec_fn=heed_signals)
+        return start(name, "--config", self.config, *args)
 
     def serving(self):
         return end_to_end.serving(self.body, self.folder, {})
