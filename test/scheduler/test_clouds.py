@@ -93,6 +93,7 @@ def test_a_drained_own_machine_stays_out_of_work_across_a_restart(world, basemen
     world.set_intent(machine, Intent.DRAIN)
     world.restart()
     assert clouds_of(world, world.submit_all([sleeper(100)] * 2)) == ["other", "vm"]
+    world.advance(1)
     assert (world.state(machine), machine.running) == ("idle", [])
 
 
