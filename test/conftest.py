@@ -35,6 +35,11 @@ for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         signal.signal(number, lambda *_: None)
 
 
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, since at any moment some test waits."""
+    return len(os.sched_getaffinity(0)) + 1
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Or the garbage collector would walk all that the tests import, again and again."""
