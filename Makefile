@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: example install test test-real lint bench
+.PHONY: docs example install test test-real lint bench
 
 example: install  ## Install into .venv, and run the example on loopback instances
 	$(BIN)/crunch-dispatch run --local --config examples/loopback.yaml examples/primes.yaml
@@ -19,6 +19,9 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.installed-dev  ## Write docs/reference/ from the code
+	$(BIN)/python -m docgen
 
 bench: .venv/.installed-bench  ## Run it on a quiet machine; the peers need GNU parallel and iproute2
 	$(BIN)/python -m bench $(NAMES)

@@ -1,13 +1,52 @@
 import re
 from pathlib import Path
 
+import click
+import pytest
+from pydantic import Field
+
+import docgen
+from dispatcher.api import limits, operations
+from dispatcher.cli.commands.ls import ls
+from dispatcher.config.load import load_config
+from dispatcher.config.sections.users import UserSettings
+from dispatcher.model.stats import Family
 from dispatcher.worker.states import diagram
+from docgen.markdown import Undescribed, anchor
 
 ROOT = Path(__file__).parents[1]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+
+
+@pytest.mark.parametrize("name", docgen.PAGES)
+def test_the_reference_is_what_make_docs_writes(name):
+    assert (docgen.FOLDER / name).read_text() == docgen.render(name), "run `make docs`"
+
+
+def test_a_key_flag_route_or_metric_with_no_description_is_refused(monkeypatch):
+    monkeypatch.setitem(UserSettings.model_fields, "hat", Field(default="", alias="Hat"))
+    monkeypatch.setattr(ls, "params", [click.Option(["--hat"])])
+    monkeypatch.delitem(operations.OPERATIONS, limits.show)
+    monkeypatch.setattr(limits, "families", lambda app: [Family("hats", "gauge", "", (), {})])
+    for name, what in {
+        "config.md": "Dispatch.Users.NAME.Hat",
+        "cli.md": "ls --hat",
+        "api.md": "GET /api/v1/limits",
+        "metrics.md": "hats",
+    }.items():
+        with pytest.raises(Undescribed, match=f"{what} has no description"):
+            docgen.render(name)
+
+
+def test_the_first_example_of_a_config_gives_no_warning(tmp_path):
+    example = (DOCS / "configuration.md").read_text().split("```")[1].removeprefix("yaml")
+    (tmp_path / "c.yml").write_text(example)
+    assert load_config(tmp_path / "c.yml").warnings == ()
 
 
 def test_the_state_diagram_is_drawn_from_the_table():
-    assert f"```mermaid\n{diagram()}\n```" in (ROOT / "docs/architecture.md").read_text()
+    assert f"```mermaid\n{diagram()}\n```" in (DOCS / "architecture.md").read_text()
 
 
 def test_ci_runs_the_readmes_test_command():
@@ -15,7 +54,21 @@ def test_ci_runs_the_readmes_test_command():
     assert command in (ROOT / ".ci/run").read_text().splitlines()
 
 
-def test_links_between_pages_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+def links(page):
+    for path, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        yield (page.parent / path).resolve() if path else page, heading
+
+
+def prose(page):
+    return re.sub(r"^ *```.*?^ *```", "", page.read_text(), flags=re.M | re.S)
+
+
+def test_links_lead_to_a_file_and_a_heading():
+    headings = {p: {*map(anchor, re.findall(r"^#+ (.*)", prose(p), re.M))} for p in PAGES}
+    broken = [
+        f"{page.relative_to(ROOT)}: {target.name}#{heading}"
+        for page in PAGES
+        for target, heading in links(page)
+        if not target.exists() or (heading and heading not in headings.get(target, [heading]))
+    ]
+    assert broken == []

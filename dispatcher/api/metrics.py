@@ -29,7 +29,7 @@ from dispatcher.worker.states import WorkerState
 from dispatcher.worker.timing import now
 from dispatcher.worker.views import WorkerView
 
-_PREFIX = "arvados_dispatchcloud_"
+PREFIX = "arvados_dispatchcloud_"
 _CATEGORIES = ("inuse", "hold", "booting", "unknown", "idle")
 _BOOT_OUTCOMES = ("success", "failure", "aborted", "disappeared")
 _OPERATIONS = ("Create", "List", "Destroy", "SetTags")
@@ -39,17 +39,17 @@ routes = web.RouteTableDef()
 
 @routes.get("/metrics")
 async def text_metrics(request: web.Request) -> web.Response:
-    text = as_text(await _collect(request.app))
+    text = as_text(await collect(request.app))
     headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
     return web.Response(body=text.encode(errors="replace"), headers=headers)
 
 
 @routes.get("/metrics.json")
 async def json_metrics(request: web.Request) -> web.Response:
-    return web.json_response(as_json(await _collect(request.app)))
+    return web.json_response(as_json(await collect(request.app)))
 
 
-async def _collect(app: web.Application) -> list[Family]:
+async def collect(app: web.Application) -> list[Family]:
     families = [*await dispatch_metrics(app[CORE], app[CENSUS]), *app[TRAFFIC].families()]
     families += limits.families(app)
     families += status.families(await app[SURVEYOR].survey())
@@ -81,7 +81,7 @@ async def _queue(core: Core, census: Census) -> list[Family]:
         running += size if container.state is State.RUNNING else 0
     return [
         Family(
-            _PREFIX + "queue_entries",
+            PREFIX + "queue_entries",
             "gauge",
             "Unfinished containers, by state and first eligible instance type.",
             ("state", "instance_type"),
@@ -90,7 +90,8 @@ async def _queue(core: Core, census: Census) -> list[Family]:
         _gauge("containers_running", "Containers that are running.", running),
         _gauge(
             "containers_longest_wait_time_seconds",
-            "Age of the oldest container that could start and has not.",
+            "Age of the oldest container that is not held, has no `after` "
+            "left, and has not started.",
             0.0 if oldest is None else max(0.0, time.time() - oldest),
         ),
     ]
@@ -106,7 +107,7 @@ def _scheduling(core: Core) -> Iterator[Family]:
     at = core.cluster.last_503_at if core.cluster else None
     last_503 = 0 if at is None else round(core.pool.context.clock() - (now() - at))
     limit = core.scheduler.max_concurrent
-    yield _gauge("last_503_time", "When the queue last answered 503; 0 for never.", last_503)
+    yield _gauge("last_503_time", "Unix time of Arvados's last 503; 0 for never.", last_503)
     yield _gauge("max_concurrent_containers", "The limit that 503s have set; 0 for none.", limit)
     yield _summary(
         "containers_time_from_queue_to_crunch_run_seconds",
@@ -123,7 +124,8 @@ def _fleet(views: Sequence[WorkerView], type_names: Iterable[str]) -> Iterator[F
         counts[key] = counts.get(key, 0) + 1
         members[key[0]].append(view)
     labels = ("category", "instance_type")
-    yield Family(_PREFIX + "instances_total", "gauge", "Instances.", labels, counts)
+    text = "Instances, pending creates included, by the first category that applies."
+    yield Family(PREFIX + "instances_total", "gauge", text, labels, counts)
     for name, text, attribute in (
         ("instances_price", "Price of the instances for one hour.", "price"),
         ("vcpus_total", "vCPUs of the instances.", "vcpus"),
@@ -133,7 +135,7 @@ def _fleet(views: Sequence[WorkerView], type_names: Iterable[str]) -> Iterator[F
             (category,): sum(getattr(view.instance_type, attribute) for view in group)
             for category, group in members.items()
         }
-        yield Family(_PREFIX + name, "gauge", text, ("category",), sums)
+        yield Family(PREFIX + name, "gauge", text, ("category",), sums)
 
 
 def _category(view: WorkerView) -> str:
@@ -155,7 +157,7 @@ def _probes(views: Sequence[WorkerView], stats: PoolStats) -> Iterator[Family]:
         "probe_age_seconds_median", "Median time since a good probe.", statistics.median(ages_s)
     )
     yield Family(
-        _PREFIX + "instances_run_probe_duration_seconds",
+        PREFIX + "instances_run_probe_duration_seconds",
         "summary",
         "Time that a run probe took.",
         ("outcome",),
@@ -165,7 +167,7 @@ def _probes(views: Sequence[WorkerView], stats: PoolStats) -> Iterator[Family]:
 
 def _lifecycle(stats: PoolStats) -> Iterator[Family]:
     yield Family(
-        _PREFIX + "boot_outcomes",
+        PREFIX + "boot_outcomes",
         "counter",
         "How boots ended, once for each instance.",
         ("outcome",),
@@ -174,14 +176,14 @@ def _lifecycle(stats: PoolStats) -> Iterator[Family]:
     gone = Counter(stats.disappeared_by_state)
     gone[WorkerState.IDLE] += gone.pop(WorkerState.HOLD, 0)
     yield Family(
-        _PREFIX + "instances_disappeared",
+        PREFIX + "instances_disappeared",
         "counter",
         "Instances that left the cloud, by their last state.",
         ("state",),
         {(state,): gone[state] for state in WorkerState if state is not WorkerState.HOLD},
     )
     yield Family(
-        _PREFIX + "driver_operations",
+        PREFIX + "driver_operations",
         "counter",
         "Calls to the cloud.",
         ("operation", "error"),
@@ -216,7 +218,7 @@ def _drivers(pool: Pool) -> Iterable[Family]:
             sums = Counter(earlier)
             sums.update(family.values)
             merged[family.name] = replace(family, values=sums)
-    return [replace(family, name=_PREFIX + name) for name, family in merged.items()]
+    return [replace(family, name=PREFIX + name) for name, family in merged.items()]
 
 
 def _config(config: Config) -> Iterator[Family]:
@@ -233,12 +235,12 @@ def _config(config: Config) -> Iterator[Family]:
 @cache
 def _version() -> Family:
     values: dict[tuple[str, ...], float] = {(metadata.version("crunch-dispatch"),): 1}
-    return Family("arvados_version_running", "gauge", "The running version.", ("version",), values)
+    return Family("arvados_version_running", "gauge", "Always 1.", ("version",), values)
 
 
 def _gauge(name: str, text: str, value: float) -> Family:
-    return Family(_PREFIX + name, "gauge", text, (), {(): value})
+    return Family(PREFIX + name, "gauge", text, (), {(): value})
 
 
 def _summary(name: str, text: str, samples: Samples) -> Family:
-    return Family(_PREFIX + name, "summary", text, (), {(): samples})
+    return Family(PREFIX + name, "summary", text, (), {(): samples})

@@ -139,27 +139,44 @@ class Cancellation(Request):
 
 
 class ListQuery(Request):
-    state: fields.States = ()
-    name: fields.Text | None = None
-    submission: fields.Text | None = None
-    user: fields.Text | None = None
-    limit: fields.PageSize = 100
-    cursor: fields.Text | None = None
-    order: Literal["oldest", "newest"] = "oldest"
+    state: fields.States = Field(default=(), description="Several, with commas: `Queued,Locked`.")
+    name: fields.Text | None = Field(default=None, description="Must match whole.")
+    submission: fields.Text | None = Field(default=None, description="Only that submission's.")
+    user: fields.Text | None = Field(default=None, description="For the admin: only this user's.")
+    limit: fields.PageSize = Field(
+        default=100, description="100 by default, and at most 1,000. `total` counts all matches."
+    )
+    cursor: fields.Text | None = Field(
+        default=None, description="The `next` of the page before, until that is null."
+    )
+    order: Literal["oldest", "newest"] = Field(
+        default="oldest", description="`oldest` first by default."
+    )
 
 
 class ShowQuery(Request):
-    wait: fields.Wait = 0
+    wait: fields.Wait = Field(
+        default=0,
+        description="Seconds to wait for a final state, up to 3,600. The reply then comes, final "
+        "or not.",
+    )
 
 
 class LogQuery(Request):
-    follow: fields.Flag = False
-    offset: fields.Offset = 0
-    attempt: fields.Ordinal | None = None
+    follow: fields.Flag = Field(
+        default=False,
+        description="Wait for the attempt to start, and end when all its bytes are sent.",
+    )
+    offset: fields.Offset = Field(default=0, description="Skip this many bytes.")
+    attempt: fields.Ordinal | None = Field(
+        default=None, description="Counted from 1; by default the latest."
+    )
 
 
 class EventQuery(Request):
-    submission: fields.Text | None = None
+    submission: fields.Text | None = Field(
+        default=None, description="Filters the containers' events alone."
+    )
 
 
 R = TypeVar("R", bound=Request)

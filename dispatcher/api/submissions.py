@@ -1,6 +1,7 @@
 """The native routes for submissions."""
 
 from aiohttp import web
+from pydantic import Field
 
 from dispatcher.api import fields, requests
 from dispatcher.api.auth import caller, whose
@@ -19,14 +20,18 @@ routes = web.RouteTableDef()
 
 
 class LimitsQuery(requests.Request):
-    max_running: fields.Ordinal | None = None
-    max_failures: fields.Ordinal | None = None
+    max_running: fields.Ordinal | None = Field(
+        default=None, description="At most this many of them run at once."
+    )
+    max_failures: fields.Ordinal | None = Field(
+        default=None, description="Start no more once this many have failed."
+    )
 
 
 class PageQuery(requests.Request):
-    user: fields.Text | None = None
-    limit: fields.PageSize = 100
-    cursor: fields.Text | None = None
+    user: fields.Text | None = Field(default=None, description="For the admin: only this user's.")
+    limit: fields.PageSize = Field(default=100, description="100 by default, and at most 1,000.")
+    cursor: fields.Text | None = Field(default=None, description="The `next` of the page before.")
 
 
 class Rerun(requests.Change, LimitsQuery):

@@ -30,7 +30,8 @@ class ClusterSettings(Section):
         default="",
         alias="ManagementToken",
         repr=False,
-        description="The admin's token. Unset, nobody gets in.",
+        description="The admin's token: ASCII with no spaces, and 32 characters or more to avoid a "
+        "warning. If a file does not set it, nobody gets in.",
     )
     dispatch: DispatchSettings = Field(
         default_factory=DispatchSettings,
@@ -43,16 +44,24 @@ class ClusterSettings(Section):
         description="How and where containers run.",
     )
     instance_types: Annotated[dict[str, TypeSettings], BeforeValidator(without_sample)] = Field(
-        default={}, alias="InstanceTypes", description="What can be bought, by name."
+        default={},
+        alias="InstanceTypes",
+        description="What can be bought, by name. A cloud with no type gives only a warning, so "
+        "that `catalog` can read the file; `serve` needs one in all.",
     )
     system_logs: LogSettings = Field(
         default_factory=LogSettings, alias="SystemLogs", description="The dispatcher's own log."
     )
     tls: TlsSettings = Field(
-        default_factory=TlsSettings, alias="TLS", description="HTTPS for the API."
+        default_factory=TlsSettings,
+        alias="TLS",
+        description="HTTPS for the API. Listening beyond loopback without it gives a warning.",
     )
     system_root_token: Annotated[str, Mark.ARVADOS_ONLY, Mark.SECRET] = Field(
-        default="", alias="SystemRootToken", repr=False, description="The token for Arvados's API."
+        default="",
+        alias="SystemRootToken",
+        repr=False,
+        description="For Arvados's API, and required there. Its MD5 is the `InstanceSetID`.",
     )
     services: Annotated[ServiceSettings, Mark.ARVADOS_ONLY] = Field(
         default_factory=ServiceSettings, alias="Services", description="Arvados's addresses."

@@ -15,7 +15,7 @@ def check_change(before: Config, after: Config) -> None:
     if moved := sorted(before.clouds.keys() ^ after.clouds.keys()):
         cause = "adding or dropping a cloud needs a restart"
         raise InvalidInput(*(f"{place_of(name)}: {cause}" for name in moved))
-    old, new = dict(_fixed_at_start(before)), dict(_fixed_at_start(after))
+    old, new = dict(fixed_at_start(before)), dict(fixed_at_start(after))
     if changed := [key for key in old if old[key] != new.get(key)]:
         raise InvalidInput(*(f"{key}: a change needs a restart" for key in changed))
 
@@ -29,7 +29,7 @@ def check_config(config: Config) -> None:
         raise InvalidInput(config.locate(f"InstanceTypes: {cause}"))
 
 
-def _fixed_at_start(config: Config) -> Iterator[tuple[str, object]]:
+def fixed_at_start(config: Config) -> Iterator[tuple[str, object]]:
     yield "Clusters", config.cluster_id
     yield "Dispatch.Listen", config.dispatch.listen
     yield "Dispatch.StateDir", config.dispatch.state_dir

@@ -19,7 +19,9 @@ def _filled(data: object) -> object:
 
 
 class ControllerSettings(Section):
-    external_url: str = Field(default="", alias="ExternalURL", description="Arvados's API.")
+    external_url: str = Field(
+        default="", alias="ExternalURL", description="Arvados's API; required there."
+    )
 
 
 class InternalUrlSettings(Section):
@@ -30,7 +32,11 @@ class InternalUrlSettings(Section):
 
 class DispatchCloudSettings(Section):
     internal_urls: Annotated[dict[str, InternalUrlSettings], BeforeValidator(_entries)] = Field(
-        default={}, alias="InternalURLs", description="Where the cluster finds its dispatchers."
+        default={},
+        alias="InternalURLs",
+        description="We listen at the first that is on this host, or at "
+        "`$ARVADOS_SERVICE_INTERNAL_URL`. `TLS.Certificate` is read only for https. "
+        "`Dispatch.Listen` overrides all this.",
     )
 
 

@@ -24,21 +24,33 @@ STATIC = "static"
 
 
 class BastionSettings(Section):
-    address: Host = Field(alias="Address", description="HOST, or HOST:PORT.")
-    user: UserName = Field(alias="User", description="Whose authorized_keys has our public key.")
+    address: Host = Field(
+        alias="Address", description="HOST, or HOST:PORT. The port is 22, whatever `SSHPort` is."
+    )
+    user: UserName = Field(
+        alias="User", description="Its `authorized_keys` must have the dispatcher's public key."
+    )
     known_hosts: File = Field(
         default_factory=default_known_hosts,
         alias="KnownHosts",
-        description="The file that vouches for its host key.",
+        description="Must vouch for it, as [for a static host](clouds/static.md#host-keys). Unset, "
+        "`~/.ssh/known_hosts`.",
     )
 
 
 class CloudSettings(Section):
     driver: Annotated[str, AnyCase] = Field(
-        default=LOOPBACK, alias="Driver", min_length=1, description="Where instances come from."
+        default=LOOPBACK,
+        alias="Driver",
+        min_length=1,
+        description="`loopback`, `static`, `ec2`, `azure`, `openstack`, or [another "
+        "package's](clouds/drivers.md).",
     )
     driver_parameters: Annotated[dict[str, Any], Mark.CLOUD_ONLY] = Field(
-        default={}, alias="DriverParameters", repr=False, description="The driver's own settings."
+        default={},
+        alias="DriverParameters",
+        repr=False,
+        description="[The driver's own settings](reference/drivers.md).",
     )
     image_id: Annotated[str, Mark.CLOUD_ONLY, Mark.VM_ONLY] = Field(
         default="", alias="ImageID", description="The image that instances boot."
@@ -47,7 +59,9 @@ class CloudSettings(Section):
         default=0, alias="RootDiskSize", description="The root disk; 0 leaves it to the image."
     )
     bastion: Annotated[BastionSettings | None, Mark.CLOUD_ONLY] = Field(
-        default=None, alias="Bastion", description="The host through which instances are reached."
+        default=None,
+        alias="Bastion",
+        description="[The host through which instances are reached](clouds/README.md#a-bastion).",
     )
     ssh_port: Annotated[Port, Mark.CLOUD_ONLY] = Field(
         default=22, alias="SSHPort", description="A port number or service name."
@@ -55,7 +69,8 @@ class CloudSettings(Section):
     boot_probe_command: str = Field(
         default="! cat /var/lib/crunch-dispatch/not-ready 2>/dev/null",
         alias="BootProbeCommand",
-        description="Succeeds once an instance has booted. For loopback and static, `true`.",
+        description="Succeeds once an instance has booted. For loopback and static the default is "
+        "`true`.",
     )
     instance_init_command: Annotated[str, Mark.CLOUD_ONLY, Mark.VM_ONLY, Mark.SECRET] = Field(
         default="",
@@ -84,7 +99,8 @@ class CloudSettings(Section):
     timeout_idle_s: Timer = Field(
         default=60.0,
         alias="TimeoutIdle",
-        description="An instance that is idle this long is shut down. Unset, the policy chooses.",
+        description="An instance that is idle this long is shut down. Unset, [the "
+        "policy](policy.md) chooses.",
     )
     timeout_booting_s: Timer = Field(
         default=600.0,
@@ -127,7 +143,8 @@ class CloudSettings(Section):
     max_instances: Count = Field(
         default=64,
         alias="MaxInstances",
-        description="Limit on instances, with those on order; 0 for none.",
+        description="Limit on instances, with those on order; 0 for none, which is the default for "
+        "static.",
     )
     max_running_containers_per_instance: Count = Field(
         default=0,
@@ -145,7 +162,7 @@ class CloudSettings(Section):
     deploy_runner_binary: Annotated[str, Mark.ARVADOS_ONLY] = Field(
         default="/proc/self/exe",
         alias="DeployRunnerBinary",
-        description="The file to upload as Arvados's runner.",
+        description="The file to upload as [Arvados's runner](arvados-vms.md).",
     )
     deploy_runner_directory: Annotated[str, Mark.ARVADOS_ONLY] = Field(
         default="/tmp/arvados-crunch-run",
@@ -159,7 +176,7 @@ class CloudSettings(Section):
         default=0.5,
         alias="SupervisorFraction",
         ge=0,
-        description="The share of instances for Arvados's workflow runners.",
+        description="The share of containers that may be workflow runners; 0 for no limit.",
     )
 
     @field_validator("boot_probe_command")

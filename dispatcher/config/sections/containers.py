@@ -22,7 +22,7 @@ class ContainerSettings(Section):
     cloud_vms: CloudSettings = Field(
         default_factory=CloudSettings,
         alias="CloudVMs",
-        description="The cloud, and the pool's timers and limits.",
+        description="The cloud named `default`. It exists if it is given, or if there is no other.",
     )
     dispatch_private_key: PrivateKey = Field(
         default="",
@@ -31,24 +31,28 @@ class ContainerSettings(Section):
         description="The SSH key, or a file with it. Unset, one is made in StateDir.",
     )
     runtime_engine: Annotated[Engine | None, AnyCase] = Field(
-        default=None, alias="RuntimeEngine", description="What runs containers that have an image."
+        default=None,
+        alias="RuntimeEngine",
+        description="[What runs containers that have an image](engines.md#choosing-an-engine). "
+        "Unset, what each node has.",
     )
     reserve_extra_ram_bytes: Size = Field(
         default=256 * 2**20,
         alias="ReserveExtraRAM",
-        description="Added to the RAM of each container.",
+        description="A container needs its `ram` and this much of a type's `UsableRAM`.",
     )
     maximum_price_factor: float | None = Field(
         default=None,
         alias="MaximumPriceFactor",
-        description="Use no type dearer than this times the cheapest that fits.",
+        description="Use no type dearer than this times the cheapest that fits. Unset, no limit.",
     )
     preemptible_price_factor: float = Field(
         default=0.0,
         alias="PreemptiblePriceFactor",
         ge=0,
         le=1000,
-        description="Above 0, adds NAME.preemptible for each type, at this times its price.",
+        description="Above 0, adds `NAME.preemptible` for each type but those of static hosts, at "
+        "this times its price.",
     )
     max_dispatch_attempts: PositiveCount = Field(
         default=10,
@@ -58,7 +62,7 @@ class ContainerSettings(Section):
     stale_lock_timeout_s: Annotated[Duration, Mark.ARVADOS_ONLY] = Field(
         default=60.0,
         alias="StaleLockTimeout",
-        description="When to release old locks in Arvados's queue.",
+        description="When to unlock a container whose runner no VM has shown.",
     )
     crunch_run_command: Annotated[str, Mark.ARVADOS_ONLY] = Field(
         default="crunch-run",
@@ -71,7 +75,9 @@ class ContainerSettings(Section):
         description="More arguments for Arvados's runner.",
     )
     local_keep_blob_buffers_per_vcpu: Annotated[Count, Mark.ARVADOS_ONLY] = Field(
-        default=0, alias="LocalKeepBlobBuffersPerVCPU", description="Buffers for Arvados's storage."
+        default=0,
+        alias="LocalKeepBlobBuffersPerVCPU",
+        description="Buffers of the keepstore beside each container.",
     )
 
     @field_validator("maximum_price_factor")

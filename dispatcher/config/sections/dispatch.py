@@ -39,7 +39,9 @@ class SpotSettings(Section):
         default=3, alias="MaxPreemptions", description="It moves after this many preemptions."
     )
     max_wait_s: Duration = Field(
-        default=600.0, alias="MaxWait", description="It moves after this long without capacity."
+        default=600.0,
+        alias="MaxWait",
+        description="It moves after this long without spot capacity.",
     )
 
 
@@ -59,10 +61,16 @@ class DispatchSettings(Section):
     state_dir: Directory = Field(
         default_factory=default_state_dir,
         alias="StateDir",
-        description="Holds the queue, the logs, the SSH key and loopback instances.",
+        description="Holds the queue, the logs, the SSH key and loopback instances. Unset, "
+        "`crunch-dispatch` in `$XDG_STATE_HOME` or `~/.local/state`; with the Arvados queue, "
+        "`arvados-ID` within that.",
     )
     queue: QueuePlace = Field(
-        default="sqlite", alias="Queue", repr=False, description="Or arvados, or a PostgreSQL URL."
+        default="sqlite",
+        alias="Queue",
+        repr=False,
+        description="Where the queue is kept: in `StateDir`, at a [`postgresql://` "
+        "URL](standby.md), or in [`arvados`](arvados.md).",
     )
     lease_s: Duration = Field(
         default=10.0,
@@ -76,49 +84,71 @@ class DispatchSettings(Section):
         alias="MaxPricePerHour",
         ge=0,
         le=10**9,
-        description="The most that all bought instances together may cost. 0 is no limit.",
+        description="The most that all bought instances together [may "
+        "cost](budgets.md#the-fleets-price). 0 is no limit.",
     )
-    users: Users = Field(default={}, alias="Users", description="Who else may submit, by name.")
+    users: Users = Field(
+        default={},
+        alias="Users",
+        description="[Who may submit](users.md) beside the admin, by name.",
+    )
     aging_s: Duration | None = Field(
-        default=None, alias="Aging", description="The wait that adds 1 to a priority; 0 for never."
+        default=None,
+        alias="Aging",
+        description="The wait that [adds 1 to a priority](sharing.md#order-within-a-user); 0 for "
+        "never. Unset, `1h` if there are `Users`, else 0.",
     )
     isolation: Annotated[Literal["none", "user"], AnyCase] = Field(
-        default="none", alias="Isolation", description="With `user`, an instance serves one user."
+        default="none",
+        alias="Isolation",
+        description="With `user`, [an instance serves one user](sharing.md#isolation).",
     )
     environments: Environments = Field(
-        default={}, alias="Environments", description="Named settings and warm pools."
+        default={},
+        alias="Environments",
+        description="[Named settings and warm pools](environments.md).",
     )
     kill_grace_s: Duration = Field(
         default=10.0,
         alias="KillGrace",
-        description="Time from TERM to KILL when a container is stopped.",
+        description="Time from TERM to KILL when a container is stopped. It must be below every "
+        "cloud's `TimeoutTERM`.",
     )
     mounts: Mounts = Field(
-        default=(), alias="Mounts", description="What every container sees of its node."
+        default=(),
+        alias="Mounts",
+        description="What containers [see of their node](engines.md#mounts). An entry may be a "
+        "bare path.",
     )
     max_processes: Annotated[int, Field(ge=32, le=2**22)] = Field(
-        default=16384, alias="MaxProcesses", description="Processes and threads in one container."
+        default=16384,
+        alias="MaxProcesses",
+        description="Processes and threads in one container that has an image.",
     )
     port_address: IPv4Address = Field(
         default=IPv4Address("127.0.0.1"),
         alias="PortAddress",
-        description="Where on its node a container's `ports` listen.",
+        description="The IPv4 address of its node on which a container's "
+        "[`ports`](sandboxes.md#ports) listen. `0.0.0.0` is all.",
     )
     enforce_limits: bool = Field(
         default=True,
         alias="EnforceLimits",
-        description="Refuse to run an image where its engine cannot set the limits.",
+        description="Refuse to run an image where its engine [cannot set the "
+        "limits](engines.md#without-root).",
     )
     engine_environment: Annotated[dict[VariableName, NodeText], Mark.SECRET] = Field(
         default={},
         alias="EngineEnvironment",
         repr=False,
-        description="Variables for the engine's own commands, never for a container.",
+        description="Variables for [the engine's own commands](engines.md#choosing-an-engine), "
+        "never for a container.",
     )
     broken_node_hook: NodeText = Field(
         default="",
         alias="BrokenNodeHook",
-        description="Shell commands that a node runs once its engine is found broken.",
+        description="Shell commands that a node runs once [its engine is found "
+        "broken](engines.md#a-broken-engine).",
     )
     timeout_connect_s: Interval = Field(
         default=20.0,
@@ -133,13 +163,18 @@ class DispatchSettings(Section):
     stdin_timeout_s: Interval = Field(
         default=60.0,
         alias="StdinTimeout",
-        description="How long a container waits for the client that feeds its stdin.",
+        description="How long a container waits for the client that feeds its "
+        "[stdin](interactive.md#stdin).",
     )
     secrets: dict[VariableName, SecretSettings] = Field(
-        default={}, alias="Secrets", description="What containers may ask for, by variable name."
+        default={},
+        alias="Secrets",
+        description="[What containers may ask for](interactive.md#secrets), by variable name.",
     )
     registries: Registries = Field(
-        default={}, alias="Registries", description="Logins and mirrors, by the registry's host."
+        default={},
+        alias="Registries",
+        description="[Logins and mirrors](images.md#registries), by the registry's host.",
     )
     pull_timeout_s: Interval = Field(
         default=1800.0,
@@ -149,12 +184,14 @@ class DispatchSettings(Section):
     max_log_bytes: Annotated[Size, AfterValidator(log_cap.checked)] = Field(
         default=log_cap.DEFAULT_BYTES,
         alias="MaxLogSize",
-        description="For each stream of each attempt. Past it, the head and the tail are kept.",
+        description="For each stream of each attempt; at least 1KiB. Past it, [the head and the "
+        "tail](logs.md) are kept.",
     )
     retention_s: Duration = Field(
         default=0.0,
         alias="Retention",
-        description="How long finished containers and their logs are kept; 0 for ever.",
+        description="How long [finished containers and their logs](operations.md#retention) are "
+        "kept; 0 for ever.",
     )
     cool_off_s: Interval = Field(
         default=60.0,
@@ -164,22 +201,30 @@ class DispatchSettings(Section):
     orphan_timeout_s: Duration = Field(
         default=3600.0,
         alias="OrphanTimeout",
-        description="An empty VM that hears nothing from us this long powers off; 0 for never.",
+        description="A cloud VM with no container, no uncollected result and no hold powers itself "
+        "off after this long without the dispatcher; 0 for never.",
     )
     max_boot_failures: PositiveCount = Field(
         default=3, alias="MaxBootFailures", description="Failed boots in a row that pause an image."
     )
     storage_roots: tuple[StorageRoot, ...] = Field(
-        default=(), alias="StorageRoots", description="Inputs and outputs must lie below these."
+        default=(),
+        alias="StorageRoots",
+        description="Inputs and outputs must lie [below these](data.md#storage-roots). An entry "
+        "may be a bare URL.",
     )
-    s3: S3Settings = Field(default_factory=S3Settings, alias="S3", description="How to reach S3.")
+    s3: S3Settings = Field(
+        default_factory=S3Settings, alias="S3", description="[How to reach S3](data.md#s3)."
+    )
     transfers: TransferSettings = Field(
         default_factory=TransferSettings,
         alias="Transfers",
-        description="The files that `run` uploads and downloads.",
+        description="[The files that `run` carries](data.md#your-own-files).",
     )
     policy: Annotated[Literal["thrifty", "plain"], AnyCase] = Field(
-        default="thrifty", alias="Policy", description="How to place containers and buy instances."
+        default="thrifty",
+        alias="Policy",
+        description="[How to place containers and buy instances](policy.md).",
     )
     patience: float = Field(
         default=1.0,
@@ -189,11 +234,18 @@ class DispatchSettings(Section):
         description="Trades cost against waiting: 0 never waits to save, and more saves more.",
     )
     spot: SpotSettings = Field(
-        default_factory=SpotSettings, alias="Spot", description="When to give up on spot instances."
+        default_factory=SpotSettings,
+        alias="Spot",
+        description="[When to give up on spot instances](clouds/README.md#spot).",
     )
     tes: TesSettings = Field(
-        default_factory=TesSettings, alias="TES", description="Rules for the tasks of TES clients."
+        default_factory=TesSettings,
+        alias="TES",
+        description="[What TES tasks get](tes.md#rules) that their clients cannot ask for.",
     )
     clouds: dict[str, CloudSettings] = Field(
-        default={}, alias="Clouds", description="More clouds by name, with the keys of CloudVMs."
+        default={},
+        alias="Clouds",
+        description="[More clouds](clouds/README.md#several-clouds), by a name of up to 63 "
+        "letters, digits, `-` and `_`.",
     )

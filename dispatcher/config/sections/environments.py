@@ -7,7 +7,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from crunch_run import image_names
-from dispatcher.config.fields import Section
+from dispatcher.config.fields import Ram, Section
 from dispatcher.config.validation import Duration, Size
 from dispatcher.model.network import network_with, parse_network, parse_ports
 from dispatcher.model.resources import CENTI, Resources
@@ -24,36 +24,44 @@ def _image(name: str) -> str:
     return name
 
 
-def _ram(size_bytes: int) -> int:
-    if not 2**20 <= size_bytes <= 2**50:
-        raise ValueError("must be from 1MiB to 1PiB; a number with no unit is in bytes")
-    return size_bytes
-
-
 class EnvironmentSettings(Section):
     vcpus: float = Field(
         default=1.0, alias="VCPUs", ge=0.01, le=10**6, description="For each container."
     )
-    ram_bytes: Annotated[Size, AfterValidator(_ram)] = Field(
-        default=2**30, alias="RAM", description="For each container."
-    )
+    ram_bytes: Ram = Field(default=2**30, alias="RAM", description="For each container.")
     image: Annotated[str, AfterValidator(_image)] | None = Field(
         default=None, alias="Image", description="Unset, each container may name its own."
     )
     network: Annotated[str, BeforeValidator(parse_network)] | None = Field(
-        default=None, alias="Network", description="Unset, each container may choose."
+        default=None,
+        alias="Network",
+        description="As a container's `network`. Unset, each container may choose.",
     )
     ports: Annotated[tuple[str, ...], BeforeValidator(parse_ports)] = Field(
-        default=(), alias="Ports", description="To publish from an isolated network."
+        default=(),
+        alias="Ports",
+        description="As a container's [`ports`](sandboxes.md#ports); they imply `Network: "
+        "isolated`.",
     )
     inactivity_s: Annotated[Duration, Field(ge=0, le=10**8)] | None = Field(
-        default=None, alias="InactivityTimeout", description="For its sandboxes; 0 is none."
+        default=None,
+        alias="InactivityTimeout",
+        description="For its [sandboxes](sandboxes.md); 0 is never. Unset, each may choose.",
     )
     warm: int = Field(
-        default=0, alias="Warm", ge=0, le=10**5, description="Keep room ready for this many."
+        default=0,
+        alias="Warm",
+        ge=0,
+        le=10**5,
+        description="[Keep room ready](environments.md#warm-pools) for this many containers.",
     )
     min_ready: float = Field(
-        default=0.5, alias="MinReady", ge=0, le=1, description="The part of Warm that is healthy."
+        default=0.5,
+        alias="MinReady",
+        ge=0,
+        le=1,
+        description="[Health fails](environments.md#health) below this part of `Warm`. 0 never "
+        "fails.",
     )
 
     @model_validator(mode="after")

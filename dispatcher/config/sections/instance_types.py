@@ -19,7 +19,7 @@ from dispatcher.model import type_labels
 
 class GpuSettings(Section):
     stack: Annotated[Literal["", "cuda", "rocm"], AnyCase] = Field(
-        default="", alias="Stack", description="cuda or rocm."
+        default="", alias="Stack", description="The software that drives them."
     )
     driver_version: str = Field(default="", alias="DriverVersion", description="Such as 12.4.")
     hardware_target: str = Field(
@@ -36,15 +36,24 @@ class TypeSettings(Section):
         alias="ProviderType",
         description="The cloud's name for it. Unset, the same as ours.",
     )
-    cloud: str = Field(default="", alias="Cloud", description="The cloud that sells it.")
+    cloud: str = Field(
+        default="",
+        alias="Cloud",
+        description="The cloud that sells it. Unset, the only one, or else `default`.",
+    )
     image_id: str = Field(default="", alias="ImageID", description="Unset, that of its cloud.")
     arch: Annotated[Literal["amd64", "arm64"], AnyArchName] = Field(
-        default="amd64", alias="Arch", description="Its processor's architecture."
+        default="amd64",
+        alias="Arch",
+        description="Its processor. `x86_64` and `aarch64` mean the same two.",
     )
     vcpus: PositiveCount = Field(alias="VCPUs", description="Virtual CPUs.")
-    ram_bytes: Size = Field(alias="RAM", description="Memory.")
+    ram_bytes: Size = Field(alias="RAM", description="Memory, as advertised.")
     usable_ram_bytes: Annotated[int | None, UnlessEstimated] = Field(
-        default=None, alias="UsableRAM", description="What the kernel leaves of RAM."
+        default=None,
+        alias="UsableRAM",
+        description="What the kernel leaves for containers. Unset, [95% of "
+        "`RAM`](clouds/README.md#real-ram), which `config dump` marks `(estimated)`.",
     )
     root_disk_bytes: DiskSize = Field(
         default=0, alias="RootDiskSize", description="Unset, that of its cloud."
@@ -61,7 +70,9 @@ class TypeSettings(Section):
     )
     gpu: GpuSettings = Field(default_factory=GpuSettings, alias="GPU", description="Its GPUs.")
     labels: dict[str, str] = Field(
-        default={}, alias="Labels", description="What a container can ask for with `requires`."
+        default={},
+        alias="Labels",
+        description="[What a container can ask for](placement.md#type-labels) with `requires`.",
     )
 
     @field_validator("labels", mode="before")

@@ -25,16 +25,28 @@ def _username(value: str) -> str:
 
 class RegistrySettings(Section):
     username: Annotated[str, AfterValidator(_username)] = Field(
-        default="", alias="Username", description="For a registry that wants a login."
+        default="",
+        alias="Username",
+        description="For a registry that wants a login. Unset, the node's own login is used, such "
+        "as a credential helper.",
     )
     password_file: File | None = Field(
-        default=None, alias="PasswordFile", description="Holds its password or token."
+        default=None,
+        alias="PasswordFile",
+        description="Holds its password. It is read at each start, so a timer can renew a "
+        "short-lived token.",
     )
     mirror: Annotated[str, AfterValidator(_mirror)] = Field(
-        default="", alias="Mirror", description="Pull this registry's images from there instead."
+        default="",
+        alias="Mirror",
+        description="`HOST[:PORT][/FOLDER]` to pull from instead, with that host's login. The "
+        "registry itself is never asked.",
     )
     insecure: bool = Field(
-        default=False, alias="Insecure", description="Allow plain HTTP, as on loopback."
+        default=False,
+        alias="Insecure",
+        description="Allow plain HTTP. Loopback addresses need no setting. Docker ignores this "
+        "key: list the host in its `insecure-registries`.",
     )
 
     @model_validator(mode="after")

@@ -27,10 +27,10 @@ class TlsSettings(Section):
     certificate: PemFile = Field(
         default=None,
         alias="Certificate",
-        description="A file with the certificate chain. Turns on HTTPS.",
+        description="A PEM file with the certificate chain. With `Key`, it turns on HTTPS.",
     )
     key: PemFile = Field(
-        default=None, alias="Key", description="A file with the certificate's private key."
+        default=None, alias="Key", description="A PEM file with the certificate's private key."
     )
     insecure: Annotated[bool, Mark.ARVADOS_ONLY] = Field(
         default=False,

@@ -61,23 +61,36 @@ class StorageRoot(ForSomeUsers):
 
 class S3Settings(Section):
     endpoint: Annotated[str, AfterValidator(_endpoint)] = Field(
-        default="", alias="Endpoint", description="Unset, AWS. Nodes must reach it too."
+        default="",
+        alias="Endpoint",
+        description="Another store, addressed by path. Nodes must reach it too. Unset, AWS.",
     )
     region: Annotated[str, AfterValidator(_region)] = Field(
-        default="", alias="Region", description="On AWS, each bucket is asked for its own."
+        default="",
+        alias="Region",
+        description="Unset, AWS's usual sources, or `us-east-1`. With no `Endpoint`, each bucket "
+        "is asked for its own.",
     )
-    profile: str = Field(default="", alias="Profile", description="A profile in ~/.aws.")
+    profile: str = Field(default="", alias="Profile", description="A profile in `~/.aws`.")
     access_key_id: Token = Field(
-        default="", alias="AccessKeyID", repr=False, description="Unset, AWS's usual sources."
+        default="",
+        alias="AccessKeyID",
+        repr=False,
+        description="Unset, AWS's usual sources: variables, `~/.aws`, or the host's role.",
     )
     secret_access_key: Token = Field(
         default="", alias="SecretAccessKey", repr=False, description="Goes with AccessKeyID."
     )
     part_bytes: Size = Field(
-        default=64 * 2**20, alias="PartSize", description="A larger output goes in parts."
+        default=64 * 2**20,
+        alias="PartSize",
+        description="A larger file goes in parts. From `5MiB` to `5GiB`; raised as needed to stay "
+        "within 10,000 parts.",
     )
     url_lifetime_s: Duration = Field(
-        default=900.0, alias="URLLifetime", description="How long a node may use a signed URL."
+        default=900.0,
+        alias="URLLifetime",
+        description="How long a node may use a signed URL; at most `168h`.",
     )
 
     @model_validator(mode="after")
@@ -93,10 +106,13 @@ class S3Settings(Section):
 
 class TransferSettings(Section):
     max_bytes: Size = Field(
-        default=100 * 2**30, alias="MaxSize", description="What one `run` may upload."
+        default=100 * 2**30,
+        alias="MaxSize",
+        description="What one `run` may upload. An upload must also leave 256 MiB of the disk "
+        "free.",
     )
     lifetime_s: Annotated[Duration, Field(gt=0)] = Field(
         default=86400.0,
         alias="Lifetime",
-        description="How long the files of a `run` are kept once nothing uses them.",
+        description="How long abandoned files are kept after their last container has ended.",
     )

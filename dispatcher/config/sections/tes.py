@@ -6,23 +6,26 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from dispatcher.config.fields import Section
+from dispatcher.config.fields import Ram, Section
 from dispatcher.config.validation import Duration, Size
 
 _CONDITIONS = ("user", "name", "tags")
 
 
-def _ram(size_bytes: int) -> int:
-    if not 2**20 <= size_bytes <= 2**50:
-        raise ValueError("must be from 1MiB to 1PiB; a number with no unit is in bytes")
-    return size_bytes
-
-
 class TaskRule(Section):
-    user: str = Field(default="*", alias="User", description="A pattern for who submits.")
-    name: str = Field(default="*", alias="Name", description="A pattern for the task's name.")
+    user: str = Field(
+        default="*",
+        alias="User",
+        description="A shell pattern for the token's owner, which is `admin` for "
+        "`ManagementToken`, and never Basic's user name.",
+    )
+    name: str = Field(
+        default="*",
+        alias="Name",
+        description="A shell pattern for the task's name. Letter case counts.",
+    )
     tags: dict[str, str] = Field(
-        default={}, alias="Tags", description="Tags that it must have, each with a pattern."
+        default={}, alias="Tags", description="Tags that it must have, each with a shell pattern."
     )
     preemptible: bool | None = Field(
         default=None, alias="Preemptible", description="Whether it runs on spot instances."
@@ -33,7 +36,7 @@ class TaskRule(Section):
     timeout: Annotated[Duration, Field(ge=0.001, le=10**8)] | None = Field(
         default=None, alias="Timeout", description="How long an attempt may run."
     )
-    ram_max: Annotated[Size, AfterValidator(_ram)] | None = Field(
+    ram_max: Ram | None = Field(
         default=None, alias="RAMMax", description="How far its RAM is doubled after `oom`."
     )
 
@@ -60,7 +63,9 @@ class TaskRule(Section):
 
 class TesSettings(Section):
     rules: tuple[TaskRule, ...] = Field(
-        default=(), alias="Rules", description="For each setting, the first that matches counts."
+        default=(),
+        alias="Rules",
+        description="For each setting, the first that matches counts.",
     )
 
     def supplied(self, user: str, name: str, tags: Mapping[str, str]) -> dict[str, object]:

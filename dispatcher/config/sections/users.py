@@ -21,22 +21,34 @@ def _name(name: str) -> str:
 
 class UserSettings(Section):
     token: Token = Field(
-        default="", alias="Token", repr=False, description="Unset, the user cannot get in."
+        default="",
+        alias="Token",
+        repr=False,
+        description="The user's own, and no one else's. Unset, the user cannot get in.",
     )
     trusted: bool = Field(
         default=False, alias="Trusted", description="May submit containers that have no image."
     )
     share: float = Field(
-        default=1.0, alias="Share", ge=0.001, le=10**6, description="Its weight in a full fleet."
+        default=1.0,
+        alias="Share",
+        ge=0.001,
+        le=10**6,
+        description="Its weight in [a full fleet](sharing.md#fair-share). The admin's is 1.",
     )
     max_vcpus: Annotated[float, Field(ge=0, le=10**9)] | None = Field(
-        default=None, alias="MaxVCPUs", description="In use at once. Unset is no limit."
+        default=None,
+        alias="MaxVCPUs",
+        description="[In use at once](sharing.md#limits); 0 lets nothing start. Unset, no limit.",
     )
     max_gpus: Count | None = Field(
-        default=None, alias="MaxGPUs", description="In use at once. Unset is no limit."
+        default=None, alias="MaxGPUs", description="In use at once; 0 allows none. Unset, no limit."
     )
     monthly_budget: Annotated[float, Field(ge=0, le=10**12)] | None = Field(
-        default=None, alias="MonthlyBudget", description="For a calendar month. Unset is no limit."
+        default=None,
+        alias="MonthlyBudget",
+        description="What its containers [may cost](budgets.md#a-users-month) in a calendar month. "
+        "Unset, no limit.",
     )
 
 

@@ -63,37 +63,107 @@ class Parameters(Section):
             rf"(?i)[0-9a-f]{{8}}(-[0-9a-f]{{4}}){{3}}-[0-9a-f]{{12}}|{PLACEHOLDER}",
             "must be a GUID, as `az account show --query id` prints it",
         ),
-    ] = Field(alias="SubscriptionID")
+    ] = Field(alias="SubscriptionID", description="The subscription that pays.")
     tenant: Annotated[str, _shaped(r"[A-Za-z0-9.-]*", "must be a GUID or a domain name")] = Field(
-        default="", alias="TenantID"
+        default="", alias="TenantID", description="Of a service principal."
     )
-    client: str = Field(default="", alias="ClientID")
-    secret: Annotated[str, Mark.SECRET] = Field(default="", alias="ClientSecret", repr=False)
-    environment: str = Field(default="AzurePublicCloud", alias="CloudEnvironment")
-    location: str = Field(default="centralus", alias="Location")
+    client: str = Field(
+        default="",
+        alias="ClientID",
+        description="A service principal; with no secret, it picks a managed identity.",
+    )
+    secret: Annotated[str, Mark.SECRET] = Field(
+        default="",
+        alias="ClientSecret",
+        repr=False,
+        description="The service principal's. Unset, the SDK's chain: the environment, a managed "
+        "identity, `az login`.",
+    )
+    environment: str = Field(
+        default="AzurePublicCloud",
+        alias="CloudEnvironment",
+        description="Or `AzureChinaCloud`, `AzureUSGovernmentCloud`.",
+    )
+    location: str = Field(default="centralus", alias="Location", description="The region.")
     zones: Annotated[tuple[Zone, ...], BeforeValidator(_one_or_many)] = Field(
-        default=(), alias="Zones"
+        default=(),
+        alias="Zones",
+        description="Tried in order. One that is sold out of a size goes last for a minute.",
     )
-    group: Name = Field(alias="ResourceGroup")
-    network_group: OptionalName = Field(default="", alias="NetworkResourceGroup")
-    network: OptionalName = Field(default="", alias="Network")
+    group: Name = Field(alias="ResourceGroup", description="Holds the VMs and their parts.")
+    network_group: OptionalName = Field(
+        default="",
+        alias="NetworkResourceGroup",
+        description="Holds the network and the security group. Unset, `ResourceGroup`.",
+    )
+    network: OptionalName = Field(
+        default="", alias="Network", description="The virtual network; required."
+    )
     subnets: Annotated[tuple[Name, ...], BeforeValidator(_one_or_many)] = Field(
-        default=(), alias="Subnet"
+        default=(),
+        alias="Subnet",
+        description="Required. It may be a list: a full one gives way to the next.",
     )
-    security_group: OptionalName = Field(default="", alias="NetworkSecurityGroup")
-    public_ip: bool = Field(default=False, alias="PublicIP")
-    image_group: OptionalName = Field(default="", alias="ImageResourceGroup")
-    gallery: OptionalName = Field(default="", alias="SharedImageGalleryName")
-    gallery_version: OptionalName = Field(default="", alias="SharedImageGalleryImageVersion")
-    disk_type: DiskType = Field(default="StandardSSD_LRS", alias="DiskType")
-    user: str = Field(default="crunch", alias="AdminUsername")
-    dangling_after_s: Duration = Field(default=20.0, alias="DeleteDanglingResourcesAfter")
-    storage_account: str = Field(default="", alias="StorageAccount")
-    blob_container: str = Field(default="", alias="BlobContainer")
-    endpoint: Url = Field(default="", alias="Endpoint")
-    authority: Url = Field(default="", alias="AuthorityHost")
-    prices_url: Url = Field(default="https://prices.azure.com/api/retail/prices", alias="PricesURL")
-    ca_file: str = Field(default="", alias="CAFile")
+    security_group: OptionalName = Field(
+        default="", alias="NetworkSecurityGroup", description="Set on each NIC."
+    )
+    public_ip: bool = Field(
+        default=False,
+        alias="PublicIP",
+        description="Give each VM a public address, and connect to that.",
+    )
+    image_group: OptionalName = Field(
+        default="",
+        alias="ImageResourceGroup",
+        description="Holds the images. Unset, `ResourceGroup`.",
+    )
+    gallery: OptionalName = Field(
+        default="", alias="SharedImageGalleryName", description="The gallery that has the image."
+    )
+    gallery_version: OptionalName = Field(
+        default="",
+        alias="SharedImageGalleryImageVersion",
+        description="Goes with the gallery's name; it may be `latest`.",
+    )
+    disk_type: DiskType = Field(
+        default="StandardSSD_LRS",
+        alias="DiskType",
+        description="Of the root disk and `AddedScratch`.",
+    )
+    user: str = Field(default="crunch", alias="AdminUsername", description="The SSH user.")
+    dangling_after_s: Duration = Field(
+        default=20.0,
+        alias="DeleteDanglingResourcesAfter",
+        description="How long a part of ours may be without a VM.",
+    )
+    storage_account: str = Field(
+        default="",
+        alias="StorageAccount",
+        description="Accepted from an Arvados config, and unused.",
+    )
+    blob_container: str = Field(
+        default="",
+        alias="BlobContainer",
+        description="Accepted from an Arvados config, and unused.",
+    )
+    endpoint: Url = Field(
+        default="",
+        alias="Endpoint",
+        description="The https URL of Resource Manager. Unset, by `CloudEnvironment`.",
+    )
+    authority: Url = Field(
+        default="",
+        alias="AuthorityHost",
+        description="The https URL of sign-in. Unset, by `CloudEnvironment`.",
+    )
+    prices_url: Url = Field(
+        default="https://prices.azure.com/api/retail/prices",
+        alias="PricesURL",
+        description='For `catalog`: Linux prices in USD. `""` goes without.',
+    )
+    ca_file: str = Field(
+        default="", alias="CAFile", description="Certificates to trust for those three URLs."
+    )
 
     @model_validator(mode="before")
     @classmethod

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -26,6 +27,16 @@ PAGE_SIZE = 1000
 LAG_S = 300.0
 """EC2 is eventually consistent: for this long, a new instance that is not found may exist."""
 HOURS_IN_MONTH = 720
+LISTED = Family(
+    "ec2_instances", "gauge", "EC2's instances in the last listing.", ("subnet_id",), {}
+)
+STARTS = Family(
+    "ec2_instance_starts_total",
+    "counter",
+    "Calls to launch an instance on EC2; success is 0 or 1.",
+    ("subnet_id", "success"),
+    {},
+)
 _STATUSES = {
     "pending": Status.ALIVE,
     "running": Status.ALIVE,
@@ -111,11 +122,7 @@ class Ec2Driver:
         listed: dict[tuple[str, ...], float] = {
             (subnet,): self._listed_by_subnet[subnet] for subnet in sorted(subnets)
         }
-        labels, starts = ("subnet_id", "success"), self._launcher.starts
-        return [
-            Family("ec2_instances", "gauge", "Instances in the last listing.", labels[:1], listed),
-            Family("ec2_instance_starts_total", "counter", "Calls to launch one.", labels, starts),
-        ]
+        return [replace(LISTED, values=listed), replace(STARTS, values=self._launcher.starts)]
 
     async def close(self) -> None:
         self._images.close()

@@ -47,32 +47,88 @@ VolumeType = Literal["gp2", "gp3", "st1", "sc1", "standard"]
 
 
 class Parameters(Section):
-    access_key_id: Key = Field(default="", alias="AccessKeyID", repr=False)
-    secret_access_key: Key = Field(default="", alias="SecretAccessKey", repr=False)
-    profile: str = Field(default="", alias="Profile")
-    region: Region = Field(default="", alias="Region")
+    access_key_id: Key = Field(
+        default="",
+        alias="AccessKeyID",
+        repr=False,
+        description="Unset, the SDK's chain: the environment, `~/.aws` and the host's role.",
+    )
+    secret_access_key: Key = Field(
+        default="", alias="SecretAccessKey", repr=False, description="Goes with `AccessKeyID`."
+    )
+    profile: str = Field(
+        default="", alias="Profile", description="A profile in `~/.aws`, in place of keys."
+    )
+    region: Region = Field(
+        default="",
+        alias="Region",
+        description="Instances in any other region are not seen, so empty the pool before you "
+        "change it. Unset, the SDK's.",
+    )
     subnets: Annotated[tuple[Subnet, ...], BeforeValidator(_as_list)] = Field(
-        default=(), alias="SubnetID"
+        default=(),
+        alias="SubnetID",
+        description="One id, or a list within one VPC. Unset, the default VPC.",
     )
     security_groups: Annotated[tuple[Group, ...], BeforeValidator(_as_list)] = Field(
-        default=(), alias="SecurityGroupIDs"
+        default=(),
+        alias="SecurityGroupIDs",
+        description="A list, or a map whose keys are the ids. Unset, the VPC's default group.",
     )
-    public_address: bool = Field(default=False, alias="PublicAddress")
+    public_address: bool = Field(
+        default=False,
+        alias="PublicAddress",
+        description="Give each instance a public IPv4 address.",
+    )
     connect_to: Annotated[Literal["public", "private"] | None, AnyCase] = Field(
-        default=None, alias="ConnectTo"
+        default=None,
+        alias="ConnectTo",
+        description="The address to dial. Unset, the public one if there is one.",
     )
-    user: User = Field(default="crunch", alias="AdminUsername")
-    instance_profile: str = Field(default="", alias="IAMInstanceProfile")
-    volume_type: Annotated[VolumeType, AnyCase] = Field(default="gp2", alias="EBSVolumeType")
-    ebs_price: float = Field(default=0.10, alias="EBSPrice", ge=0)
-    spot_price_interval_s: Duration = Field(default=86400.0, alias="SpotPriceUpdateInterval")
-    spot_max_price_factor: float = Field(default=1.0, alias="SpotMaxPriceFactor", ge=0, le=1000)
+    user: User = Field(
+        default="crunch",
+        alias="AdminUsername",
+        description="The SSH user; made at first boot if it is missing.",
+    )
+    instance_profile: str = Field(
+        default="", alias="IAMInstanceProfile", description="A name or an ARN."
+    )
+    volume_type: Annotated[VolumeType, AnyCase] = Field(
+        default="gp2", alias="EBSVolumeType", description="Of `AddedScratch`."
+    )
+    ebs_price: float = Field(
+        default=0.10,
+        alias="EBSPrice",
+        ge=0,
+        description="For a GiB-month of `AddedScratch`; added to a spot instance's reported price.",
+    )
+    spot_price_interval_s: Duration = Field(
+        default=86400.0,
+        alias="SpotPriceUpdateInterval",
+        description="How often spot prices are read; 0 for never.",
+    )
+    spot_max_price_factor: float = Field(
+        default=1.0,
+        alias="SpotMaxPriceFactor",
+        ge=0,
+        le=1000,
+        description="The most that spot may cost, as a multiple of the type's `Price`. 0 sets no "
+        "limit of ours, which means fewer interruptions.",
+    )
     quota_groups: Annotated[dict[str, str], BeforeValidator(without_sample)] = Field(
-        default={}, alias="InstanceTypeQuotaGroups"
+        default={},
+        alias="InstanceTypeQuotaGroups",
+        description="Types that share a vCPU quota, by prefix. They add to a, c, d, h, i, m, r, t, "
+        "z: `standard`; vt: `g`; p5: `p5`. Any other family is its own group. A full quota pauses "
+        "only its group, spot and on-demand apart.",
     )
-    endpoint: Url = Field(default="", alias="Endpoint")
-    ssm_endpoint: Url = Field(default="", alias="SSMEndpoint")
-    pricing_endpoint: Url = Field(default="", alias="PricingEndpoint")
+    endpoint: Url = Field(default="", alias="Endpoint", description="The URL of EC2. Unset, AWS's.")
+    ssm_endpoint: Url = Field(
+        default="", alias="SSMEndpoint", description="The URL of SSM. Unset, AWS's."
+    )
+    pricing_endpoint: Url = Field(
+        default="", alias="PricingEndpoint", description="The URL of the Pricing API. Unset, AWS's."
+    )
 
     @field_validator("user", "volume_type", mode="before")
     @classmethod

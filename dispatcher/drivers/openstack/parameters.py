@@ -20,32 +20,94 @@ Names = Annotated[
 
 
 class Parameters(Section):
-    cloud: str = Field(default="", alias="Cloud")
-    clouds_file: str = Field(default="", alias="CloudsFile")
-    auth_url: str = Field(default="", alias="AuthURL")
-    credential_id: str = Field(default="", alias="ApplicationCredentialID")
-    credential_secret: Secret = Field(default="", alias="ApplicationCredentialSecret", repr=False)
-    username: str = Field(default="", alias="Username")
-    password: Secret = Field(default="", alias="Password", repr=False)
-    user_domain_name: str = Field(default="Default", alias="UserDomainName")
-    project_id: str = Field(default="", alias="ProjectID")
-    project_name: str = Field(default="", alias="ProjectName")
-    project_domain_name: str = Field(default="Default", alias="ProjectDomainName")
-    region: str = Field(default="", alias="Region")
-    interface: Annotated[Literal["", "public", "internal", "admin"], AnyCase] = Field(
-        default="", alias="Interface"
+    cloud: str = Field(
+        default="",
+        alias="Cloud",
+        description="An entry of `clouds.yaml`. With neither this nor `AuthURL`, the SDK reads the "
+        "`OS_*` variables.",
     )
-    ca_file: str = Field(default="", alias="CAFile")
+    clouds_file: str = Field(
+        default="",
+        alias="CloudsFile",
+        description="Where that file is; `OS_*` is then ignored. Unset, the SDK's search path.",
+    )
+    auth_url: str = Field(
+        default="",
+        alias="AuthURL",
+        description="Keystone's URL, for an application credential or a password given here. "
+        "`OS_*` and `clouds.yaml` are then ignored.",
+    )
+    credential_id: str = Field(
+        default="", alias="ApplicationCredentialID", description="An application credential."
+    )
+    credential_secret: Secret = Field(
+        default="", alias="ApplicationCredentialSecret", repr=False, description="Its secret."
+    )
+    username: str = Field(
+        default="",
+        alias="Username",
+        description="In place of an application credential; it needs `Password` and a project.",
+    )
+    password: Secret = Field(default="", alias="Password", repr=False, description="That user's.")
+    user_domain_name: str = Field(
+        default="Default", alias="UserDomainName", description="That user's domain."
+    )
+    project_id: str = Field(default="", alias="ProjectID", description="The project, by id.")
+    project_name: str = Field(default="", alias="ProjectName", description="The project, by name.")
+    project_domain_name: str = Field(
+        default="Default", alias="ProjectDomainName", description="That project's domain."
+    )
+    region: str = Field(
+        default="", alias="Region", description="Whose endpoints to use. Unset, the SDK's."
+    )
+    interface: Annotated[Literal["", "public", "internal", "admin"], AnyCase] = Field(
+        default="", alias="Interface", description="Which of them to use. Unset, the SDK's."
+    )
+    ca_file: str = Field(
+        default="", alias="CAFile", description="A private certificate authority, in PEM."
+    )
 
-    zones: Names = Field(default=(), alias="AvailabilityZones")
-    networks: Names = Field(default=(), alias="Networks")
-    security_groups: Names = Field(default=(), alias="SecurityGroups")
-    floating_network: str = Field(default="", alias="FloatingIPNetwork")
-    volume_type: str = Field(default="", alias="VolumeType", max_length=255)
-    config_drive: bool = Field(default=False, alias="ConfigDrive")
-    key_name: str = Field(default="", alias="KeyName")
+    zones: Names = Field(
+        default=(),
+        alias="AvailabilityZones",
+        description="Tried in order. A zone with no room for a flavor comes last for a minute. "
+        "Unset, Nova's choice.",
+    )
+    networks: Names = Field(
+        default=(),
+        alias="Networks",
+        description="Names or ids. A server joins one: the first with a free address. Unset, the "
+        "project's only one.",
+    )
+    security_groups: Names = Field(
+        default=(), alias="SecurityGroups", description="Names or ids. Unset, `default`."
+    )
+    floating_network: str = Field(
+        default="",
+        alias="FloatingIPNetwork",
+        description="An external network to take each server's address from.",
+    )
+    volume_type: str = Field(
+        default="",
+        alias="VolumeType",
+        max_length=255,
+        description="For `RootDiskSize` and `AddedScratch`. Unset, Cinder's.",
+    )
+    config_drive: bool = Field(
+        default=False,
+        alias="ConfigDrive",
+        description="Pass the first-boot script on a drive, where there is no metadata service.",
+    )
+    key_name: str = Field(
+        default="",
+        alias="KeyName",
+        description="A key pair for your own logins. The dispatcher needs none.",
+    )
     admin_username: str = Field(
-        default="crunch", alias="AdminUsername", pattern=r"^[a-z_][a-z0-9_-]{0,31}$"
+        default="crunch",
+        alias="AdminUsername",
+        pattern=r"^[a-z_][a-z0-9_-]{0,31}$",
+        description="The SSH user; made at first boot if it is missing.",
     )
 
     @model_validator(mode="after")

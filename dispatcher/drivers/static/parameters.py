@@ -26,17 +26,39 @@ RemotePath = Annotated[str, AfterValidator(_remote_path)]
 
 
 class HostSettings(Section):
-    address: Host = Field(alias="Address")
-    user: UserName = Field(alias="User")
-    type_name: str = Field(default="", alias="Type")
-    directory: RemotePath = Field(default=".crunch-dispatch", alias="Directory")
-    python: RemotePath = Field(default="python3", alias="Python")
-    sudo: bool = Field(default=False, alias="Sudo")
+    address: Host = Field(
+        alias="Address",
+        description='`node1`, `node1:2222` or `"[fd00::1]:2222"`. The default port is `SSHPort`. '
+        "`~/.ssh/config` is not read.",
+    )
+    user: UserName = Field(alias="User", description="Who logs in. An ordinary account is enough.")
+    type_name: str = Field(
+        default="",
+        alias="Type",
+        description="An entry of `InstanceTypes`: how much of the host containers may use. Unset, "
+        "the cloud's only type.",
+    )
+    directory: RemotePath = Field(
+        default=".crunch-dispatch",
+        alias="Directory",
+        description="Absolute, or relative to the user's home. It must survive a reboot.",
+    )
+    python: RemotePath = Field(
+        default="python3", alias="Python", description="The interpreter for the runner."
+    )
+    sudo: bool = Field(default=False, alias="Sudo", description="Start the runner with `sudo -n`.")
 
 
 class Parameters(Section):
-    hosts: list[HostSettings] = Field(default=[], alias="Hosts", max_length=10_000)
-    known_hosts: File = Field(default_factory=default_known_hosts, alias="KnownHosts")
+    hosts: list[HostSettings] = Field(
+        default=[], alias="Hosts", max_length=10_000, description="Up to 10,000."
+    )
+    known_hosts: File = Field(
+        default_factory=default_known_hosts,
+        alias="KnownHosts",
+        description="[Vouches for the hosts](clouds/static.md#host-keys). Unset, "
+        "`~/.ssh/known_hosts`.",
+    )
 
 
 @dataclass(frozen=True, slots=True)
