@@ -18,7 +18,7 @@ USUAL = (
     "idle",
     "memory",
 )
-OTHERS = ("creates", "transfers", "logs", "takeover", "tasks", "warm")
+OTHERS = ("creates", "dashboard", "transfers", "logs", "takeover", "tasks", "warm")
 
 
 def main() -> int:

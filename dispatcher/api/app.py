@@ -30,6 +30,8 @@ from dispatcher.api.auth import GATE, Gate
 from dispatcher.api.bodies import BODY_BYTES_MAX
 from dispatcher.api.census import CENSUS, Census
 from dispatcher.api.core import CORE, Cluster, Core
+from dispatcher.api.dashboard import routes as dashboard
+from dispatcher.api.dashboard.door import door
 from dispatcher.api.errors import errors_as_json
 from dispatcher.api.lookups import LOOKUPS, Lookups
 from dispatcher.api.parts import PARTS, Parts
@@ -82,7 +84,7 @@ def make_management_app(
 def _common_app(core: Core, token: Callable[[], str]) -> web.Application:
     traffic, gate = Traffic(), Gate(token, lambda: core.scheduler.config.dispatch.users)
     app = web.Application(
-        middlewares=[traffic.measure, gate.admit, log_actions, errors_as_json, authorize],
+        middlewares=[traffic.measure, door, gate.admit, log_actions, errors_as_json, authorize],
         client_max_size=BODY_BYTES_MAX,
     )
     app[GATE] = gate
@@ -93,6 +95,7 @@ def _common_app(core: Core, token: Callable[[], str]) -> web.Application:
     for module in (instances, limits, management, metrics, status):
         app.add_routes(module.routes)
     app.add_routes(maintenance.routes)
+    dashboard.add_to(app)
     app.on_response_prepare.extend([_add_safety_headers, traffic.note_status])
     return app
 

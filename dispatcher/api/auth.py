@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from dispatcher.api import tickets
 from dispatcher.api.errors import error_reply
 from dispatcher.api.streams import cut
 from dispatcher.api.tes.paths import is_tes
-from dispatcher.config.users import UserSettings
+from dispatcher.config.sections.users import UserSettings
 from dispatcher.model.container import ADMIN
 from dispatcher.model.errors import Forbidden
 
@@ -37,13 +38,14 @@ class Gate:
             status = 404 if request.path == HEALTH_PATH else 403
             return error_reply(status, "ManagementToken is not set, so no one may use this API")
         offered = _offered_tokens(request)
-        if not offered:
+        digest = None if offered or _may_be_forged(request) else tickets.signer(request, holders)
+        if not (offered or digest):
             reply = error_reply(401, "no token: send the header `Authorization: Bearer TOKEN`")
             reply.headers["WWW-Authenticate"] = "Bearer"
             if is_tes(request.path):
                 reply.headers.add("WWW-Authenticate", 'Basic realm="crunch-dispatch"')
             return reply
-        digest = next((digest for digest in map(_digest, offered) if digest in holders), None)
+        digest = next((digest for digest in map(_digest, offered) if digest in holders), digest)
         if digest is None:
             return error_reply(403, "wrong token")
         request[_CALLER] = holders[digest]
@@ -52,6 +54,16 @@ class Gate:
             return await handler(request)
         finally:
             del self._inside[id(request)]
+
+    def trade(self, token: str) -> tuple[str, str] | None:
+        """The token's holder, and a ticket that a browser may show in its place."""
+        digest = _digest(_encode(token))
+        user = self._holders_by_digest().get(digest)
+        return None if user is None else (user, tickets.issue(digest))
+
+    def ticket_holder(self, request: web.Request) -> str | None:
+        holders = self._holders_by_digest()
+        return holders.get(tickets.signer(request, holders) or b"")
 
     def expel_revoked(self) -> None:
         """End the streams and other requests whose tokens no longer stand for their callers."""
@@ -109,10 +121,10 @@ def _takes_basic(path: str) -> bool:
 
 def _may_be_forged(request: web.Request) -> bool:
     """A browser adds cookies and Basic by itself, whichever site asks it to send the request."""
-    return request.method not in ("GET", "HEAD") and _from_another_origin(request)
+    return request.method not in ("GET", "HEAD") and from_another_origin(request)
 
 
-def _from_another_origin(request: web.Request) -> bool:
+def from_another_origin(request: web.Request) -> bool:
     if site := request.headers.get("Sec-Fetch-Site"):
         return site != "same-origin"
     origin = request.headers.get("Origin")

@@ -44,7 +44,11 @@ def document(app: web.Application) -> Json:
     for route in app.router.routes():
         assert route.resource is not None
         path = route.resource.canonical
-        if route.method != "HEAD" and not path.startswith("//") and not is_tes(path):
+        if (
+            route.method != "HEAD"
+            and not path.startswith(("//", "/dashboard/"))
+            and not is_tes(path)
+        ):
             operation = operations.get(route.handler, Operation(""))
             described = _described(operation, _path_parameters(route.resource))
             described["operationId"] = _name(route.handler)

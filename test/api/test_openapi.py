@@ -20,6 +20,7 @@ async def test_the_document_describes_every_route(api):
     parts = {name: MagicMock() for name in ("queue", "scheduler", "pool", "logs")}
     routes = [r for r in make_app(**parts, token=str).router.routes() if r.method != "HEAD"]
     routes = [r for r in routes if not is_tes(r.resource.canonical)]  # TES has a specification.
+    routes = [r for r in routes if not r.resource.canonical.startswith("/dashboard/")]
     assert set(described) == {(r.method, r.resource.canonical.replace("//", "/")) for r in routes}
     for (_, path), operation in described.items():
         in_path = [p["name"] for p in operation["parameters"] if p["in"] == "path"]

@@ -1,9 +1,12 @@
+import asyncio
+
 import pytest
 
 from test.cli.conftest import until
 from test.drivers import end_to_end
 from test.drivers.ec2.conftest import account, proxy  # noqa: F401
 from test.monitoring.promtool import assert_firing
+from test.support.browser import problem_shown
 from test.support.faults import FAULTS
 
 pytestmark = pytest.mark.real
@@ -37,6 +40,8 @@ def test_status_names_it_an_alert_fires_and_both_clear(kind, tmp_path, request):
         code, screen = status(fault)
         assert code == (0 if kind == "pull_failed" else 1), screen
         assert kind in screen and fault.cause in screen and fault.remedy in screen, screen
+        shown = asyncio.run(problem_shown(fault.url, fault.token, kind))
+        assert fault.cause in shown and fault.remedy in shown, shown
         during = scrape(fault)
         fault.mend()
         until(lambda: not fault.client.call("GET", "/api/v1/status")["problems"])

@@ -22,8 +22,7 @@ SPAN_S_MAX = 86400
 GONE_MAX = 2000
 STAYS_MAX = 100
 """For each VM."""
-RECALLED_PAGES = 20
-_PAGE = 100
+RECALLED_MAX = 2000
 _UNWATCHED_S = 600
 _REREAD_S = 2.0
 
@@ -47,6 +46,8 @@ class Stay(NamedTuple):
 
 
 class Recent:
+    _recalling: asyncio.Task[None]
+
     def __init__(self, core: Core) -> None:
         self._core = core
         self.gone: dict[str, InstanceRecord] = {}
@@ -70,17 +71,21 @@ class Recent:
     def stays_on(self, instance_id: str | None) -> Iterable[Stay]:
         return self._stays.get(instance_id or "", {}).values()
 
-    async def refresh(self) -> None:
+    async def refresh(self, patience_s: float) -> None:
+        """The first attempts may take longer than `patience_s` to read, and then come later."""
         self._wanted_at = time.monotonic()
         if self._unsubscribe is None:
             self._unsubscribe = self._core.queue.subscribe(self._note)
-            self._core.pool.context.tasks.spawn(self._recall_and_keep())
+            self._recalling = self._core.pool.context.tasks.spawn(self._recall())
+            self._core.pool.context.tasks.spawn(self._keep_while_wanted())
         async with self._reading:
             if time.monotonic() - self._read_at > _REREAD_S:
                 # The living must be shown even when the database is in trouble.
                 with suppress(StorageError):
                     await self._read_gone()
                 self._read_at = time.monotonic()
+        if not self._recalling.done():
+            await asyncio.wait([self._recalling], timeout=patience_s)
 
     async def _read_gone(self) -> None:
         oldest = time.time() - SPAN_S_MAX
@@ -92,9 +97,7 @@ class Recent:
                 break
             del self.gone[first.token]
 
-    async def _recall_and_keep(self) -> None:
-        with suppress(StorageError):
-            await self._recall()
+    async def _keep_while_wanted(self) -> None:
         while time.monotonic() - self._wanted_at < _UNWATCHED_S:
             await asyncio.sleep(_UNWATCHED_S)
             records = *self.gone.values(), *(w.record for w in self._core.pool.workers())
@@ -107,20 +110,8 @@ class Recent:
         self.gone.clear()
 
     async def _recall(self) -> None:
-        queue, cursor = self._core.queue, None
-        if not isinstance(queue, SqlQueue):
-            return
-        found: list[Container] = []
-        for _ in range(RECALLED_PAGES):
-            page = await queue.search(
-                states=[State.COMPLETE, State.CANCELLED],
-                limit=_PAGE,
-                cursor=cursor,
-                newest_first=True,
-            )
-            found += page.items
-            if (cursor := page.next) is None:
-                break
+        queue = self._core.queue
+        found = await _latest_finished(queue) if isinstance(queue, SqlQueue) else []
         meanwhile, self._stays = self._stays, defaultdict(dict)
         for container in reversed(found):
             for attempt in container.attempts:
@@ -139,3 +130,16 @@ class Recent:
         stays[attempt_id] = stay
         if len(stays) > STAYS_MAX:
             del stays[next(iter(stays))]
+
+
+async def _latest_finished(queue: SqlQueue) -> list[Container]:
+    """In short transactions, so that the queue's commits go between them."""
+    found: list[Container] = []
+    states, cursor = [State.COMPLETE, State.CANCELLED], None
+    with suppress(StorageError):
+        while len(found) < RECALLED_MAX:
+            page = await queue.search(states=states, cursor=cursor, newest_first=True)
+            found += page.items
+            if (cursor := page.next) is None:
+                break
+    return found

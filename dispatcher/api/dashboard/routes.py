@@ -25,11 +25,8 @@ REPLIES = web.AppKey("dashboard's replies", Shared[str])
 routes = web.RouteTableDef()
 
 
-class SpanQuery(requests.Request):
-    span: Annotated[int, Field(ge=60, le=SPAN_S_MAX, strict=False)] = 3600
-
-
-class FleetQuery(SpanQuery):
+class FleetQuery(requests.Request):
+    span: Annotated[int, Field(ge=60, le=SPAN_S_MAX, strict=False)] | None = None
     page: Annotated[int, Field(ge=0, strict=False)] = 0
     filter: fields.Text = ""
 
@@ -46,23 +43,19 @@ def add_to(app: web.Application) -> None:
 @routes.get("/dashboard/fleet", allow_head=False)
 async def show_fleet(request: web.Request) -> web.Response:
     query, app = requests.parse_query(FleetQuery, request), request.app
-    await app[RECENT].refresh()
-    key = query.span, query.page, query.filter
-    return web.json_response(text=app[REPLIES].get(key, lambda: _fleet(app, query)))
-
-
-@routes.get("/dashboard/spend", allow_head=False)
-async def show_spend(request: web.Request) -> web.Response:
-    span_s, app = requests.parse_query(SpanQuery, request).span, request.app
-    await app[RECENT].refresh()
-    return web.json_response(text=app[REPLIES].get(span_s, lambda: _spend(app, span_s)))
+    await app[RECENT].refresh(patience_s=0.1)
+    shared = app[REPLIES]
+    span_s = query.span or _span_that_fits(app)
+    fleet = shared.get((span_s, query.page, query.filter), lambda: _fleet(app, span_s, query))
+    spent = shared.get(span_s, lambda: _spend(app, span_s))
+    return web.json_response(text=f'{{"span": {span_s}, "fleet": {fleet}, "spend": {spent}}}')
 
 
 @routes.get("/dashboard/worker", allow_head=False)
 async def show_worker(request: web.Request) -> web.Response:
     instance_id = requests.parse_query(WorkerQuery, request).id
     core, recent = request.app[CORE], request.app[RECENT]
-    await recent.refresh()
+    await recent.refresh(patience_s=5)
     living = (f.by_id[instance_id] for f in core.pool.fleets.values() if instance_id in f.by_id)
     vm = next(living, None) or await recent.records.last_of(instance_id)
     if vm is None:
@@ -71,7 +64,7 @@ async def show_worker(request: web.Request) -> web.Response:
     return web.json_response(
         (instance_reply(vm.view()) if isinstance(vm, Worker) else {})
         | rows.row(vm, recent, core.queue.unfinished, -math.inf)
-        | {"now": now, "cloud": record.cloud, "price": record.price, "reason": record.reason}
+        | {"now": now, "cloud": record.cloud, "price": record.price}
         | {"image": record.image_id, "bill": bill(record, Window(now)) / NANO}
     )
 
@@ -81,9 +74,16 @@ def _vms(app: web.Application, since: float) -> list[rows.Vm]:
     return [*app[CORE].pool.workers(), *(record for record in gone if record.instance_id)]
 
 
-def _fleet(app: web.Application, query: FleetQuery) -> str:
+def _span_that_fits(app: web.Application) -> int:
+    """A newcomer's first VM would be a sliver of an hour."""
     now = time.time()
-    since = now - query.span
+    is_young = all(rows.record_of(vm).created_at > now - 300 for vm in _vms(app, now - 3600))
+    return 300 if is_young else 3600
+
+
+def _fleet(app: web.Application, span_s: int, query: FleetQuery) -> str:
+    now = time.time()
+    since = now - span_s
     vms = _vms(app, since)
     for word in query.filter.lower().split()[:8]:
         vms = [vm for vm in vms if word in rows.words_of(vm)]

@@ -76,11 +76,11 @@ export function barChart(label, bars) {
     }));
 }
 
-export const meter = (label, text, fraction) =>
+export const meter = (label, text, fraction, isAlarming = false) =>
   h("div.meter", h("span", label), h("span.quiet", text),
     svg("svg", { "aria-hidden": "true" },
       svg("rect.track", { width: "100%" }),
-      svg(fraction >= 1 ? "rect.full" : "rect.used", { width: percent(Math.min(1, fraction)) })));
+      svg(isAlarming ? "rect.full" : "rect.used", { width: percent(Math.min(1, fraction || 0)) })));
 
 export const legend = (tones) =>
   h("ul.legend", Object.entries(tones).map(([tone, text]) => h("li", { "data-tone": tone }, text)));

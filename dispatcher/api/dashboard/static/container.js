@@ -4,7 +4,7 @@ import { cancelButton } from "./actions.js";
 import { meter } from "./charts.js";
 import { ranFor } from "./containers.js";
 import { h } from "./dom.js";
-import { count, duration, epoch, moment, money, size } from "./format.js";
+import { count, duration, epoch, moment, money, now, size } from "./format.js";
 import { logCard } from "./log.js";
 import { badge, card, empty, ending, facts, standing, table, workerLink } from "./parts.js";
 import { containerPath, get } from "./server.js";
@@ -45,8 +45,8 @@ function use(it) {
   const vcpus = seconds && last.cpu_seconds !== null ? last.cpu_seconds / seconds : null;
   const ram = last?.ram || it.ram;
   const against = (label, used, asked, format) =>
-    meter(label, used == null ? `${format(asked)} asked for` : `${format(used)} of ${format(asked)}`, (used ?? 0) / asked);
-  const ranS = it.started_at && (epoch(it.finished_at) ?? Date.now() / 1000) - epoch(it.started_at);
+    meter(label, used == null ? `${format(asked)} asked for` : `${format(used)} of ${format(asked)}`, used / asked, used >= asked);
+  const ranS = it.started_at && (epoch(it.finished_at) ?? now()) - epoch(it.started_at);
   return [
     against("Mean vCPUs", vcpus, it.vcpus, count),
     against("Peak RAM", last?.peak_ram, ram, size),

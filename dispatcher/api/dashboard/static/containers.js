@@ -17,7 +17,7 @@ export async function containers(page) {
     h("h1.unseen", "Containers"),
     card("Containers",
       h("div.tools",
-        search("Whole name", name, (text) => page.change({ name: text, cursors: "" })),
+        search("Exact name", name, (text) => page.change({ name: text, cursors: "" })),
         picker("State", STATES, state, (chosen) => page.change({ state: chosen, cursors: "" }))),
       containerTable(found.items, page),
       pager(plural(found.total, "container"), trail.length > 0 && turn(trail.slice(0, -1)), found.next && turn([...trail, found.next]))),

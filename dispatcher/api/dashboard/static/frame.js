@@ -23,6 +23,7 @@ export function loginForm(logIn, failure) {
   };
   return h("form.card.login", { onsubmit },
     h("h1", "Log in"),
+    h("input", { hidden: true, autocomplete: "username", value: "crunch-dispatch" }),
     h("label", "Token", h("input", { name: "token", type: "password", required: true, autocomplete: "current-password" })),
     h("button.primary", "Log in"),
     h("p", { role: "alert", "data-tone": "failed" }, failure),

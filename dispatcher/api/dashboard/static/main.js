@@ -91,7 +91,7 @@ function explain({ status, message }) {
 
 function askForToken(failure) {
   show(loginForm(logIn, failure), "Log in");
-  main.querySelector("input").focus();
+  main.querySelector("[name=token]").focus();
 }
 
 async function logIn(token) {

@@ -8,14 +8,12 @@ import { badge, card, containerUrl, empty, pager, picker, search, workerLink } f
 import { get } from "./server.js";
 import { timeline } from "./timeline.js";
 
-const SPANS = [["300", "5 min"], ["3600", "1 h"], ["21600", "6 h"], ["86400", "24 h"]];
+const SPANS = [[300, "5 min"], [3600, "1 h"], [21600, "6 h"], [86400, "24 h"]];
 
 export async function overview(page) {
-  const { span = "3600", filter = "", page: number = 0 } = page.query;
-  const [status, fleet, spend, latest] = await Promise.all([
+  const [status, { span, fleet, spend }, latest] = await Promise.all([
     get("api/v1/status"),
-    page.isAdmin && get("dashboard/fleet", { span, filter, page: number }),
-    page.isAdmin && get("dashboard/spend", { span }),
+    page.isAdmin && get("dashboard/fleet", page.query),
     !page.isAdmin && get("api/v1/containers", { order: "newest", limit: 10 }),
   ]);
   const spans = picker("Time shown", SPANS, span, (chosen) => page.change({ span: chosen, page: 0 }));
@@ -58,7 +56,7 @@ function queue({ waiting, waiting_containers: total }) {
     h("li", h("b", count(containers)), meter(
       first ? h("a", { href: containerUrl(first), title: "Open the first in line" }, reason) : reason,
       since && duration(now() - epoch(since)),
-      (0.999 * containers) / total)));
+      containers / total)));
   const others = waiting.reduce((left, group) => left - group.containers, total);
   return card("Queue", h("span.quiet", "by why it waits"),
     total ? h("ul.groups", groups, others > 0 && h("li", h("b", count(others)), "for other reasons")) : empty("Nothing waits."));
@@ -75,6 +73,6 @@ function fleetCard({ items, total, first, per_page, since, now: until }, spans, 
   return card("Fleet", h("div.tools", filter, spans),
     total ? [
       timeline(items, new Scale(since, until)),
-      pager(`${count(first + 1)} to ${count(last)} of ${plural(total, "VM")}`, first > 0 && turn(-1), last < total && turn(1)),
+      total > per_page && pager(`${count(first + 1)} to ${count(last)} of ${plural(total, "VM")}`, first > 0 && turn(-1), last < total && turn(1)),
     ] : empty(page.query.filter ? "No VM matches." : "No VM has run in this time. They are bought when containers need them."));
 }

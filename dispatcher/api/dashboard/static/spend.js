@@ -31,8 +31,8 @@ export async function spend(page) {
     card("Spend by day", h("span.quiet", h("b", money(report.bill)), ` in ${DAYS} days, by UTC`),
       barChart("Spend by day; the table below has the figures", bars),
       page.isAdmin && h("div.legends", legend({ running: "containers", idle: "boot, idle and unused room" }))),
-    budgets.length > 0 && card("Budgets this month", null, budgets.map(({ user, spent, budget }) =>
-      meter(user, `${money(spent ?? 0)} of ${money(budget)}`, spent / (budget || 1)))),
+    budgets.length > 0 && card("Budgets this month", null, budgets.map(({ user, spent, budget, exhausted }) =>
+      meter(user, `${money(spent ?? 0)} of ${money(budget)}`, spent / budget, exhausted))),
     card("Days", null, rows.length ? table(["Day", "Attempts", "Containers", "Overheads", "Bill"], rows) : empty("Nothing was spent.")),
   ];
 }

@@ -53,7 +53,7 @@ function bars(stays, scale, height) {
   return stays.map(([start, end, uuid, title, ending], n) => {
     const until = end ?? scale.until;
     const box = { ...scale.span(start, until), y: MARGIN + lanes[n] * pitch, height: pitch - 1 };
-    const hasRoom = pitch >= 12 && scale.at(until) - scale.at(start) > 0.05;
+    const hasRoom = pitch >= 12 && scale.at(until) - scale.at(start) > 0.045;
     // The worker's page lists these as links, so the keyboard need not wade through them.
     return svg("a", { href: containerUrl(uuid), tabindex: -1, "data-tone": tone(ending) },
       svg("title", `${title || uuid}: ${ending}, ${duration(until - start)}`),

@@ -1,0 +1,157 @@
+"""The dashboard over a large fleet and a long queue: its first page, and what watchers cost.
+
+Every VM is full at first. Then one slot on each is freed for containers that end at once, so that
+the dispatcher schedules as fast as it can. Spells with and without watchers take turns.
+
+An operator's browser has a machine of its own. So the watchers that are judged repeat the requests
+of the real page, at its highest rate, and draw nothing. Real pages on these cores are shown too.
+"""
+
+import argparse
+import asyncio
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+
+from bench.backlog import missed, show
+from bench.fleet import Rig
+from bench.harness import until
+from dispatcher.client.api import ApiClient
+from dispatcher.client.discovery import locator
+from test.stubdriver import remote
+from test.support.browser import chromium, log_in
+
+WATCHERS = 10
+REFRESH_S = 2
+LOADS = 5
+QUICK = {"name": "quick", "command": ["sleep", "0"]}
+ONCE_DRAWN = """
+window.drawnAt = new Promise((resolve) => new MutationObserver(() => {
+  const afterThePaint = () => setTimeout(() => resolve(performance.now()));
+  if (document.querySelector(".row")) requestAnimationFrame(afterThePaint);
+}).observe(document, { childList: true, subtree: true }))
+"""
+
+
+async def first_page(browser: Any, cookies: Any, url: str, what: str) -> list[str]:
+    """From the address to the painted fleet, with nothing cached. Returns what the page polls."""
+    times_s, asked = [], []
+    for _ in range(LOADS):
+        page = await browser.new_page(storage_state=cookies)
+        page.on("request", lambda sent: sent.resource_type == "fetch" and asked.append(sent.url))
+        await page.add_init_script(ONCE_DRAWN)
+        await page.goto(url)
+        times_s.append(await asyncio.wait_for(page.evaluate("drawnAt"), 60) / 1000)
+        await page.close()
+    median_s = statistics.median(times_s)
+    show(what, f"median {median_s:.2f} s, slowest {max(times_s):.2f} s", "under 1 s", median_s < 1)
+    return sorted({address for address in asked if "/session" not in address})
+
+
+@asynccontextmanager
+async def polling(cookies: Any, urls: Sequence[str]) -> AsyncIterator[None]:
+    async def watch(session: aiohttp.ClientSession, due_at: float) -> None:
+        while True:
+            await asyncio.sleep(due_at - time.monotonic())
+            for reply in await asyncio.gather(*map(session.get, urls)):
+                await reply.read()
+            due_at += REFRESH_S
+
+    headers = {"Cookie": "; ".join(f"{c['name']}={c['value']}" for c in cookies["cookies"])}
+    async with (
+        aiohttp.ClientSession(headers=headers, raise_for_status=True) as session,
+        asyncio.TaskGroup() as group,
+    ):
+        starts = (time.monotonic() + n * REFRESH_S / WATCHERS for n in range(WATCHERS))
+        tasks = [group.create_task(watch(session, start)) for start in starts]
+        yield
+        for task in tasks:
+            task.cancel()
+
+
+@asynccontextmanager
+async def real_pages(browser: Any, cookies: Any, url: str) -> AsyncIterator[None]:
+    async with AsyncExitStack() as stack:
+        for _ in range(WATCHERS):
+            page = await stack.enter_async_context(await browser.new_page(storage_state=cookies))
+            await page.goto(url)
+            await page.locator(".row").first.wait_for()
+        yield
+
+
+def top_up(client: ApiClient, size: int) -> None:
+    if (lacking := size - client.page(state="Queued", limit=1)["total"]) > 0:
+        client.submit([QUICK] * lacking)
+
+
+def rate(client: ApiClient, size: int, spell_s: float) -> float:
+    top_up(client, size)
+    before, began = client.page(state="Complete", limit=1)["total"], time.perf_counter()
+    time.sleep(spell_s)
+    after, ended = client.page(state="Complete", limit=1)["total"], time.perf_counter()
+    assert client.page(state="Queued", limit=1)["total"], "the work ran out: shorten --spell"
+    return (after - before) / (ended - began)
+
+
+async def measure(client: ApiClient, size: int, rounds: int, spell_s: float) -> None:
+    server = client.server()
+    filler = client.submission_page(limit=1)["items"][0]["id"]
+    top_up(client, size)
+    async with chromium() as browser:
+        async with await browser.new_page() as page:
+            await log_in(page, server.url, server.token)
+            cookies = await page.context.storage_state()
+        urls = await first_page(browser, cookies, server.url, "the first page")
+        client.cancel_submission(filler)
+        await asyncio.to_thread(rate, client, size, spell_s)
+
+        rates: dict[bool, list[float]] = {False: [], True: []}
+        for turn in range(2 * rounds):
+            is_watched = turn % 4 in (1, 2)  # This order cancels a drift.
+            async with polling(cookies, urls) if is_watched else nullcontext():
+                rates[is_watched].append(await asyncio.to_thread(rate, client, size, spell_s))
+        alone, watched = statistics.mean(rates[False]), statistics.mean(rates[True])
+        spread = f"{alone:.0f} ({min(rates[False]):.0f} to {max(rates[False]):.0f})"
+        show("containers a second, unwatched", spread)
+        figure = f"{watched:.0f} ({watched / alone - 1:+.1%})"
+        show(f"with {WATCHERS} watchers", figure, "at most 10% fewer", watched >= 0.9 * alone)
+
+        async with real_pages(browser, cookies, server.url):
+            beside = await asyncio.to_thread(rate, client, size, spell_s)
+        show(f"with {WATCHERS} pages on these cores", f"{beside:.0f} ({beside / alone - 1:+.1%})")
+        top_up(client, size)
+        await first_page(browser, cookies, server.url, "the first page, at that full rate")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workers", type=int, default=1000)
+    parser.add_argument("--size", type=int, default=100_000, help="queued containers")
+    parser.add_argument("--rounds", type=int, default=4, help="spells of each kind")
+    parser.add_argument("--spell", type=float, default=10, metavar="SECONDS")
+    options = parser.parse_args()
+    if min(options.workers, options.size, options.rounds, options.spell) <= 0:
+        parser.error("every size must be above 0")
+    print(f"{options.size:,} queued behind {options.workers:,} stub VMs")
+    with tempfile.TemporaryDirectory(prefix="crunch-bench-") as folder:
+        rig = Rig(Path(folder), options.workers)
+        with rig.process(sys.executable, "-m", remote.__name__, folder):
+            until((rig.folder / remote.SOCKET).exists, timeout_s=30)
+            rig.fill()
+            restarted_at = time.monotonic()
+            with rig.dispatcher({}):
+                rig.await_adoption(restarted_at)
+                client = ApiClient(locator(rig.config))
+                asyncio.run(measure(client, options.size, options.rounds, options.spell))
+    return bool(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
