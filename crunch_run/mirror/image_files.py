@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
-from typing import IO, TYPE_CHECKING
+from typing import IO, Any
 
 from crunch_run.engines.client import TIMEOUT_S, memory_file
 from crunch_run.engines.protocol import EngineBroken, Launch, StartFailed
@@ -22,9 +22,6 @@ from crunch_run.job import Mirror
 from crunch_run.mirror import layout, paths
 from crunch_run.staging import patterns
 from crunch_run.staging.archive import PERMISSIONS
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
 
 LOOK_INTERVAL_S = 0.1
 _ABSENT = re.compile(
@@ -113,7 +110,7 @@ class _Pipe(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: WriteableBuffer) -> int:
+    def readinto(self, buffer: Any) -> int:
         deadline = time.monotonic() + TIMEOUT_S
         while not self._given_up():
             if select.select([self._fd], [], [], LOOK_INTERVAL_S)[0]:
