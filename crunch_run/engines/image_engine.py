@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import resource
 import time
@@ -19,8 +18,8 @@ from crunch_run.engines.client import Client
 from crunch_run.engines.protocol import Account, Launch, Site, StartFailed
 from crunch_run.job import Job, Mount, Step
 from crunch_run.protocol import Json
+from crunch_run.subreaper import set_subreaper
 
-PR_SET_CHILD_SUBREAPER = 36
 TRUST_ABILITIES_S = 60.0
 VACANCIES_MAX = 10_000
 
@@ -190,11 +189,10 @@ class ImageEngine(ABC):
 @contextmanager
 def _apart_from_the_attempt(mark: int) -> Iterator[None]:
     """Rootless podman's first command leaves a process that all its containers share."""
-    prctl = ctypes.CDLL(None).prctl
     marks.wear(resource.RLIM_INFINITY)
-    prctl(PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (0, 0, 0, 0)))
+    set_subreaper(False)
     try:
         yield
     finally:
-        prctl(PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        set_subreaper(True)
         marks.wear(mark)

@@ -26,7 +26,7 @@ from crunch_run.signals import WAKE
 from crunch_run.state import spares
 from crunch_run.state.directory import Directory, try_lock
 from crunch_run.state.pidfile import Pidfile, read_facts, supervisor_in
-from crunch_run.supervising.supervisor import become_subreaper
+from crunch_run.subreaper import set_subreaper
 
 START_WAIT_S = 20.0
 PORTS_WAIT_S = 2.0
@@ -86,7 +86,7 @@ class _Visit:
             partial(Guest, self._directory, self._attempt, request["command"], terminal)
         )
         self._announce()
-        become_subreaper()
+        set_subreaper(True)
         kills_before = self._oom_kills()
         try:
             with_terminal = terminal is not None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import select
 import socket
@@ -15,10 +14,9 @@ from crunch_run.staging import room
 from crunch_run.state import bindings, diagnostics, logs, pidfile, roster, spot, trash
 from crunch_run.state.directory import Directory
 from crunch_run.state.pidfile import Pidfile
+from crunch_run.subreaper import set_subreaper
 from crunch_run.supervising import orphans, tasks
 from crunch_run.supervising.execution import Execution
-
-PR_SET_CHILD_SUBREAPER = 36
 
 # A shorter attempt costs less to repeat after a power cut than to fsync every time.
 SYNC_AFTER_S = 1.0
@@ -52,13 +50,7 @@ def _detach(directory: Directory, channel_fd: int) -> None:
         if fd > 2 and fd != channel_fd:
             with suppress(OSError):
                 os.close(fd)
-    become_subreaper()
-
-
-def become_subreaper() -> None:
-    arguments = map(ctypes.c_ulong, (1, 0, 0, 0))
-    if ctypes.CDLL(None, use_errno=True).prctl(PR_SET_CHILD_SUBREAPER, *arguments):
-        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+    set_subreaper(True)
 
 
 def _work(directory: Directory, channel: socket.socket, signals: Signals) -> None:
