@@ -209,6 +209,12 @@ def _disk_size(size_bytes: int) -> int:
     return size_bytes
 
 
+def _ram(size_bytes: int) -> int:
+    if not 2**20 <= size_bytes <= 2**50:
+        raise ValueError("must be from 1MiB to 1PiB; a number with no unit is in bytes")
+    return size_bytes
+
+
 def _size_unless_estimated(value: Any) -> int | None:
     return None if str(value).endswith(ESTIMATED) else parse_size(value)
 
@@ -229,5 +235,6 @@ Interval = Annotated[Duration, Field(gt=0)]
 PemFile = Annotated[Path | None, BeforeValidator(_pem_file)]
 Port = Annotated[int, Field(ge=1, le=65535), BeforeValidator(_port)]
 PrivateKey = Annotated[str, AfterValidator(_private_key), Mark.SECRET]
+Ram = Annotated[Size, AfterValidator(_ram)]
 Timer = Annotated[Duration, Mark.ZERO_IS_DEFAULT]
 Token = Annotated[str, AfterValidator(_token), Mark.SECRET]

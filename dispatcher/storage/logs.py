@@ -3,7 +3,6 @@
 import asyncio
 import errno
 import os
-import re
 import shutil
 import tempfile
 import threading
@@ -13,13 +12,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+from crunch_run.protocol import is_id
 from dispatcher.durable import make_directory_durably, rename_durably, sync
 from dispatcher.model.container import Stream
 from dispatcher.model.errors import StorageError, StorageFull
 
 CHUNK_BYTES = 256 * 1024
 SPARE_BYTES_MAX = 64 * 2**20
-_ATTEMPT_ID = re.compile(r"[A-Za-z0-9-]{1,64}")
 
 T = TypeVar("T")
 
@@ -81,7 +80,7 @@ class FileLogs:
         await self._on_disk(_remove, paths)
 
     def _path(self, attempt_id: str, stream: Stream) -> Path:
-        if not _ATTEMPT_ID.fullmatch(attempt_id):
+        if not is_id(attempt_id):
             raise StorageError(f"{attempt_id!r} is not the id of an attempt")
         return self._directory / attempt_id[-2:] / f"{attempt_id}.{stream}"
 

@@ -127,7 +127,7 @@ def test_a_damaged_start_request_is_read_or_refused(request):
 def test_the_runner_reads_the_job_that_the_dispatcher_wrote(command, value):
     spec = Spec((Step(tuple(command), {"A": value}),), Resources(100, 2**28))
     described = wire.describe_job(Job("a", 1, "c", spec, "process", 1))
-    [step] = parse_job(protocol.decode(wire.encode(START | {"job": described}))).steps
+    [step] = parse_job(protocol.decode(protocol.encode(START | {"job": described}))).steps
     # JSON joins two surrogates that happen to make a pair; the API lets no such text in.
     if "\ud800" not in "".join([*command, value]):
         assert (step.command, step.env) == (command, {"A": value})

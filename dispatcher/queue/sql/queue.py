@@ -35,8 +35,6 @@ from dispatcher.queue.sql.submissions import OpenCounts, SubmissionPage
 from dispatcher.queue.sql.task_search import TaskSearch
 from dispatcher.queue.submission import Request, admit
 
-__all__ = ["Page", "SqlQueue"]
-
 log = structlog.get_logger()
 
 T = TypeVar("T")

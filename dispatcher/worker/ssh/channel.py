@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import structlog
 
-from crunch_run.protocol import READ_LIMIT, VERSION
+from crunch_run.protocol import READ_LIMIT, VERSION, encode
 from dispatcher.worker.node import AttemptStatus, NodeError
 from dispatcher.worker.ssh import wire
 from dispatcher.worker.ssh.sessions import OUTPUT_MAX_BYTES, Session
@@ -94,7 +94,7 @@ class RunnerChannel(Session):
         if not self.ended.is_set():
             number = next(self._ids)
             future = self._waiting[number] = asyncio.get_running_loop().create_future()
-            self._post(op, wire.encode({"id": number, "op": op, **fields}))
+            self._post(op, encode({"id": number, "op": op, **fields}))
             reply = await future
         if reply is None:
             raise NodeError(f"the runner's channel broke: {self.explain_end()}")

@@ -5,11 +5,12 @@ import secrets
 from contextlib import suppress
 
 from crunch_run import image_names
+from crunch_run.protocol import encode
 from dispatcher.config.secret_files import Unreadable, read_secrets
 from dispatcher.config.sections.dispatch import DispatchSettings
 from dispatcher.config.sections.registries import RegistrySettings
 from dispatcher.model.container import Spec
-from dispatcher.worker.ssh.wire import Message, encode
+from dispatcher.worker.ssh.wire import Message
 
 # A node stores the revision, from which nobody must be able to guess a password.
 _REVISION_KEY = secrets.token_bytes(32)

@@ -23,7 +23,6 @@ Message = dict[str, Any]
 Model = TypeVar("Model", bound=BaseModel)
 
 TEXT_MAX = 2000
-_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
 def printable(text: str) -> str:
@@ -96,10 +95,6 @@ class _Listing(BaseModel):
 class _Verdict(BaseModel):
     settled: bool
     refusal: Text | None = None
-
-
-def encode(message: Message) -> bytes:
-    return _ENCODER.encode(message).encode() + b"\n"
 
 
 def decode(line: bytes | bytearray) -> Message | None:

@@ -3,9 +3,8 @@ import json
 
 import pytest
 
-from crunch_run.protocol import VERSION
+from crunch_run.protocol import VERSION, encode
 from dispatcher.worker.node import NodeError
-from dispatcher.worker.ssh import wire
 from dispatcher.worker.ssh.channel import RunnerChannel, StderrLog
 
 
@@ -23,7 +22,7 @@ class Packets(list):
 def greeted_channel():
     channel, packets = RunnerChannel(StderrLog("i-1"), print, lambda: None), Packets()
     channel.connection_made(packets)
-    channel.data_received(wire.encode({"event": "hello", "protocol": VERSION}), None)
+    channel.data_received(encode({"event": "hello", "protocol": VERSION}), None)
     return channel, packets
 
 
@@ -48,7 +47,7 @@ async def test_requests_share_a_packet_and_each_gets_its_own_reply(asked_by_turn
         await turns(1)
     await turns(5)
     assert packets.ops() == sent
-    channel.data_received(b"".join(map(wire.encode, reversed(packets[0]))), None)
+    channel.data_received(b"".join(map(encode, reversed(packets[0]))), None)
     for op, request in asked:
         assert (await request).fields["op"] == op
 
