@@ -3,6 +3,7 @@
 import asyncio
 from typing import TYPE_CHECKING
 
+from dispatcher.model.maintenance import Mode
 from dispatcher.model.units import format_duration
 from dispatcher.worker.states import IDLE
 from dispatcher.worker.timing import now
@@ -37,5 +38,7 @@ class IdleTimer:
         # Others may have gone meanwhile, which is a reason to stay longer.
         if idle_s < worker.fleet.listener.idle_time_s(worker) - 1e-3:
             self.revise()
+        elif worker.context.records.maintenance.mode is Mode.DRAINING:
+            worker.shut_down("the dispatcher is draining")
         else:
             worker.shut_down(f"idle for {format_duration(round(idle_s, 1))}")

@@ -106,3 +106,18 @@ async def test_503s_show_in_the_metrics_and_in_health(site):
         # The limit is set by a pass, and this starts one.
         site.scheduler.supply_changed()
     assert await site.gauge("config_load_timestamp_seconds") > 0
+
+
+async def test_nothing_is_locked_while_it_is_paused(site):
+    async def set_mode(mode):
+        async with site._session.put("/api/v1/maintenance", json={"mode": mode}) as reply:
+            assert (await reply.json())["mode"] == mode
+
+    await set_mode("paused")
+    uuid, polls = site.api.add(command=["sleep", "600"]), len(site.api.requests)
+    await site.until(lambda: len(site.api.requests) > polls + 20)
+    container = await site.get(f"/api/v1/containers/{uuid}")
+    assert container["state"] == "Queued"
+    assert "paused for maintenance" in container["scheduling_status"]
+    await set_mode("running")
+    await site.until(lambda: uuid in in_state(site.api, "Running"))

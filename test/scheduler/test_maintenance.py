@@ -53,6 +53,7 @@ def test_a_pause_keeps_idle_vms_and_a_drain_only_held_ones(world):
     set_mode(world, Mode.DRAINING)
     world.until(lambda: not world.view(idle), within_s=20)
     world.until(lambda: world.state(busy) == "shutdown", within_s=500)
+    assert world.view(busy).history[-1].reason == "the dispatcher is draining"
     assert not state(world)["empty"]
     world.advance(20)
     assert world.cloud.live == [held]

@@ -60,7 +60,7 @@ def _stopping_command(name: str, mode: str, summary: str) -> click.Command:
 
 
 pause = _stopping_command("pause", "paused", "Start and buy nothing; let running work finish.")
-drain = _stopping_command("drain", "draining", "Pause, and give back each VM once it is empty.")
+drain = _stopping_command("drain", "draining", "Pause and give back each VM once it is empty.")
 
 
 @click.command()
