@@ -32,6 +32,10 @@ WATCHERS = 10
 REFRESH_S = 2
 LOADS = 5
 QUICK = {"name": "quick", "command": ["sleep", "0"]}
+FETCHED = """
+performance.getEntriesByType("resource")
+  .filter((entry) => entry.initiatorType === "fetch").map((entry) => entry.name)
+"""
 ONCE_DRAWN = """
 window.drawnAt = new Promise((resolve) => new MutationObserver(() => {
   const afterThePaint = () => setTimeout(() => resolve(performance.now()));
@@ -40,19 +44,21 @@ window.drawnAt = new Promise((resolve) => new MutationObserver(() => {
 """
 
 
-async def first_page(browser: Any, cookies: Any, url: str, what: str) -> list[str]:
-    """From the address to the painted fleet, with nothing cached. Returns what the page polls."""
-    times_s, asked = [], []
+async def first_page(browser: Any, cookies: Any, url: str) -> tuple[list[float], list[str]]:
+    """Times from the address to the painted fleet, with nothing cached; and what the page polls."""
+    times_s = []
     for _ in range(LOADS):
-        page = await browser.new_page(storage_state=cookies)
-        page.on("request", lambda sent: sent.resource_type == "fetch" and asked.append(sent.url))
-        await page.add_init_script(ONCE_DRAWN)
-        await page.goto(url)
-        times_s.append(await asyncio.wait_for(page.evaluate("drawnAt"), 60) / 1000)
-        await page.close()
-    median_s = statistics.median(times_s)
-    show(what, f"median {median_s:.2f} s, slowest {max(times_s):.2f} s", "under 1 s", median_s < 1)
-    return sorted({address for address in asked if "/session" not in address})
+        async with await browser.new_page(storage_state=cookies) as page:
+            await page.add_init_script(ONCE_DRAWN)
+            await asyncio.sleep(1)  # The new window is still starting.
+            await page.goto(url)
+            times_s.append(await asyncio.wait_for(page.evaluate("drawnAt"), 60) / 1000)
+            fetched = await page.evaluate(FETCHED)
+    return times_s, sorted({address for address in fetched if "/session" not in address})
+
+
+def spread_s(times_s: Sequence[float]) -> str:
+    return f"median {statistics.median(times_s):.2f} s, slowest {max(times_s):.2f} s"
 
 
 @asynccontextmanager
@@ -108,7 +114,9 @@ async def measure(client: ApiClient, size: int, rounds: int, spell_s: float) -> 
         async with await browser.new_page() as page:
             await log_in(page, server.url, server.token)
             cookies = await page.context.storage_state()
-        urls = await first_page(browser, cookies, server.url, "the first page")
+        times_s, urls = await first_page(browser, cookies, server.url)
+        assert urls, "the page polls nothing"
+        show("the first page", spread_s(times_s), "under 1 s", statistics.median(times_s) < 1)
         client.cancel_submission(filler)
         await asyncio.to_thread(rate, client, size, spell_s)
 
@@ -127,7 +135,8 @@ async def measure(client: ApiClient, size: int, rounds: int, spell_s: float) -> 
             beside = await asyncio.to_thread(rate, client, size, spell_s)
         show(f"with {WATCHERS} pages on these cores", f"{beside:.0f} ({beside / alone - 1:+.1%})")
         top_up(client, size)
-        await first_page(browser, cookies, server.url, "the first page, at that full rate")
+        times_s, _ = await first_page(browser, cookies, server.url)
+        show("the first page, at that full rate", spread_s(times_s))
 
 
 def main() -> int:

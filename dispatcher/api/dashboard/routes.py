@@ -19,6 +19,7 @@ from dispatcher.model.errors import NotFound
 from dispatcher.worker.worker import Worker
 
 PAGE_ROWS = 20
+TRACK_PIXELS = 1000
 RECENT = web.AppKey("recent", Recent)
 REPLIES = web.AppKey("dashboard's replies", Shared[str])
 
@@ -90,7 +91,8 @@ def _fleet(app: web.Application, span_s: int, query: FleetQuery) -> str:
     vms.sort(key=lambda vm: not rows.problem_of(vm))
     first = min(query.page, max(0, len(vms) - 1) // PAGE_ROWS) * PAGE_ROWS
     unfinished = app[CORE].queue.unfinished
-    items = [rows.row(vm, app[RECENT], unfinished, since) for vm in vms[first : first + PAGE_ROWS]]
+    shown, pixel_s = vms[first : first + PAGE_ROWS], span_s / TRACK_PIXELS
+    items = [rows.row(vm, app[RECENT], unfinished, since, pixel_s) for vm in shown]
     head = {"now": now, "since": since, "total": len(vms), "first": first, "per_page": PAGE_ROWS}
     return json.dumps(head | {"items": items})
 

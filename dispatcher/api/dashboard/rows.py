@@ -32,13 +32,20 @@ def words_of(vm: Vm) -> str:
     return f"{record.instance_id} {record.instance_type} {record.cloud} {state}".lower()
 
 
-def row(vm: Vm, recent: Recent, unfinished: Mapping[str, Container], since: float) -> Json:
+def row(
+    vm: Vm, recent: Recent, unfinished: Mapping[str, Container], since: float, pixel_s: float = 0
+) -> Json:
     record = record_of(vm)
     # A static host keeps its id from one lease to the next.
     begin, end = max(since, record.created_at), record.gone_at or math.inf
     stays = [
         s for s in recent.stays_on(record.instance_id) if (s.end or 0) >= begin and s.start < end
     ]
+    if pixel_s:
+        # Those that would be drawn on top of each other count as one.
+        alike = {(s.start // pixel_s, (s.end or 0) // pixel_s, s.ending): s for s in stays}
+        stays = [s for s in stays if (s.end or 0) - s.start > pixel_s]
+        stays += (s for s in alike.values() if (s.end or 0) - s.start <= pixel_s)
     if isinstance(vm, Worker):
         for run in list(vm.runs.values())[:STAYS_MAX]:
             container = unfinished.get(run.container_uuid)

@@ -1,4 +1,6 @@
+import re
 import time
+from pathlib import Path
 
 import pytest
 
@@ -56,3 +58,9 @@ def test_the_area_under_the_price_is_the_bill():
     assert (prices[0], prices[30], prices[-1]) == (1.0, 2.7, 2.0)
     billed = sum(bill(record, Window(4600, 1000)) for record in records) / NANO
     assert sum(prices) / len(prices) == pytest.approx(billed)
+
+
+def test_the_page_asks_for_all_its_modules_at_once():
+    folder = Path(routes.__file__).with_name("static")
+    named = re.findall(r'static/(\S+)"', (folder / "index.html").read_text())
+    assert {*named, "index.html"} == {file.name for file in folder.iterdir()}

@@ -1,15 +1,15 @@
 // Figures as people read them. Times are seconds since the epoch; prices have no currency.
 
-export const count = (n) => n.toLocaleString("en", { maximumFractionDigits: 2 });
+const digits = (least, most) =>
+  new Intl.NumberFormat("en", { minimumFractionDigits: least, maximumFractionDigits: most }).format;
+const [cents, lessThanCents] = [digits(2, 2), digits(2, 4)];
+
+export const count = digits(0, 2);
+export const money = (amount) => (amount < 0.1 ? lessThanCents : cents)(amount);
 export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 export const words = (kind) => kind.replaceAll("_", " ").replace(/^./, (c) => c.toUpperCase());
 export const epoch = (timestamp) => timestamp && Date.parse(timestamp) / 1000;
 export const now = () => Date.now() / 1000;
-
-export function money(amount) {
-  const digits = amount && amount < 0.1 ? 4 : 2;
-  return amount.toLocaleString("en", { minimumFractionDigits: 2, maximumFractionDigits: digits });
-}
 
 export function size(bytes) {
   const power = Math.min(4, Math.floor(Math.log2(bytes || 1) / 10));

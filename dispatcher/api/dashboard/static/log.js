@@ -49,13 +49,15 @@ class Tail {
     this.failure = null;
     if (this.offset === total) return;
     try {
-      let bytes = await this.#read(this.offset, KEPT_BYTES);
+      let start = this.offset;
+      let bytes = await this.#read(start, KEPT_BYTES);
       if (bytes.length > KEPT_BYTES) {
-        const start = Math.max(this.offset, total ? total - KEPT_BYTES : await this.#nearEnd());
+        start = Math.max(start, total ? total - KEPT_BYTES : await this.#nearEnd());
         bytes = await this.#read(start, KEPT_BYTES);
-        [this.#text, this.offset] = [start > this.offset ? "" : this.#text, start];
       }
-      this.offset += bytes.length;
+      if (start < this.offset) return; // An earlier visit's read has overtaken this one.
+      if (start > this.offset) this.#text = "";
+      this.offset = start + bytes.length;
       this.#text = (this.#text + this.#decoder.decode(bytes, { stream: true })).slice(-KEPT_BYTES);
     } catch (error) {
       this.failure = error.message;

@@ -79,6 +79,8 @@ function show(content, title) {
 
 /** Returns whether asking again is of no use. */
 function explain({ status, message }) {
+  // A VM that has just gone may not be on record yet, so what was there is asked for once more.
+  const wasThere = main.querySelector(".card");
   if (status === 401) session = null;
   else if (status < 500) show(h("p.empty", { role: "alert" }, message), "Refused");
   else {
@@ -86,7 +88,7 @@ function explain({ status, message }) {
     notify(`The dispatcher does not answer (${message}). Trying again.${age}`, "failed", true);
     main.classList.add("stale");
   }
-  return status < 500 && status !== 401;
+  return status < 500 && status !== 401 && !wasThere;
 }
 
 function askForToken(failure) {
