@@ -24,6 +24,8 @@ class Run:
     ended_at: float | None = None
     outcome: Outcome | None = None
     exit_code: int | None = None
+    least: Resources | None = None
+    """Of all its sizes, if it was resized."""
 
 
 class Ledger:
@@ -33,6 +35,7 @@ class Ledger:
         self.runs: defaultdict[str, list[Run]] = defaultdict(list)
         """By container."""
         self.on_start: Callable[[Run], None] = lambda run: None
+        self.on_resize: Callable[[Run], None] = lambda run: None
         self.on_end: Callable[[Run], None] = lambda run: None
         self.on_forget: Callable[[str, str], None] = lambda uuid, attempt_id: None
         self._room: dict[str, Resources] = {}
@@ -66,6 +69,8 @@ class Ledger:
         self.require(wanted.fits_in(room), f"overfilled {run.instance_id} by a resize to {wanted}")
         self._room[run.instance_id] = room.minus(wanted)
         run.job = replace(run.job, spec=replace(run.job.spec, resources=wanted), cores=resize.cores)
+        run.least = Resources(*map(min, run.least or had, wanted))
+        self.on_resize(run)
 
     def run_ended(self, run: Run, outcome: Outcome, exit_code: int | None = None) -> None:
         run.ended_at, run.outcome, run.exit_code = now(), outcome, exit_code

@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 
 from dispatcher.cost.budgets import Budgets
+from dispatcher.scheduler.resizes import Resizes
 from dispatcher.scheduler.sharing import Sharing
 from dispatcher.simulation.faults import __main__ as command
 from dispatcher.simulation.faults.history import Fault
@@ -116,3 +117,12 @@ def test_the_command_fails_on_a_dead_fault_or_a_broken_promise(
 def test_a_users_limit_that_is_not_kept_is_caught(monkeypatch, method, words):
     monkeypatch.setattr(Sharing, method, lambda *given: None)
     assert first_failure(words)
+
+
+def test_a_resize_that_ignores_the_other_containers_is_caught(monkeypatch):
+    def plan(resizes, run, container, wanted, bind, room, plan=Resizes._plan):
+        room.free = room.instance_type.size
+        return plan(resizes, run, container, wanted, bind, room)
+
+    monkeypatch.setattr(Resizes, "_plan", plan)
+    assert first_failure("overfilled")

@@ -4,21 +4,23 @@ import random
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from dispatcher.model.container import Spec
-from dispatcher.model.errors import Conflict, NotFound, StorageError
+from dispatcher.model.container import Spec, State
+from dispatcher.model.errors import Conflict, DispatchError, NotFound, StorageError
 from dispatcher.model.instance import Intent
+from dispatcher.model.plan import Ask, Planned, Strategy
 from dispatcher.model.submission import NO_LIMITS, Limits
 from dispatcher.simulation.faults import tenancy, warm_pool
 from dispatcher.simulation.faults.history import Fault, History
 from dispatcher.simulation.faults.process import Parts, Process
 from dispatcher.simulation.faults.referee import Referee
-from dispatcher.simulation.faults.scenario import OWNERS, pick_request
+from dispatcher.simulation.faults.scenario import OWNERS, pick_copies, pick_request
 from dispatcher.simulation.link import NEVER, after
 from dispatcher.worker.states import SHUTDOWN
 
 Request = Callable[[Parts], Awaitable[None]]
 
 _PATIENCE_S = 15.0
+_PLANS_MAX = 2
 _INTENTS = {Intent.HOLD: Fault.HOLD, Intent.DRAIN: Fault.DRAIN, Intent.RUN: Fault.RUN}
 
 
@@ -33,6 +35,7 @@ class Clients:
         self._history = history
         self._owners: dict[str, str] = {}
         self._last_order: dict[str, object] = {}
+        self._plans = 0
 
     def submit(self, key: str) -> None:
         owner = self._rng.choice(OWNERS)
@@ -57,6 +60,49 @@ class Clients:
                         self._insist(self._cancel(container.uuid), self._rng.uniform(0, 90))
 
         self._insist(request)
+
+    def plan(self) -> None:
+        """A refused one is sent again until it fits."""
+        if self._plans == _PLANS_MAX:
+            return
+        self._plans += 1
+        key, owner = f"plan-{self._plans}", self._rng.choice(OWNERS)
+        specs = [warm_pool.joined(s, self._process.config) for s in pick_copies(self._rng, key)]
+        ask = Ask(self._rng.choice([s for s in Strategy if not s.per_worker]), len(specs), 0)
+
+        async def request(parts: Parts) -> None:
+            try:
+                with parts.scheduler.plans.promising(specs[0], owner, ask) as plan:
+                    containers = await parts.queue.submit(
+                        specs, owner=owner, idempotency_key=key, planned=Planned(ask, plan)
+                    )
+            except Conflict as error:
+                self._history.fault(Fault.PLAN_REFUSED, f"{key}: {error}")
+                raise
+            self._history.fault(Fault.PLAN, key)
+            for container in containers:
+                self._referee.acknowledged(container)
+
+        self._insist(request)
+
+    def resize(self) -> None:
+        """Once something runs, and to a size that every type holds, in case of a retry."""
+        centi_cpus, bind = self._rng.choice([50, 120, 200]), self._rng.random() < 0.3
+
+        async def request(parts: Parts) -> None:
+            running = [c for c in parts.queue.unfinished.values() if c.state is State.RUNNING]
+            if not running:
+                if parts.queue.unfinished:
+                    after(self._rng.uniform(0, _PATIENCE_S), self.resize)
+                return
+            container = self._rng.choice(running)
+            self._history.fault(Fault.RESIZE, f"{container.uuid} to {centi_cpus}")
+            wanted = container.spec.resources._replace(centi_cpus=centi_cpus)
+            with suppress(DispatchError):
+                await parts.scheduler.resize(container, wanted, bind)
+
+        if self._process.parts:
+            self._process.spawn(request(self._process.parts))
 
     def cancel(self) -> None:
         if uuid := self._any_unfinished():
@@ -131,7 +177,7 @@ class Clients:
 
     def _insist(self, request: Request, delay_s: float = 0.0) -> None:
         async def serve(parts: Parts) -> None:
-            with suppress(StorageError):
+            with suppress(StorageError, Conflict):
                 await request(parts)
                 self.unanswered.discard(request)
 

@@ -58,6 +58,9 @@ class Fault(StrEnum):
     RELOAD = "admin: reload"
     CANCEL = "user: cancel"
     REPRIORITIZE = "user: change of priority"
+    RESIZE = "user: resize"
+    PLAN = "user: plan"
+    PLAN_REFUSED = "user: plan that is refused"
 
 
 class History:

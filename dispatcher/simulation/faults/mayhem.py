@@ -43,6 +43,8 @@ class Mayhem:
             (1, self._sell_out),
             (2, clients.cancel),
             (1, clients.reprioritize),
+            (3, clients.resize),
+            (1, clients.plan),
             (1, clients.reload),
             (5, self._administer),
             (8, self._harm_a_node),

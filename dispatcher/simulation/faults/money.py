@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dispatcher.config.schema import Config
-from dispatcher.config.users import UserSettings
+from dispatcher.config.sections.users import UserSettings
 from dispatcher.cost.budgets import LEAST_GAP_S
 from dispatcher.drivers.protocol import Order
 from dispatcher.simulation.faults.disk import Disk
@@ -106,4 +106,5 @@ class Auditor:
     def _cost(self, run: Run, since: float, until: float) -> float:
         kind = self._machines[run.instance_id].order.instance_type
         ran_s = min(until, run.ended_at or until) - max(since, run.started_at)
-        return max(0.0, ran_s) / 3600 * kind.price * run.job.spec.resources.share_of(kind.size)
+        share = (run.least or run.job.spec.resources).share_of(kind.size)
+        return max(0.0, ran_s) / 3600 * kind.price * share

@@ -23,6 +23,7 @@ class Referee:
         """Those that the dispatcher bought."""
         self.auditor = Auditor(config, self.machines, self.ledger, disk)
         self._warden = Warden(config, self.ledger)
+        self.ledger.on_resize = self._warden.run_resized
         self.harmed: set[str] = set()
         """Machines that it has had cause to give up, with whatever was on them."""
         self.doomed: set[str] = set()

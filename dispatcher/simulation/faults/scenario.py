@@ -78,6 +78,14 @@ def _config(two_clouds: bool, max_instances: int, max_attempts: int) -> Config:
     return parse_config(body, Path("/nonexistent"))
 
 
+def pick_copies(rng: random.Random, key: str) -> list[Spec]:
+    """For a plan. They are few enough to fit under any seed's limits."""
+    step = Step(("sleep", str(rng.choice([0, 10, 40])), "0"))
+    size, bind = Resources(rng.choice([60, 100]), 2**30, 0, 0), rng.random() < 0.3
+    names = (f"{key}.{index}" for index in range(rng.randint(2, 3)))
+    return [Spec((step,), size, name=name, cpu_bind=bind) for name in names]
+
+
 def pick_request(rng: random.Random, key: str, earlier: list[str]) -> list[Spec]:
     """The command is `sleep SECONDS FAILURE_RATE`. One that never ends must be cancelled."""
     specs: list[Spec] = []

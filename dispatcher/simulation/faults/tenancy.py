@@ -1,10 +1,11 @@
-"""Holds the dispatcher to `MaxVCPUs`, `MaxGPUs` and `Isolation`, by what really runs."""
+"""Holds the dispatcher to `MaxVCPUs`, `MaxGPUs`, `Isolation` and bindings, by what really runs."""
 
 import random
+from collections import Counter
 from dataclasses import replace
 
 from dispatcher.config.schema import Config
-from dispatcher.config.users import UserSettings
+from dispatcher.config.sections.users import UserSettings
 from dispatcher.model.container import Spec
 from dispatcher.model.instance_type import Gpu
 from dispatcher.model.resources import CENTI
@@ -56,9 +57,22 @@ class Warden:
             tenant == user or self._dispatch.isolation != "user",
             f"{run.instance_id} has served both {tenant} and {user}, against Isolation",
         )
-        runs = self._runs.setdefault(user, [])
-        runs.append(run)
-        live = [other.job.spec.resources for other in runs if other.ended_at is None]
+        self._runs.setdefault(user, []).append(run)
+        self._check_sizes(run, user)
+
+    def run_resized(self, run: Run) -> None:
+        self._check_sizes(run, next(user for user, runs in self._runs.items() if run in runs))
+
+    def _check_sizes(self, run: Run, user: str) -> None:
+        pieces: Counter[int] = Counter()
+        for other in (other for runs in self._runs.values() for other in runs):
+            if other.ended_at is None and other.instance_id == run.instance_id:
+                pieces.update(dict(other.job.cores))
+        self._require(
+            all(count <= CENTI for count in pieces.values()),
+            f"{run.job.container_uuid} overcommits a core of {run.instance_id}: {pieces}",
+        )
+        live = [other.job.spec.resources for other in self._runs[user] if other.ended_at is None]
         settings = self._dispatch.users.get(user, UserSettings())
         for key, used, most in (
             ("MaxVCPUs", sum(need.centi_cpus for need in live) / CENTI, settings.max_vcpus),
