@@ -3,9 +3,10 @@
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import timedelta
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypeVar, overload
 
 from crunch_dispatch._container import Container, ExecResult, NewContainer, State, from_reply
 from dispatcher.client import following, sandboxes
@@ -15,6 +16,8 @@ from dispatcher.client.transport import READ_TIMEOUT_S
 from dispatcher.model.errors import DispatchError, InvalidInput
 
 LONG_POLL_S = READ_TIMEOUT_S / 2
+
+_Other = TypeVar("_Other")
 
 
 class Client:
@@ -30,10 +33,10 @@ class Client:
         token: str | None = None,
         *,
         config: str | PathLike[str] | None = None,
-        patience: float = 300,
+        patience: float | timedelta = 300,
     ) -> None:
         locate = locator(Path(config) if config else None, url or "", token or "")
-        self._api = ApiClient(locate, patience)
+        self._api = ApiClient(locate, _seconds(patience))
 
     @overload
     def submit(
@@ -68,12 +71,12 @@ class Client:
 
     @overload
     def wait(  # type: ignore[overload-overlap]  # A str is iterable too.
-        self, containers: Container | str, /, *, timeout: float | None = None
+        self, containers: Container | str, /, *, timeout: float | timedelta | None = None
     ) -> Container: ...
 
     @overload
     def wait(
-        self, containers: Iterable[Container | str], /, *, timeout: float | None = None
+        self, containers: Iterable[Container | str], /, *, timeout: float | timedelta | None = None
     ) -> list[Container]: ...
 
     def wait(
@@ -81,10 +84,10 @@ class Client:
         containers: Container | str | Iterable[Container | str],
         /,
         *,
-        timeout: float | None = None,
+        timeout: float | timedelta | None = None,
     ) -> Container | list[Container]:
         """Return them once they are final, failed or not. A TimeoutError cancels nothing."""
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        deadline = math.inf if timeout is None else time.monotonic() + _seconds(timeout)
         if isinstance(containers, Container | str):
             return self._await_end(_uuid(containers), deadline)
         return [self._await_end(_uuid(container), deadline) for container in containers]
@@ -117,11 +120,11 @@ class Client:
         return map(from_reply, self._api.containers(state=state, name=name, submission=submission))
 
     def sandbox(
-        self, fields: NewContainer | None = None, /, *, timeout: float | None = None
+        self, fields: NewContainer | None = None, /, *, timeout: float | timedelta | None = None
     ) -> Container:
         """Start one, and return it once it takes `exec`. If that wait ends early, cancel it."""
         uuid = self._api.submit({**_entry(fields or {}), "sandbox": True})[0]["uuid"]
-        sandboxes.await_ready(self._api, uuid, timeout)
+        sandboxes.await_ready(self._api, uuid, _seconds(timeout))
         return self.get(uuid)
 
     def exec(
@@ -131,7 +134,7 @@ class Client:
         /,
         *,
         input: bytes | str | None = None,
-        timeout: float | str | None = None,
+        timeout: float | str | timedelta | None = None,
     ) -> ExecResult:
         """Run a command inside a running container. It is never repeated."""
         # aiohttp is slow to import.
@@ -143,7 +146,7 @@ class Client:
             # A wrong type must fail here. In the feeding thread, it would go unseen and hang.
             input = input.encode() if isinstance(input, str) else bytes(memoryview(input))
         words = [fspath(word) for word in command]
-        opening = {"command": words, "stdin": input is not None, "timeout": timeout}
+        opening = {"command": words, "stdin": input is not None, "timeout": _seconds(timeout)}
         with Conversation(self._api, self._running(container), "exec", opening) as talk:
             stdout, stderr = talk.exchange(input)
         return ExecResult(
@@ -197,6 +200,10 @@ def _entry(fields: Any) -> Any:
         if isinstance(earlier := entry.get(key), list | tuple):
             entry[key] = [each.uuid if isinstance(each, Container) else each for each in earlier]
     return entry
+
+
+def _seconds(time_span: timedelta | _Other) -> float | _Other:
+    return time_span.total_seconds() if isinstance(time_span, timedelta) else time_span
 
 
 def _uuid(container: Container | str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from os import PathLike
 from typing import Any, Literal, TypedDict
 
@@ -23,7 +23,7 @@ class NewContainer(TypedDict, total=False):
     scratch: int | str
     gpus: int
     preemptible: bool
-    timeout: float | str | None
+    timeout: float | str | timedelta | None
     priority: int
     after: Sequence["Container | str"]
     after_any: Sequence["Container | str"]
@@ -40,7 +40,7 @@ class NewContainer(TypedDict, total=False):
     environment: str
     cpu_bind: bool
     sandbox: bool
-    inactivity_timeout: float | str | None
+    inactivity_timeout: float | str | timedelta | None
     network: str
     ports: Sequence[int | str]
     ulimits: Mapping[str, object]

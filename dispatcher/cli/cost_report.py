@@ -35,7 +35,7 @@ def as_lines(report: Json) -> list[str]:
     return lines
 
 
-def limit_lines(limits: Json) -> list[str]:
+def limit_lines(limits: Json, only_user: str | None = None) -> list[str]:
     def row(limit: str, user: str | None, used: float | None, most: float, note: str) -> list[Any]:
         return [limit, user, None if used is None else _money(used), _money(most), note]
 
@@ -43,6 +43,8 @@ def limit_lines(limits: Json) -> list[str]:
     if cap := limits["max_price_per_hour"]:
         rows.append(row("MaxPricePerHour", None, limits["price_per_hour"], cap, "for the fleet"))
     for entry in limits["budgets"]:
+        if only_user and entry["user"] != only_user:
+            continue
         note = f"{'spent; ' if entry['exhausted'] else ''}resets on {limits['resets_at'][:10]}"
         rows.append(row("MonthlyBudget", entry["user"], entry["spent"], entry["budget"], note))
     return ["", *table([["LIMIT", "USER", "USED", "OF", "NOTE"], *rows])] if rows else []

@@ -35,7 +35,7 @@ def await_ready(
             waited_s = time.monotonic() - began
             if waited_s >= (math.inf if timeout_s is None else timeout_s):
                 raise TimeoutError(f"sandbox {uuid} is not up: {container['scheduling_status']}")
-            if waited_s > 1:
+            if waited_s > 1 and container["scheduling_status"]:
                 on_status(container["scheduling_status"])
             time.sleep(min(0.01 + waited_s / 10, PAUSE_MAX_S))
     except BaseException:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from datetime import timedelta
 from urllib.parse import urlencode, urlsplit
 
 from dispatcher.client.errors import Denied, Unreachable
@@ -181,7 +182,18 @@ class _GaveUp(Unreachable):
 
 
 def _encode(body: object) -> bytes:
-    return json.dumps(body, default=os.fspath).encode()
+    return json.dumps(body, default=_as_text).encode()
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, timedelta):
+        return f"{value.total_seconds():f}s"
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    kind = type(value).__name__
+    raise InvalidInput(
+        f"a value of type {kind} cannot be sent: use text, a number, a list or a dict"
+    )
 
 
 def _no_answer(server: Server, error: Exception) -> Unreachable:

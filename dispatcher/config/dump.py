@@ -1,6 +1,6 @@
 """From a Config back to plain data."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import asdict
 from typing import Any
 
@@ -12,7 +12,7 @@ from dispatcher.config.sections.instance_types import GpuSettings, TypeSettings
 from dispatcher.model.instance_type import DEFAULT_CLOUD, USABLE_RAM_PERCENT, InstanceType
 from dispatcher.model.units import format_size
 
-MASK = "(not shown)"  # With its space, this cannot be loaded again as a token.
+MASK = "(not shown)"
 
 
 def dump_config(
@@ -22,8 +22,7 @@ def dump_config(
 
     Only a driver knows which of its parameters are safe to show.
     """
-    plain = config.model_dump(mode="json", include=set(ClusterSettings.model_fields))
-    body = _dump_section(config, config, plain)
+    body = _dump_section(config, config, set(ClusterSettings.model_fields))
     clouds = {
         name: _dump_cloud(config, cloud, public_parameters(cloud))
         for name, cloud in config.clouds.items()
@@ -33,20 +32,12 @@ def dump_config(
     else:
         del body["Containers"]["CloudVMs"]
     body["Dispatch"]["Clouds"] = clouds
-    body["Dispatch"]["Users"] = {
-        name: _dump_section(config, user, user.model_dump(mode="json"))
-        for name, user in config.dispatch.users.items()
-    }
-    body["Dispatch"]["Environments"] = {
-        name: _dump_section(config, environment, environment.model_dump(mode="json"))
-        for name, environment in config.dispatch.environments.items()
-    }
     body["InstanceTypes"] = {name: _dump_type(kind) for name, kind in config.types.items()}
     return body if config.cluster_id == LOCAL_CLUSTER else {"Clusters": {config.cluster_id: body}}
 
 
 def _dump_cloud(config: Config, cloud: CloudSettings, public: Collection[str]) -> dict[str, Any]:
-    dump = _dump_section(config, cloud, cloud.model_dump(mode="json"))
+    dump = _dump_section(config, cloud)
     if parameters := dump.pop("DriverParameters", None):
         dump["DriverParameters"] = {
             key: value if key in public else MASK for key, value in parameters.items()
@@ -54,7 +45,8 @@ def _dump_cloud(config: Config, cloud: CloudSettings, public: Collection[str]) -
     return dump
 
 
-def _dump_section(config: Config, section: Section, plain: Mapping[str, Any]) -> dict[str, Any]:
+def _dump_section(config: Config, section: Section, only: set[str] | None = None) -> dict[str, Any]:
+    plain = section.model_dump(mode="json", by_alias=True, include=only)
     dump: dict[str, Any] = {}
     driver = getattr(section, "driver", "")
     for name, field in type(section).model_fields.items():
@@ -62,9 +54,13 @@ def _dump_section(config: Config, section: Section, plain: Mapping[str, Any]) ->
         if field.alias is None or (idle and name not in section.model_fields_set):
             continue
         if isinstance(value := getattr(section, name), Section):
-            dump[field.alias] = _dump_section(config, value, plain[name])
+            dump[field.alias] = _dump_section(config, value)
+        elif value and Mark.SECRET in field.metadata:
+            dump[field.alias] = MASK
+        elif isinstance(value, dict) and all(isinstance(each, Section) for each in value.values()):
+            dump[field.alias] = {key: _dump_section(config, each) for key, each in value.items()}
         else:
-            dump[field.alias] = MASK if value and Mark.SECRET in field.metadata else plain[name]
+            dump[field.alias] = plain[field.alias]
     return dump
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,14 @@ from dispatcher.config.advice import ADD_A_TOKEN
 from dispatcher.config.checks import NO_EFFECT, errors_in, warnings_in
 from dispatcher.config.clouds import clouds_in
 from dispatcher.config.driver_keys import keys_of_other_drivers
+from dispatcher.config.dump import MASK
 from dispatcher.config.instance_types import instance_types
 from dispatcher.config.paths import ArvadosFile, read_config
 from dispatcher.config.schema import LOCAL_CLUSTER, ClusterSettings, Config, Stamp
 from dispatcher.config.sections.queue import ARVADOS
 from dispatcher.config.validation import PROBLEMS_MAX, KeyPath, Problem, keys_of, problems_in
 from dispatcher.config.yaml_text import load_text_scalars
-from dispatcher.model.errors import InvalidInput
+from dispatcher.model.errors import InvalidConfig
 
 _SHARED_SECTIONS = ("Services", "API", "PostgreSQL")
 # Keys of older Arvados files. The nearest name to Scratch, AddedScratch, would buy a disk.
@@ -69,8 +70,9 @@ class _Parser:
         foreign = keys_of_other_drivers(whole) if self.above else []
         for problem in foreign:
             whole = _without(whole, problem.path)
+        self._refuse(list(_masks_in(whole)))
         settings, unknown = self._validate(whole)
-        self._refuse(list(errors_in(settings)))
+        self._refuse(list(errors_in(settings)), unknown)
         if not on_arvados:
             unknown = [problem for problem in unknown if problem.path[0] not in _SHARED_SECTIONS]
         remarks = list(warnings_in(settings, data))
@@ -135,7 +137,8 @@ class _Parser:
             problems = [Problem((), ascii(error.object)[1:-1])]
         except ValidationError as error:
             problems = [_with_hint(found) for found in problems_in(error, ClusterSettings)]
-        self._refuse([problem for problem in problems if not self._is_for_others(problem)])
+        others = [problem for problem in problems if self._is_for_others(problem)]
+        self._refuse([problem for problem in problems if not self._is_for_others(problem)], others)
         for problem in problems:
             data = _without(data, problem.path)
         # Checks on a whole section run only once its keys have passed, so this too may fail.
@@ -147,12 +150,13 @@ class _Parser:
             return False
         return bool(self.above) or problem.path[0] in _SHARED_SECTIONS
 
-    def _refuse(self, problems: list[Problem]) -> None:
+    def _refuse(self, problems: list[Problem], unknown: Sequence[Problem] = ()) -> None:
         if problems:
             texts = self._texts(problems[:PROBLEMS_MAX])
             if len(problems) > PROBLEMS_MAX:
                 texts.append(f"and {len(problems) - PROBLEMS_MAX} more problems")
-            raise InvalidInput(*texts)
+            slips = [problem for problem in unknown if _looks_like_a_slip(problem)]
+            raise InvalidConfig(texts, self._texts(slips[:PROBLEMS_MAX]))
 
     def _texts(self, problems: list[Problem]) -> list[str]:
         placed = [problem._replace(path=self.above + problem.path) for problem in problems]
@@ -162,6 +166,14 @@ class _Parser:
         return [
             f"{self.source}{f':{line}' if line else ''}: {text}" for line, text in sorted(lines)
         ]
+
+
+def _masks_in(data: object, path: KeyPath = ()) -> Iterator[Problem]:
+    if data == MASK:
+        yield Problem(path, "was masked by `config dump`; put the value back")
+    elif isinstance(data, Mapping):
+        for key, value in data.items():
+            yield from _masks_in(value, (*path, str(key)))
 
 
 def _looks_like_a_slip(unknown: Problem) -> bool:

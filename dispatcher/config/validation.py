@@ -114,6 +114,8 @@ def _hint(model: type[BaseModel], path: KeyPath) -> str:
     key = str(path[-1])
     if re.match(r"\w+[:=]", key):
         return "; write a colon and a space after a key"
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", key):
+        return "; write a number with no comma"
     here: Any = model
     for step in path[:-1]:
         here = _type_below(here, step)
@@ -122,6 +124,10 @@ def _hint(model: type[BaseModel], path: KeyPath) -> str:
     homes = [home for home in _key_paths(model) if home[-1] == key]
     if homes and _folded(key) not in map(_folded, keys):
         return f"; did you mean {'.'.join(homes[0])}?"
+    for name, annotation in keys.items():
+        entry: Any = _type_below(annotation, "") if get_origin(annotation) is dict else None
+        if _is_model(entry) and key in keys_of(entry):
+            return f"; did you mean {Problem((*path[:-1], name, 'NAME', key), '').place()}?"
     return suggestion(key, keys)
 
 

@@ -10,7 +10,7 @@ from dispatcher.config.secrets import public_keys
 from dispatcher.config.sections.cloud import CloudSettings
 from dispatcher.config.validation import suggestion
 from dispatcher.drivers.protocol import Driver, Plugin, Setup, Tags
-from dispatcher.model.errors import InvalidInput
+from dispatcher.model.errors import InvalidConfig, InvalidInput
 
 GROUP = "crunch_dispatch.drivers"
 BUILT_IN = ("azure", "ec2", "loopback", "openstack", "static")
@@ -33,7 +33,7 @@ def check_drivers(config: Config, *, for_use: bool = True) -> list[str]:
             problems += error.problems
     lenient = tuple(passable) if config.cluster_id != LOCAL_CLUSTER else ()
     if fatal := [text for text in problems if not text.startswith(lenient)]:
-        raise InvalidInput(*map(config.locate, fatal))
+        raise InvalidConfig([*map(config.locate, fatal)], config.warnings)
     return [config.locate(text) for text in problems]
 
 

@@ -1,5 +1,7 @@
 """Errors whose text is fit to show to a user."""
 
+from collections.abc import Sequence
+
 
 class DispatchError(Exception):
     """Carries one message for each problem."""
@@ -11,6 +13,14 @@ class DispatchError(Exception):
 
 class InvalidInput(DispatchError):
     """A config, job file or request is wrong. Each problem reads `place: cause`."""
+
+
+class InvalidConfig(InvalidInput):
+    """Its problems end with the warnings, which often explain an error."""
+
+    def __init__(self, errors: Sequence[str], warnings: Sequence[str] = ()) -> None:
+        super().__init__(*errors, *(f"warning: {warning}" for warning in warnings))
+        self.errors, self.warnings = errors, warnings
 
 
 class Forbidden(InvalidInput):

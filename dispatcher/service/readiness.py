@@ -1,4 +1,4 @@
-"""What `config check` adds: a valid config's clouds may yet fail here, or cost too much."""
+"""What `config check` adds: a valid config may yet fail here, cost too much, or run nothing."""
 
 import os
 import re
@@ -12,8 +12,10 @@ from dispatcher.config.sections.queue import ARVADOS
 from dispatcher.drivers.azure.parameters import PLACEHOLDER
 from dispatcher.drivers.registry import missing_sdk, setup_of
 from dispatcher.drivers.static.parameters import read_parameters
+from dispatcher.model.container import Spec
 from dispatcher.model.errors import InvalidInput
 from dispatcher.model.units import format_duration
+from dispatcher.scheduler.policy.fit import eligible_types, explain_misfit, shape_of
 from dispatcher.worker.arvados.runner import check_runner
 
 _EXAMPLE = re.compile(rf"{PLACEHOLDER}|-0123456789abcdef\d|node1\.example\.org")
@@ -29,6 +31,26 @@ def cloud_warnings(config: Config) -> list[str]:
         except InvalidInput as error:
             found += error.problems
     return found
+
+
+def sharing_warnings(config: Config) -> list[str]:
+    return [*map(config.locate, _futile_settings(config))] if config.types else []
+
+
+def _futile_settings(config: Config) -> Iterator[str]:
+    dispatch, types = config.dispatch, list(config.types.values())
+    for name, environment in dispatch.environments.items():
+        shape = shape_of(Spec((), environment.resources), config.containers.reserve_extra_ram_bytes)
+        if not eligible_types(shape, types, None):
+            yield f"Dispatch.Environments.{name}: fits no type: {explain_misfit(shape, types)}"
+    cap = dispatch.max_price_per_hour
+    if cap and cap < (least := min((t.price for t in types if not t.owned), default=0)):
+        yield f"Dispatch.MaxPricePerHour: buys nothing, since the cheapest type costs {least:g}"
+    if not any(kind.price for kind in types):
+        limits = {f"Users.{n}.MonthlyBudget": u.monthly_budget for n, u in dispatch.users.items()}
+        for key, limit in ({"MaxPricePerHour": cap} | limits).items():
+            if limit:
+                yield f"Dispatch.{key}: may never be reached, since no instance type has a Price"
 
 
 def _warnings(config: Config, name: str) -> Iterator[str]:

@@ -49,7 +49,7 @@ async def test_a_pool_shows_in_the_api_the_metrics_the_health_and_the_cost(tmp_p
 @pytest.mark.parametrize(
     ("dispatch", "problem"),
     [
-        ({"Environments": {"a b": {}}}, "a name is up to 63"),
+        ({"Environments": {"a b": {}}}, "the key must be up to 63"),
         ({"Environments": {"a": {"RAM": 512}}}, "Environments.a.RAM: must be from 1MiB"),
         ({"Environments": {"a": {"Warm": -1}}}, "Environments.a.Warm"),
         ({"Environments": {"a": {"Image": "Tool"}}}, "Environments.a.Image"),

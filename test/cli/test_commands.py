@@ -153,3 +153,9 @@ def test_config_check_reports_the_place(tmp_path):
     result = cli("config", "check", "--json", "--config", "c.yaml", cwd=tmp_path)
     assert result.returncode == 2
     assert json.loads(result.stdout)["errors"][0].startswith("c.yaml:2: Dispatch.Lisen")
+
+
+def test_cancelling_for_a_misspelt_user_says_that_nothing_was_cancelled(daemon):
+    result = daemon.cli("cancel", "--all", "--user", "anne")
+    assert (result.returncode, result.stdout) == (0, b"")
+    assert b"no unfinished container of a user named 'anne'" in result.stderr

@@ -61,6 +61,8 @@ def test_the_limits_that_are_set_make_a_table():
         "MonthlyBudget ann 5.5000 5.0000 spent; resets on 2027-02-01",
         "MonthlyBudget bob - 9.0000 resets on 2027-02-01",
     ]
+    of_bob = "".join(cost_report.limit_lines(limits, "bob"))
+    assert "bob" in of_bob and "ann" not in of_bob
 
 
 def test_the_command(daemon):

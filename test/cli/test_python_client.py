@@ -5,14 +5,16 @@ import os
 import re
 import subprocess
 import sys
-from datetime import UTC
+from datetime import UTC, timedelta
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 import crunch_dispatch
 from crunch_dispatch import Client, Conflict, Denied, InvalidInput, NotFound, Unreachable
 from dispatcher.api.requests import NewContainer
+from dispatcher.client.sandboxes import await_ready
 from test.cli.conftest import gate
 from test.cli.test_client import scripted, whole
 
@@ -140,3 +142,22 @@ def test_an_argument_of_the_wrong_kind_is_named(client):
         client.exec("nobody", "ls -l")
     with pytest.raises(TypeError, match="bytes-like"):
         client.exec("nobody", ["cat"], input=sys.stdin)
+
+
+def test_a_timedelta_is_a_duration_and_other_objects_are_refused(client):
+    minute = timedelta(minutes=1)
+    box = client.sandbox({"timeout": 2 * minute, "inactivity_timeout": minute}, timeout=minute)
+    assert (box.reply["timeout"], box.reply["inactivity_timeout"]) == (120, 60)
+    assert client.exec(box, ["sleep", "60"], timeout=minute / 1000).end_reason == "timeout"
+    assert client.wait(client.cancel(box), timeout=minute).final
+    with pytest.raises(InvalidInput, match="type set cannot be sent"):
+        client.submit({**HELD, "secrets": {"KEY"}})
+
+
+def test_a_slow_sandbox_reports_no_empty_status(monkeypatch):
+    statuses = ["", "booting", ""]
+    replies = [{"state": "Locked", "scheduling_status": status} for status in statuses]
+    api, told = Mock(get=Mock(side_effect=[*replies, {"state": "Running"}])), []
+    monkeypatch.setattr("dispatcher.client.sandboxes.time", Mock(monotonic=[9, 9, 9, 0].pop))
+    await_ready(api, "box", on_status=told.append)
+    assert told == ["booting"]

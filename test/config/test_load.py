@@ -246,3 +246,37 @@ def test_a_dump_loads_back_the_same(load):
     assert again.types == config.types
     assert again.clouds[DEFAULT_CLOUD].probe_interval_s == 0.0015
     assert dump_config(again) == dump_config(config)
+
+
+def test_a_dump_of_lists_and_maps_of_sections_loads_back_the_same(load):
+    config = load("""
+        Dispatch:
+          Users: {ann: {Share: 2}}
+          Secrets: {KEY: {File: key.txt, Users: [ann]}}
+          Mounts: [{Source: /opt/a, Target: /b, Users: [ann]}]
+          StorageRoots: [/srv/a, {URL: /srv/b, Users: [ann]}]
+          Registries: {example.org: {Username: me, PasswordFile: password.txt}}
+          TES: {Rules: [{Name: "a*", Timeout: 90s, RAMMax: 2GiB}]}
+          Environments: {web: {Ports: [80]}}
+        """)
+    assert load(json.dumps(dump_config(config))).dispatch == config.dispatch
+
+
+def test_a_mask_is_never_taken_for_a_value(load):
+    dump = dump_config(load(cloud("InstanceInitCommand: mount -a")))
+    with pytest.raises(InvalidInput, match="InstanceInitCommand: was masked by `config dump`"):
+        load(json.dumps(dump))
+
+
+@pytest.mark.parametrize(
+    ("keys", "hint"),
+    [
+        ("MonthlyBudget: 5", "did you mean Dispatch.Users.NAME.MonthlyBudget?"),
+        ("Warm: 5", "did you mean Dispatch.Environments.NAME.Warm?"),
+        ("MaxPricePerHour: 1,000", "write a number with no comma"),
+    ],
+)
+def test_an_unknown_key_gets_a_hint(load, keys, hint):
+    with pytest.raises(InvalidInput) as error:
+        load(f"Dispatch: {{{keys}}}")
+    assert str(error.value).endswith(hint)

@@ -27,7 +27,7 @@ def test_a_token_is_never_shown():
         ({"ann": {"Token": SECRET}}, "Users.ann.Token: is the same as ManagementToken"),
         ({"ann": {"Token": "x"}, "bob": {"Token": "x"}}, "bob.Token: is the same as that of ann"),
         ({"Admin": {}}, "whoever has ManagementToken"),
-        ({"a b": {}}, "a name is up to 63"),
+        ({"a b": {}}, "the key must be up to 63"),
         ({"ann": {"Share": 0}}, "Users.ann.Share"),
         ({"ann": {"MaxVCPUs": -1}}, "Users.ann.MaxVCPUs"),
     ],

@@ -9,7 +9,7 @@ from dispatcher.cli import describe, options
 from dispatcher.cli.commands.submissions import cancel_submission
 from dispatcher.cli.jobs import with_option_names
 from dispatcher.cli.selection import cancel_all, find, select
-from dispatcher.cli.terminal import print_json, print_lines
+from dispatcher.cli.terminal import print_json, print_lines, tell
 from dispatcher.cli.waiting import current_work, wait_and_report
 from dispatcher.client.replies import is_final
 from dispatcher.model.errors import InvalidInput
@@ -78,6 +78,9 @@ def cancel(
     if as_json:
         print_json({"items": after})
         return
+    if not before:
+        whose = "" if user is None else f" of a user named {user!r}"
+        tell(f"nothing to cancel: there is no unfinished container{whose}")
     for old, new in zip(before, after, strict=True):
         if is_final(old) or new["state"] == "Complete":
             result = f"had already ended ({describe.ending(new)})"

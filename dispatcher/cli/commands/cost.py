@@ -49,4 +49,4 @@ def cost(
         print_lines(cost_report.as_lines(report))
         # A dispatcher of an earlier release has no limits.
         with suppress(NotFound):
-            print_lines(cost_report.limit_lines(api.call("GET", "/api/v1/limits")))
+            print_lines(cost_report.limit_lines(api.call("GET", "/api/v1/limits"), user))

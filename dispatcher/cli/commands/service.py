@@ -7,7 +7,7 @@ import click
 from dispatcher.cli import describe, options
 from dispatcher.cli.quick_imports import quick_imports
 from dispatcher.cli.terminal import STDOUT, complain, print_json, print_lines, write
-from dispatcher.model.errors import InvalidInput
+from dispatcher.model.errors import InvalidConfig, InvalidInput
 
 
 @click.command()
@@ -31,16 +31,17 @@ def check(config: Path | None, as_json: bool) -> None:
     """Say what is wrong with a config. This opens no connection."""
     from dispatcher.config.load import load_config
     from dispatcher.drivers.registry import check_drivers
-    from dispatcher.service.readiness import cloud_warnings
+    from dispatcher.service.readiness import cloud_warnings, sharing_warnings
 
     try:
         loaded = load_config(config)
         doubts = check_drivers(loaded, for_use=False)
     except InvalidInput as error:
         if as_json:
-            print_json({"ok": False, "errors": error.problems, "warnings": [], "ignored": []})
+            bad = error if isinstance(error, InvalidConfig) else InvalidConfig(error.problems)
+            print_json({"ok": False, "errors": bad.errors, "warnings": bad.warnings, "ignored": []})
         raise
-    warnings = [*loaded.warnings, *doubts, *cloud_warnings(loaded)]
+    warnings = [*loaded.warnings, *doubts, *cloud_warnings(loaded), *sharing_warnings(loaded)]
     if as_json:
         print_json({"ok": True, "errors": [], "warnings": warnings, "ignored": loaded.ignored})
         return

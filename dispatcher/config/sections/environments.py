@@ -8,14 +8,14 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from crunch_run import image_names
 from dispatcher.config.fields import Ram, Section
-from dispatcher.config.validation import Duration, Size
+from dispatcher.config.validation import Duration
 from dispatcher.model.network import network_with, parse_network, parse_ports
 from dispatcher.model.resources import CENTI, Resources
 
 
 def _name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,62}", name, re.ASCII):
-        raise ValueError("a name is up to 63 letters, digits and ._-, and starts with no sign")
+        raise ValueError("must be up to 63 letters, digits and ._-, and start with no sign")
     return name
 
 

@@ -13,7 +13,7 @@ from dispatcher.model.container import ADMIN
 
 def _name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][\w.@-]{0,62}", name, re.ASCII):
-        raise ValueError("a name is up to 63 letters, digits and .@_-, and starts with no sign")
+        raise ValueError("must be up to 63 letters, digits and .@_-, and start with no sign")
     if name.lower() == ADMIN:
         raise ValueError("is the name of whoever has ManagementToken")
     return name

@@ -3,7 +3,9 @@ import sys
 
 import pytest
 
+from dispatcher.cli.commands.service import check
 from dispatcher.config.load import parse_config
+from dispatcher.model.errors import InvalidInput
 from dispatcher.service.readiness import cloud_warnings
 from test.drivers.end_to_end import run
 
@@ -55,3 +57,37 @@ def test_the_command_warns_of_a_paid_type_with_no_price(account):
     result = run("config", "check", "--config", account.config)
     assert result.returncode == 0 and result.stderr.count("has no Price") == 1
     assert "config.json:1: InstanceTypes.a-dear: has no Price" in result.stderr
+
+
+@pytest.mark.parametrize("fault", [{}, {"MaxInstances": "many"}, {"TimeoutTERM": "1s"}])
+def test_an_error_does_not_hide_the_warning_that_explains_it(tmp_path, capfd, fault):
+    cloud = {"Driver": "ec2", "ImageId": "ami-1"} | fault
+    body = {"Containers": {"CloudVMs": cloud}, "InstanceTypes": {"a": SIZE}}
+    (path := tmp_path / "c.json").write_text(json.dumps({"Clusters": {"zzzzz": body}}))
+    with pytest.raises(InvalidInput, match=r"warning: .*did you mean ImageID\?"):
+        check.main(["--config", str(path), "--json"], standalone_mode=False)
+    report = json.loads(capfd.readouterr().out)
+    assert report["errors"] and "did you mean" not in str(report["errors"])
+    assert "did you mean ImageID?" in report["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("price", "dispatch", "words"),
+    [
+        (2, {"MaxPricePerHour": 2, "Environments": {"e": {"RAM": "512MiB"}}}, None),
+        (2, {"MaxPricePerHour": 1}, "MaxPricePerHour: buys nothing"),
+        (
+            2,
+            {"Environments": {"e": {"VCPUs": 2}}},
+            "Environments.e: fits no type: it needs 2 vCPUs",
+        ),
+        (0, {"MaxPricePerHour": 1}, "MaxPricePerHour: may never be reached"),
+        (0, {"Users": {"a": {"Token": "a" * 32, "MonthlyBudget": 1}}}, "MonthlyBudget: may never"),
+    ],
+)
+def test_limits_and_environments_that_cannot_work(tmp_path, capfd, price, dispatch, words):
+    body = {"Dispatch": dispatch, "InstanceTypes": {"a": SIZE | {"Price": price}}}
+    (path := tmp_path / "c.json").write_text(json.dumps(body | {"ManagementToken": "m" * 32}))
+    check.main(["--config", str(path), "--json"], standalone_mode=False)
+    found = json.loads(capfd.readouterr().out)["warnings"]
+    assert [words in warning for warning in found] == ([True] if words else [])
