@@ -49,9 +49,10 @@ def test_the_state_diagram_is_drawn_from_the_table():
     assert f"```mermaid\n{diagram()}\n```" in (DOCS / "architecture.md").read_text()
 
 
-def test_ci_runs_the_readmes_test_command():
-    [command] = re.findall(r"^python3 .*pytest.*$", (ROOT / "README.md").read_text(), re.M)
-    assert command in (ROOT / ".ci/run").read_text().splitlines()
+def test_ci_runs_the_readmes_commands():
+    commands = re.findall(r"^```sh\n(.*?)\n```", (ROOT / "README.md").read_text(), re.M | re.S)
+    assert len(commands) == 2
+    assert set(commands) <= set((ROOT / ".ci/run").read_text().splitlines())
 
 
 def links(page):
@@ -72,3 +73,8 @@ def test_links_lead_to_a_file_and_a_heading():
         if not target.exists() or (heading and heading not in headings.get(target, [heading]))
     ]
     assert broken == []
+
+
+def test_the_index_has_every_page():
+    listed = {target for target, _ in links(DOCS / "README.md")}
+    assert set(PAGES) - listed == {ROOT / "README.md", DOCS / "README.md"}

@@ -8,28 +8,66 @@ from pathlib import Path
 import psutil
 import pytest
 
+from test.support import tutorial
+
 ROOT = Path(__file__).parents[1]
 pytestmark = [pytest.mark.real, pytest.mark.timeout(600)]
 
+# The tutorial names a fixed port, so it gets a network of its own. Its processes end with it.
+APART = ["unshare", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
+FETCH_THE_DASHBOARD = """python - <<'END'
+import re, urllib.request
+def get(path): return urllib.request.urlopen("http://127.0.0.1:9006/" + path.lstrip("/")).read()
+files = re.findall(r'(?:src|href)="([^"#]+)"', get("/").decode())
+assert files and all(map(get, files))
+END
+"""
+STOP = """kill $server; wait $server
+timeout 10 sh -c 'while pgrep -af "[c]runch"; do sleep 0.1; done'
+"""
 
-def run(*command, **options):
+
+def run(*command, env=(), **options):
     # PYTHONPATH names the checkout, and the guard that would keep pip from its index.
-    environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"} | options.pop(
-        "env", {}
-    )
+    unwanted = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "XDG_STATE_HOME")
+    environment = {k: v for k, v in os.environ.items() if k not in unwanted} | dict(env)
     done = subprocess.run(command, env=environment, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_runs_outside_the_checkout_and_leaves_nothing(source, tmp_path):
-    requirement = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", ROOT)
-        [requirement] = (tmp_path / "dist").glob("*.whl")
-    run(sys.executable, "-m", "venv", tmp_path / "venv")
-    run(tmp_path / "venv/bin/pip", "install", "-q", requirement)
+def test_the_tutorial_works_from_a_wheel_in_a_clean_home(tmp_path):
+    run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", ROOT)
+    [wheel] = (tmp_path / "dist").glob("*.whl")
+    home, printed = tmp_path / "home", tmp_path / "printed"
+    home.mkdir()
+    printed.mkdir()
+    (install, _), *steps = tutorial.steps()
+    cache = run(sys.executable, "-m", "pip", "cache", "dir").stdout.strip()
+    env = {"HOME": str(home), "WHEEL": str(wheel), "PIP_CACHE_DIR": cache, "PIP_COMPILE": "0"}
+    installed = run("bash", "-ec", f"{install}\necho $PATH", cwd=home, env=env)
+    env["PATH"] = installed.stdout.splitlines()[-1]
+
+    assert sum(bool(expected) for _, expected in steps) >= 4
+    steps += [(FETCH_THE_DASHBOARD, ""), (STOP, "")]
+    (script := tmp_path / "steps").write_text(
+        f"ip link set lo up\n{tutorial.script(steps, printed)}"
+    )
+    try:
+        run(*APART, "bash", script, cwd=home, env=env, timeout=180)
+    finally:
+        outputs = {int(path.name): path.read_text() for path in printed.iterdir()}
+        print(*(steps[n][0] + outputs[n] for n in sorted(outputs)), sep="\n")
+
+    for position, (command, expected) in enumerate(steps):
+        assert outputs[position].endswith(expected), command
+    assert [path.name for path in home.iterdir()] == ["crunch"]
+
+
+def test_an_install_from_git_runs_outside_the_checkout_and_leaves_nothing(tmp_path):
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    pip = sys.executable, "-m", "pip", "--python", tmp_path / "venv"
+    run(*pip, "install", "-q", "--no-compile", f"git+{ROOT.as_uri()}")
     (scratch := tmp_path / "scratch").mkdir()
 
     command = tmp_path / "venv/bin/crunch-dispatch"
