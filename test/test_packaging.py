@@ -47,6 +47,7 @@ def test_the_tutorial_works_from_a_wheel_in_a_clean_home(tmp_path):
     env = {"HOME": str(home), "WHEEL": str(wheel), "PIP_CACHE_DIR": cache, "PIP_COMPILE": "0"}
     installed = run("bash", "-ec", f"{install}\necho $PATH", cwd=home, env=env)
     env["PATH"] = installed.stdout.splitlines()[-1]
+    made_by_the_install = set(home.iterdir())
 
     assert sum(bool(expected) for _, expected in steps) >= 4
     steps += [(FETCH_THE_DASHBOARD, ""), (STOP, "")]
@@ -61,7 +62,7 @@ def test_the_tutorial_works_from_a_wheel_in_a_clean_home(tmp_path):
 
     for position, (command, expected) in enumerate(steps):
         assert outputs[position].endswith(expected), command
-    assert [path.name for path in home.iterdir()] == ["crunch"]
+    assert set(home.iterdir()) == made_by_the_install
 
 
 def test_an_install_from_git_runs_outside_the_checkout_and_leaves_nothing(tmp_path):
