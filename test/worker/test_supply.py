@@ -199,6 +199,7 @@ def test_failed_boots_pause_the_image_raise_an_alert_and_a_good_boot_ends_that(w
     world.until(lambda: "paused" in world.problems(), within_s=700)
     assert "image good is paused after 3 failed boots" in world.problems()
     world.until(lambda: not world.cloud.live, within_s=700)
+    world.advance(1)  # Until the next plan.
     assert "still booting" in world.status(uuids[0])
     before = len(world.cloud.machines)
     world.advance(3600)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from dispatcher.config.validation import suggestion
 from dispatcher.drivers.openstack.api import Api, Json, Service
-from dispatcher.drivers.protocol import CloudError, RateLimited, Refused
+from dispatcher.drivers.protocol import BadCredentials, CloudError, RateLimited, Refused
 
 FRESH_S = 60.0
 UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)
@@ -74,6 +74,6 @@ class Names:
             return await asyncio.shield(self._lists[index][1])
         except CloudError as error:
             self._lists.pop(index, None)
-            if isinstance(error, RateLimited):
+            if isinstance(error, BadCredentials | RateLimited):
                 raise
             raise Refused(str(error)) from None  # No server has been asked for yet.

@@ -10,6 +10,7 @@ from dispatcher.config.sections.cloud import CloudSettings
 from dispatcher.drivers import places
 from dispatcher.drivers.azure import clients, manager
 from dispatcher.drivers.protocol import (
+    BadCredentials,
     CloudError,
     NoCapacity,
     OverQuota,
@@ -331,7 +332,8 @@ async def test_a_wrong_setting_gives_the_same_sentence_each_time(
             await driver.create(order(replace(SMALL, **kind)))
         said.add((type(caught.value), str(caught.value)))
     [(error, message)] = said
-    assert error is Refused and azure.names() == []
+    signs_in = not changes.keys() & {"ClientSecret", "TenantID"}
+    assert error is (Refused if signs_in else BadCredentials) and azure.names() == []
     assert not any(text in message for text in ("\n", SECRET, "wrong-secret"))
 
 
@@ -351,6 +353,6 @@ async def test_without_a_secret_the_sdks_chain_is_asked_at_first_use(connect, mo
     monkeypatch.setattr(clients, "DefaultAzureCredential", chain)
     driver = connect(ClientSecret="", ClientID="identity")
     assert not asked
-    with pytest.raises(Refused, match=r"none here.*managed identity"):
+    with pytest.raises(BadCredentials, match=r"none here.*managed identity"):
         await driver.instances(OURS)
     assert asked == ["identity"]

@@ -7,6 +7,7 @@ import pytest
 from dispatcher.drivers import places
 from dispatcher.drivers.openstack import driver as driver_module
 from dispatcher.drivers.protocol import (
+    BadCredentials,
     CloudError,
     NoCapacity,
     OverQuota,
@@ -58,7 +59,8 @@ async def test_each_way_to_sign_in_works(cloud, connect, tmp_path, monkeypatch):
 
 async def test_a_broken_clouds_file_is_not_quoted(connect, tmp_path):
     (tmp_path / "clouds.yaml").write_text('clouds: {lab: {auth: {password: "hunter2}}}')
-    error = await failure(connect({"Cloud": "lab", "CloudsFile": "clouds.yaml"}).catalog(), Refused)
+    driver = connect({"Cloud": "lab", "CloudsFile": "clouds.yaml"})
+    error = await failure(driver.catalog(), BadCredentials)
     assert "clouds.yaml" in str(error) and "hunter2" not in str(error)
 
 
@@ -107,7 +109,8 @@ async def test_volumes_are_rounded_up_and_go_with_the_server(cloud, connect, ord
     ],
 )
 async def test_a_wrong_setting_is_named(cloud, connect, order, parameters, fields, words):
-    assert words in str(await failure(connect(**parameters).create(order(**fields)), Refused))
+    kind = BadCredentials if "ApplicationCredentialID" in parameters else Refused
+    assert words in str(await failure(connect(**parameters).create(order(**fields)), kind))
     assert not cloud.servers
 
 
