@@ -5,6 +5,7 @@ Engines for images are imported late, so that a plain command does not pay for t
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -66,14 +67,22 @@ def remove_remains(directory: Directory, attempt_path: str, notes: Json | None =
             diagnostics.leave(directory, f"cannot remove the container {notes['name']}: {error}")
 
 
+def prepare_for_images(directory: Directory) -> None:
+    """On a node that has images, import their engines here, for the supervisors to inherit.
+
+    Or each new supervisor would compile them while its first container waits.
+    """
+    if os.path.isdir(f"{directory.path}/images"):
+        _kinds()
+
+
 def _image_engine(attempt_path: str, notes: Json) -> ImageEngine:
+    return _kinds()[notes["client"][0]](attempt_path, notes)
+
+
+def _kinds() -> dict[str, type[ImageEngine]]:
     from crunch_run.engines.apptainer import ApptainerEngine
     from crunch_run.engines.docker import DockerEngine
     from crunch_run.engines.podman import PodmanEngine
 
-    kinds: dict[str, type[ImageEngine]] = {
-        "docker": DockerEngine,
-        "podman": PodmanEngine,
-        "apptainer": ApptainerEngine,
-    }
-    return kinds[notes["client"][0]](attempt_path, notes)
+    return {"docker": DockerEngine, "podman": PodmanEngine, "apptainer": ApptainerEngine}

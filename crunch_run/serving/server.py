@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from crunch_run.engines.registry import prepare_for_images
 from crunch_run.protocol import STREAMS, VERSION, Json, Refused, decode, id_field
 from crunch_run.serving.attempts import Attempts
 from crunch_run.serving.crew import Crew
@@ -82,6 +83,7 @@ class Server:
     def _review(self) -> None:
         self._review_at = time.monotonic() + REVIEW_INTERVAL_S
         self._crew.reap()
+        prepare_for_images(self._directory)
         diagnostics.relay(self._directory)
         with _surviving():
             present = self._directory.attempt_ids()

@@ -6,7 +6,9 @@ import signal
 
 import pytest
 
-from crunch_run import processes
+from crunch_run import image_names, processes
+from crunch_run.images.entry import Entry
+from crunch_run.state.directory import Directory
 from test.crunch_run.client import alive, job, until
 
 
@@ -185,3 +187,12 @@ def test_directory_of_a_later_format_is_refused(node):
     refused = node.command("--list")
     assert refused.returncode == 1
     assert "has format 2" in refused.stderr
+
+
+def test_the_server_imports_the_engines_for_its_supervisors_once_the_node_has_an_image(node):
+    node.argv[1:1] = ["-X", "importtime"]
+    server = node.serve()
+    server.ask("list")
+    assert "crunch_run.engines.podman" not in node.stderr.read_text()
+    Entry.of(Directory(str(node.path)), "podman", image_names.parse("localhost/any"))
+    until(lambda: "crunch_run.engines.podman" in node.stderr.read_text())

@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 
 from dispatcher.model.errors import Conflict
+from dispatcher.scheduler.passes import PLAN_GAP_S
 from test.scheduler.test_plans import COPY, ONLY_LARGE, free, landed, plan, users
 from test.scheduler.test_resizes import resize
-from test.scheduler.test_warm_pools import pool, refilled, settings, warm_up
+from test.scheduler.test_warm_pools import pool, refilled, settings, start_s, warm_up
 from test.support.world import sleeper
 
 QUICK = replace(COPY, environment="quick")
@@ -70,3 +71,11 @@ def test_a_resize_takes_no_room_that_is_held_for_another(world):
         resize(world, long, vcpus=2)
     resize(world, long, vcpus=0.5)
     world.until(lambda: world.runs(large), within_s=600)
+
+
+def test_a_warm_start_waits_for_no_round_of_planning(world):
+    warm_up(world, MaxInstances=3)
+    world.submit_all([sleeper(900)] * 50)
+    world.advance(100)
+    world.submit(900, name="sets planning off")
+    assert start_s(world)[0] < PLAN_GAP_S / 2
