@@ -48,5 +48,7 @@ def families(scheduler: Scheduler) -> Iterator[Family]:
         ("ready", "Warm slots that are free now.", [p.ready for p in pools.values()]),
         ("coming", "Warm slots that await a boot or a pull.", [p.coming for p in pools.values()]),
     ):
-        by_pool = {(pool,): value for pool, value in zip(pools, values, strict=True)}
+        by_pool: dict[tuple[str, ...], float] = {
+            (pool,): value for pool, value in zip(pools, values, strict=True)
+        }
         yield Family(f"crunch_dispatch_warm_slots_{name}", "gauge", text, ("environment",), by_pool)
