@@ -31,4 +31,6 @@ def test_figures_match_a_schedule_worked_by_hand():
         preempted_attempts=1,
         lost_vcpu_hours=pytest.approx(0.005),
         cost_by_type={"vm": 200, "host": 200},
+        median_user_wait_s=(50 + 70) / 2,
+        mean_wait_s_by_user={},
     )
