@@ -108,14 +108,20 @@ container_options = stacked(
     click.option("--name", help="A name for the container."),
     click.option("--image", help="Without one, the command runs directly on the node."),
     click.option("--environment", metavar="NAME", help="Take its settings, and its warm room."),
-    click.option("-e", "--env", multiple=True, metavar="NAME=VALUE", help="Set a variable."),
+    click.option(
+        "-e", "--env", multiple=True, metavar="NAME=VALUE", help="Set a variable. Repeatable."
+    ),
     resource_options,
     requires_option,
     click.option("--preemptible/--no-preemptible", default=None, help="Use spot instances."),
     click.option("--network", metavar="none|isolated", help="No network, or a bridge of its own."),
-    click.option("--port", "ports", multiple=True, metavar="PORT", help="Publish it."),
+    click.option("--port", "ports", multiple=True, metavar="PORT", help="Publish it. Repeatable."),
     click.option(
-        "--ulimit", "ulimits", multiple=True, metavar="NAME=SOFT[:HARD]", help="Such as nofile."
+        "--ulimit",
+        "ulimits",
+        multiple=True,
+        metavar="NAME=SOFT[:HARD]",
+        help="Such as nofile. Repeatable.",
     ),
     click.option("--timeout", metavar="DURATION", help="End the command after this long."),
     click.option("--after", multiple=True, metavar="CONTAINER", help="Wait for its success."),
@@ -124,9 +130,15 @@ container_options = stacked(
     click.option("--ram-max", metavar="SIZE", help="Out of memory, double --ram up to this."),
     click.option("--max-attempts", metavar="N", help="Caps all attempts; 1 forbids any retry."),
     click.option(
-        "--secret", "secrets", multiple=True, metavar="NAME", help="Get it as a variable."
+        "--secret",
+        "secrets",
+        multiple=True,
+        metavar="NAME",
+        help="Get it as a variable. Repeatable.",
     ),
-    click.option("--label", "labels", multiple=True, metavar="NAME=VALUE", help="Your own note."),
+    click.option(
+        "--label", "labels", multiple=True, metavar="NAME=VALUE", help="Your own note. Repeatable."
+    ),
 )
 
 
