@@ -79,6 +79,7 @@ def test_an_install_from_git_runs_outside_the_checkout_and_leaves_nothing(tmp_pa
     assert (done.stdout, done.stderr) == ("hi\n", "")
     run(tmp_path / "venv/bin/python", "-c", "from crunch_dispatch import Client", cwd=scratch)
     assert list(tmp_path.glob("venv/lib/*/site-packages/crunch_dispatch/py.typed"))
+    assert list(tmp_path.glob("venv/lib/*/site-packages/dispatcher/api/dashboard/static/*.html"))
     assert list(scratch.iterdir()) == []
     lines = [" ".join(p.info["cmdline"] or []) for p in psutil.process_iter(["cmdline"])]
     assert [line for line in lines if str(tmp_path) in line] == []
