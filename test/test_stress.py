@@ -20,6 +20,7 @@ from dispatcher.scheduler.scheduler import Scheduler
 from dispatcher.simulation.logs import MemoryLogs
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.ssh.connector import SshConnector
+from dispatcher.worker.timing import now
 from test.stubdriver.cloud import StubCloud
 from test.stubdriver.faults import StressFaults
 from test.stubdriver.server import BOOT_PROBE
@@ -101,20 +102,20 @@ async def dispatcher(cloud, logs, rng, directory):
 
 
 async def fall_to_zero(count, scheduler, cloud):
-    lowest, fell_at = count(), time.monotonic()
+    lowest, fell_at = count(), now()
     while remaining := count():
         if scheduler.failure.done():
             scheduler.failure.result()
         scheduler.check()
         cloud.ledger.check()
         if remaining < lowest:
-            lowest, fell_at = remaining, time.monotonic()
-        assert time.monotonic() < fell_at + STALL_S, f"stuck with {remaining} left"
+            lowest, fell_at = remaining, now()
+        assert now() < fell_at + STALL_S, f"stuck with {remaining} left"
         await asyncio.sleep(0.01)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-async def test_every_container_finishes_once_and_no_vm_is_left(seed, tmp_path):
+async def test_every_container_finishes_once_and_no_vm_is_left(seed, tmp_path, fair_clock):
     rng, logs = random.Random(seed), MemoryLogs()
     specs = [
         sleeper(0, vcpus=i % 8 + 1, ram=(i % 3 + 1) * GIB, priority=i % 20 + 1) for i in range(200)

@@ -1,7 +1,6 @@
 """An Arvados config.yml, and the whole service on it, over the stub cloud's real SSH."""
 
 import asyncio
-import time
 from unittest.mock import patch
 
 import asyncssh
@@ -10,6 +9,7 @@ import yaml
 from dispatcher.config.load import load_config
 from dispatcher.config.paths import ArvadosFile
 from dispatcher.service.arvados import ArvadosService
+from dispatcher.worker.timing import now
 from test.support.arvados_api import CLUSTER, ROOT_TOKEN
 from test.test_stress import stress_settings
 
@@ -67,9 +67,9 @@ class StubService(ArvadosService):
 
 
 async def until(condition, within_s=60):
-    deadline = time.monotonic() + within_s
+    deadline = now() + within_s
     while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
+        assert now() < deadline, "the condition never held"
         await asyncio.sleep(0.01)
 
 

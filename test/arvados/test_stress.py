@@ -19,7 +19,7 @@ SETTINGS = {"PollInterval": "500ms", "ProbeInterval": "100ms", "TimeoutBooting":
 
 @pytest.mark.real
 @pytest.mark.parametrize("seed", [0])
-async def test_every_container_runs_once_and_no_vm_is_left(seed, tmp_path):
+async def test_every_container_runs_once_and_no_vm_is_left(seed, tmp_path, fair_clock):
     rng, api = random.Random(seed), FakeArvados(max_attempts=ATTEMPTS)
     for i in range(200):
         api.add(priority=i % 20 + 1, vcpus=i % 8 + 1, ram=(i % 3 + 1) * GIB)
