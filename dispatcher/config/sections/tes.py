@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from dispatcher.config.fields import Ram, Section
-from dispatcher.config.validation import Duration, Size
+from dispatcher.config.validation import Duration
 
 _CONDITIONS = ("user", "name", "tags")
 
