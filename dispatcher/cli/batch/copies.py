@@ -8,10 +8,11 @@ from typing import Any
 
 from crunch_run.staging import patterns
 from dispatcher.cli.batch import sheet, template
-from dispatcher.cli.batch.rows import CONTAINERS_MAX, Row, array_rows, as_ranges, in_rows, numbers
+from dispatcher.cli.batch.rows import Row, array_rows, as_ranges, in_rows, numbers
 from dispatcher.cli.terminal import complain
 from dispatcher.client.replies import Json, succeeded
 from dispatcher.model.errors import InvalidInput
+from dispatcher.model.plan import CONTAINERS_MAX
 
 REQUEST_BYTES_MAX = 64 * 2**20
 

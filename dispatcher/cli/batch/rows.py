@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from dispatcher.model.errors import InvalidInput
+from dispatcher.model.plan import CONTAINERS_MAX
 
-CONTAINERS_MAX = 100_000
 _RANGE = re.compile(r"(\d{1,15})(?:-(\d{1,15})(?::(0*[1-9]\d{0,14}))?)?", re.ASCII)
 
 

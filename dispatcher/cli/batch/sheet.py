@@ -13,8 +13,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from dispatcher.cli.batch.rows import CONTAINERS_MAX, Row
+from dispatcher.cli.batch.rows import Row
 from dispatcher.model.errors import InvalidInput
+from dispatcher.model.plan import CONTAINERS_MAX
 
 SHEET_BYTES_MAX = 16 * 2**20
 HEADER_WITHIN_ROWS = 50
