@@ -84,7 +84,8 @@ def finish(
             closed = _with_ram(closed, _more_ram(container, fits))
         return changed(closed, state=State.QUEUED)
     if container.cancel_reason is not None:
-        if result.outcome is not Outcome.EXITED:
+        # A command that exited, or a sandbox that expired, was over before the cancel reached it.
+        if result.outcome is not Outcome.EXITED and not result.inactive:
             result = changed(result, outcome=Outcome.CANCELLED, message=container.cancel_reason)
     elif _ran_out_of_ram(result) and container.spec.ram_max_bytes is not None:
         notes = result.message, _why_no_more_ram(closed)

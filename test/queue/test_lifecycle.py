@@ -98,6 +98,16 @@ async def test_an_exit_beats_a_cancel(queue):
     assert (done.state, done.exit_code, done.message) == (State.COMPLETE, 0, "")
 
 
+async def test_a_sandboxs_expiry_beats_a_cancel(queue):
+    [container] = await queue.submit([spec()])
+    attempt = await start(queue, container)
+    await queue.cancel(container.uuid, "stop")
+    expiry = Result(Outcome.CANCELLED, message="it had no exec", inactive=True)
+    await queue.finish(container.uuid, replace(attempt, result=expiry))
+    done = await queue.get(container.uuid)
+    assert (done.state, done.message) == (State.CANCELLED, "it had no exec")
+
+
 async def test_priority_zero_holds_a_queued_container_and_cancels_a_started_one(queue):
     [container] = await queue.submit([spec()])
     held = await queue.update(container.uuid, priority=0)
