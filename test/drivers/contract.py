@@ -112,19 +112,24 @@ def bears(instance, tags):
     return {key: instance.tags.get(key) for key in tags} == dict(tags)
 
 
-def note_waits(event, args):
+class WaitWatcher:
     """An audit hook cannot be removed, so there is one, and it is idle between tests."""
-    if (
-        (waits := note_waits.seen) is not None
-        and event in WAITING_EVENTS
-        and asyncio._get_running_loop()
-        and (event != "socket.connect" or args[0].getblocking())
-    ):
-        waits.append(event)
+
+    seen = None
+
+    def note(self, event, args):
+        # While idle it reads no global: it is still called at exit, when they have been cleared.
+        if (
+            self.seen is not None
+            and event in WAITING_EVENTS
+            and asyncio._get_running_loop()
+            and (event != "socket.connect" or args[0].getblocking())
+        ):
+            self.seen.append(event)
 
 
-note_waits.seen = None
-sys.addaudithook(note_waits)
+watcher = WaitWatcher()
+sys.addaudithook(watcher.note)
 
 
 class DriverContract:
@@ -245,7 +250,7 @@ class DriverContract:
             return customer.driver
 
         monkeypatch.setattr(time, "sleep", noted_sleep)
-        monkeypatch.setattr(note_waits, "seen", waits)
+        monkeypatch.setattr(watcher, "seen", waits)
         await fresh()
         made = await customer.create()
         await fresh()
