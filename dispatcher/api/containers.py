@@ -7,9 +7,10 @@ from dataclasses import replace
 from aiohttp import web
 
 from dispatcher.api import requests
-from dispatcher.api.auth import caller, whose
+from dispatcher.api.auth import caller
 from dispatcher.api.bodies import read_json
 from dispatcher.api.lookups import LOOKUPS
+from dispatcher.api.owners import known_owner
 from dispatcher.api.parts import PARTS
 from dispatcher.api.placement import SubmitQuery, submit_planned
 from dispatcher.api.replies import container_reply
@@ -55,7 +56,7 @@ async def search(request: web.Request) -> web.StreamResponse:
         states=query.state,
         name=query.name,
         submission=query.submission,
-        owner=whose(request, query.user),
+        owner=known_owner(request, query.user),
         limit=query.limit,
         cursor=query.cursor,
         newest_first=query.order == "newest",

@@ -15,7 +15,7 @@ from aiohttp import web
 from pydantic import AfterValidator, PlainValidator
 
 from dispatcher.api import fields, requests
-from dispatcher.api.auth import whose
+from dispatcher.api.owners import known_owner
 from dispatcher.api.parts import PARTS, Parts
 from dispatcher.api.replies import Json, timestamp, vcpus
 from dispatcher.api.streams import STREAMS
@@ -66,8 +66,9 @@ async def show(request: web.Request) -> web.StreamResponse:
     query = requests.parse_query(CostQuery, request)
     if query.since >= query.until:
         raise InvalidInput("since: must be earlier than until")
+    owner = known_owner(request, query.user)
     response = web.StreamResponse(headers={"Content-Type": "application/json"})
-    async with aclosing(_pieces(request.app[PARTS], query, whose(request, query.user))) as pieces:
+    async with aclosing(_pieces(request.app[PARTS], query, owner)) as pieces:
         first = asyncio.ensure_future(anext(pieces))
         try:
             # An early failure still gets its status. After that, spaces keep the client waiting.

@@ -4,8 +4,9 @@ from aiohttp import web
 from pydantic import Field
 
 from dispatcher.api import fields, requests
-from dispatcher.api.auth import caller, whose
+from dispatcher.api.auth import caller
 from dispatcher.api.bodies import read_json
+from dispatcher.api.owners import known_owner
 from dispatcher.api.parts import PARTS
 from dispatcher.api.replies import Json, container_reply, timestamp
 from dispatcher.api.rights import require_images
@@ -41,7 +42,7 @@ class Rerun(requests.Change, LimitsQuery):
 @routes.get("/api/v1/submissions", allow_head=False)
 async def search(request: web.Request) -> web.StreamResponse:
     query = requests.parse_query(PageQuery, request)
-    owner = whose(request, query.user)
+    owner = known_owner(request, query.user)
     page = await request.app[PARTS].queue.submissions(query.limit, query.cursor, owner)
     return await send_items(request, map(_reply, page.items), {"next": page.next})
 

@@ -215,6 +215,16 @@ async def test_tes_goes_by_the_token_and_not_by_basics_name(api):
     assert [(c["user"], c["timeout"]) for c in listed] == [("ann", None), ("bob", 7)]
 
 
+async def test_a_misspelt_user_is_refused_but_a_removed_one_is_found(api, tmp_path):
+    await api.submit(BOXED, token=BOB)
+    api.service.reconfigure(config_in(tmp_path, {"ann": USERS["ann"]}))
+    for path in (CONTAINERS, "/api/v1/submissions", "/api/v1/cost"):
+        [error] = await api.errors(400, "GET", path, params={"user": "anne"})
+        assert error == "user: 'anne' is not in Dispatch.Users, and has no containers"
+        assert (await api.json(path, params={"user": "ann"}))["items"] == []
+        await api.json(path, params={"user": "bob"})
+
+
 async def test_a_reload_adds_and_revokes_tokens_and_ends_their_streams(api, tmp_path):
     [held] = await api.submit(BOXED, token=BOB)
     async with (

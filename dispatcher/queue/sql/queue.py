@@ -155,6 +155,9 @@ class SqlQueue:
             page = await self._database.transact(lambda c: listing.page(c, *asked))
         return Page(list(map(self._as_it_waits, page.items)), page.total, page.next)
 
+    def has_work_of(self, owner: str) -> bool:
+        return any(self._ledger.counts_of(owner).values())
+
     async def count_by_state(self, submission: str | None = None) -> Mapping[State, int]:
         """Has every state, also those with no container."""
         if submission is None:
