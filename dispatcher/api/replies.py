@@ -100,6 +100,7 @@ def instance_reply(view: WorkerView) -> Json:
         "labels": labels_of(view.instance_type),
         "state": view.state,
         "idle_behavior": view.intent,
+        "user": view.user,
         "vcpus": view.instance_type.vcpus,
         "ram": view.instance_type.ram_bytes,
         "used_vcpus": vcpus(view.used.centi_cpus),

@@ -244,7 +244,7 @@ def instance_table(instances: Sequence[Json]) -> list[str]:
         )
         for i in instances
     ]
-    return table([header, *rows])
+    return _with_users([header, *rows], instances)
 
 
 def instance_page(i: Json) -> list[str]:
@@ -258,6 +258,7 @@ def instance_page(i: Json) -> list[str]:
         ("price", f"{i['price']:g} an hour"),
         ("state", "gone" if i["gone"] else i["state"]),
         ("intent", i["idle_behavior"]),
+        ("user", i.get("user")),
         ("problem", i["problem"]),
         ("vcpus used", _vcpus_used(i)),
         ("ram used", f"{i['used_ram'] / 2**30:.1f}/{i['ram'] / 2**30:.1f} GiB"),

@@ -24,6 +24,8 @@ class WorkerView:
     instance_type: InstanceType
     state: WorkerState
     intent: Intent
+    user: str | None
+    """With `Isolation: user`, whose work alone it takes."""
     used: Resources
     containers: tuple[str, ...]
     last_container: str | None
@@ -53,6 +55,7 @@ def view_of_gone(record: InstanceRecord, kind: InstanceType) -> WorkerView:
         instance_type=replace(kind, price=record.price),
         state=WorkerState.SHUTDOWN,
         intent=record.intent,
+        user=None if record.owned else record.user,
         used=Resources(),
         containers=(),
         last_container=None,

@@ -158,6 +158,7 @@ class Worker:
             instance_type=self.instance_type,
             state=self.state,
             intent=self.record.intent,
+            user=None if self.record.owned and not self.runs else self.record.user,
             used=self.used,
             containers=tuple(sorted(active)),
             last_container=self._last_container,

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from dispatcher.api.replies import instance_reply
+from dispatcher.cli.describe import instance_table
 from dispatcher.scheduler.policy.backlog import Backlog
 from test.scheduler.test_clouds import TwoMachines
 from test.support.world import LARGE, SMALL, World, sleeper
@@ -250,6 +252,8 @@ def test_a_full_isolated_fleet_hands_an_instance_to_a_newcomer(world):
     bob = submit(world, "bob", [sleeper(10)] * 4)
     world.until(lambda: len(runs(world, bob)) == 4, within_s=250)
     assert users_by_instance(world, ann=ann, bob=bob) == [["ann"], ["ann"], ["bob"]]
+    heading, *rows = instance_table(list(map(instance_reply, world.do(world.pool.views))))
+    assert [line.split()[1] for line in (heading, *rows)] == ["USER", "ann", "bob"]
 
 
 def test_isolated_users_split_the_fleet_by_their_shares_and_then_leave_it_be(world):

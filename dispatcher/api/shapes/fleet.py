@@ -27,6 +27,7 @@ class Instance(Shape):
     labels: dict[str, str]
     state: WorkerState
     idle_behavior: Intent = Field(description="The admin's intent.")
+    user: str | None = Field(description="With `Isolation: user`, whose work alone it takes.")
     vcpus: int
     ram: int
     used_vcpus: float
