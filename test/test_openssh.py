@@ -21,8 +21,9 @@ from dispatcher.scheduler.scheduler import Scheduler
 from dispatcher.storage.logs import FileLogs
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.ssh.connector import SshConnector
+from test.support.polling import eventually
 from test.support.sshd import Sshd
-from test.worker.ssh.helpers import KEY, PUBLIC_KEY, until
+from test.worker.ssh.helpers import KEY, PUBLIC_KEY
 
 pytestmark = pytest.mark.real
 
@@ -129,7 +130,7 @@ async def test_containers_run_once_and_their_instances_are_given_back(cloud, tmp
         last = await reaches(queue, last, State.COMPLETE)
         output = await logs.read(last.attempts[0].id, Stream.STDOUT, 0)
         assert (last.exit_code, list(map(int, output.split()))) == (7, list(range(12)))
-        await until(lambda: not cloud.live and not pool.views())
+        await eventually(lambda: not cloud.live and not pool.views())
     assert [sshd.logins() for sshd in cloud.hosts.values()] == [1, 1]
 
 
@@ -148,13 +149,15 @@ async def test_a_new_dispatcher_adopts_containers_by_the_pinned_key(cloud, tmp_p
         [attempt] = (await reaches(queue, kept, State.COMPLETE)).attempts
         assert await logs.read(attempt.id, Stream.STDOUT, 0) == b"done\n"
         assert (await reaches(queue, dropped, State.CANCELLED)).outcome is Outcome.CANCELLED
-        await until(lambda: not cloud.live)
+        await eventually(lambda: not cloud.live)
 
 
 async def test_a_host_with_the_wrong_secret_gets_no_runner_and_no_work(cloud):
     cloud.forged_secret = "not the one"
     async with dispatcher(cloud) as (queue, pool, _):
         [container] = await queue.submit([script("true")])
-        await until(lambda: any("wrong secret" in (view.problem or "") for view in pool.views()))
+        await eventually(
+            lambda: any("wrong secret" in (view.problem or "") for view in pool.views())
+        )
         assert not (await queue.get(container.uuid)).attempts
         assert not cloud.hosts["vm-0"].runner_directory.exists()

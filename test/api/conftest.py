@@ -1,4 +1,3 @@
-import asyncio
 import json
 from contextlib import asynccontextmanager
 
@@ -7,6 +6,7 @@ import pytest
 
 from dispatcher.config.load import parse_config
 from dispatcher.service import Service
+from test.support.polling import eventually
 
 TOKEN = "theAdminsLongRandomToken0123456789abcdef"
 CONTAINERS = "/api/v1/containers"
@@ -28,13 +28,6 @@ def gated(gate, before="", after=""):
     """A container that runs `before`, waits until the file `gate` exists, and runs `after`."""
     script = f'{before}\nwhile [ ! -e "$0" ]; do sleep 0.02; done\n{after}'
     return {"command": ["sh", "-c", script, str(gate)]}
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not (value := await condition()):
-            await asyncio.sleep(0.02)
-    return value
 
 
 async def next_event(response):
@@ -88,7 +81,7 @@ class Api:
             container = await self.json(path)
             return container if container["state"] == "Running" else None
 
-        return await until(started)
+        return await eventually(started)
 
     async def finished(self, body):
         return await self.json(f"{await self.path_of(body)}?wait=60")

@@ -3,7 +3,8 @@ import pytest
 from dispatcher.config.dump import dump_config
 from dispatcher.config.load import parse_config
 from dispatcher.model.errors import InvalidInput
-from test.api.conftest import CONTAINERS, HELD, TOKEN, make_config, serving, until
+from test.api.conftest import CONTAINERS, HELD, TOKEN, make_config, serving
+from test.support.polling import eventually
 
 ENVIRONMENTS = "/api/v1/environments"
 TOOL = {"VCPUs": 1.5, "RAM": "512MiB", "Image": "127.0.0.1:1/tool:1", "Network": "none"}
@@ -14,7 +15,7 @@ async def filled(api):
         [item] = (await api.json(ENVIRONMENTS))["items"]
         return item if item["ready"] == item["warm"] else None
 
-    return await until(look)
+    return await eventually(look)
 
 
 async def test_an_environment_reads_back_as_written_and_gives_its_settings(tmp_path):

@@ -1,5 +1,6 @@
 from dispatcher.service import Service
-from test.api.conftest import CONTAINERS, make_config, serving, until
+from test.api.conftest import CONTAINERS, make_config, serving
+from test.support.polling import eventually
 
 LIMITS = "/api/v1/limits"
 ANN, BOB = "annsLongRandomToken0123456789abcdef", "bobsLongRandomToken0123456789abcdef"
@@ -36,7 +37,7 @@ async def test_a_budget_is_spent_shown_kept_over_a_restart_and_raised(tmp_path, 
     async with serving(config(tmp_path, 1e-6)) as api:
         [first] = await api.submit({"command": ["sleep", "0.2"]}, token=ANN)
         await api.json(f"{CONTAINERS}/{first['uuid']}?wait=60")
-        await until(spent)
+        await eventually(spent)
         [held] = await api.submit({"command": ["true"]}, token=ANN)
         path = f"{CONTAINERS}/{held['uuid']}"
         shown = await gauges(api)
@@ -57,8 +58,8 @@ async def test_a_budget_is_spent_shown_kept_over_a_restart_and_raised(tmp_path, 
         Service, "_start", lambda s, stack, f=Service._start: services.append(s) or f(s, stack)
     )
     async with serving(config(tmp_path, 1e-6)) as api:
-        await until(spent)
-        await until(explained)
+        await eventually(spent)
+        await eventually(explained)
         assert (await api.json("/api/v1/instances"))["items"] == []
         services[0].reconfigure(config(tmp_path, 1))
         assert (await api.json(f"{path}?wait=60"))["state"] == "Complete"

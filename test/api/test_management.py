@@ -5,7 +5,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from dispatcher.api.exposition import as_json, as_text
 from dispatcher.model.stats import Family, Samples
 from dispatcher.scheduler.scheduler import Scheduler
-from test.api.conftest import CONTAINERS, DISPATCH, HELD, gated, until
+from test.api.conftest import CONTAINERS, DISPATCH, HELD, gated
+from test.support.polling import eventually
 
 GENERIC_METRICS = {
     "arvados_version_running": "gauge",
@@ -60,7 +61,7 @@ async def test_hold_an_instance_and_kill_its_container(api, tmp_path):
     async def is_held():
         return (await api.json("/api/v1/instances"))["items"][0]["state"] == "hold"
 
-    await until(is_held)
+    await eventually(is_held)
     [worker] = (await api.json(f"{DISPATCH}/instances"))["items"]
     assert (worker["worker_state"], worker["idle_behavior"]) == ("idle", "hold")
 

@@ -5,7 +5,8 @@ from dispatcher.api.tes.specs import spec_of
 from dispatcher.config.load import parse_config
 from dispatcher.config.sections.tes import TesSettings
 from dispatcher.model.errors import InvalidInput
-from test.api.conftest import CONTAINERS, gated, make_config, serving, until
+from test.api.conftest import CONTAINERS, gated, make_config, serving
+from test.support.polling import eventually
 
 CAPACITY = "/api/v1/capacity"
 TRUE = {"command": ["true"]}
@@ -43,7 +44,7 @@ async def test_a_submission_is_placed_whole_or_refused(api):
         page = await api.json(CONTAINERS, params={"state": "Complete"})
         return page["total"] == 2 and {c["attempts"][0]["reason"] for c in page["items"]}
 
-    assert await until(reasons) == {"its submission's strategy chose it"}
+    assert await eventually(reasons) == {"its submission's strategy chose it"}
 
 
 async def test_what_cannot_be_planned_is_named(api):

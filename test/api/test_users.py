@@ -10,7 +10,8 @@ from dispatcher.api.access import FOR_USERS
 from dispatcher.api.tes.paths import is_tes
 from dispatcher.model.problem import Problem, Trouble
 from dispatcher.service import Service
-from test.api.conftest import CONTAINERS, DISPATCH, HELD, TOKEN, Api, make_config, next_event, until
+from test.api.conftest import CONTAINERS, DISPATCH, HELD, TOKEN, Api, make_config, next_event
+from test.support.polling import eventually
 
 ANN, BOB = "ann-" * 10, "bob-" * 10
 USERS = {"ann": {"Token": ANN, "Trusted": True}, "bob": {"Token": BOB}}
@@ -251,7 +252,7 @@ async def test_a_revoked_token_ends_its_open_exec_and_the_command(api, tmp_path)
     async def is_gone():
         return not shell.exists()
 
-    await until(is_running)
+    await eventually(is_running)
     bearer = {"Authorization": f"Bearer {ANN}"}
     async with api.session.ws_connect(f"{api.url}{path}/exec", headers=bearer) as socket:
         await socket.send_json({"command": ["sh", "-c", "echo $$; exec sleep 600"]})
@@ -261,7 +262,7 @@ async def test_a_revoked_token_ends_its_open_exec_and_the_command(api, tmp_path)
         assert shell.exists()
         api.service.reconfigure(config_in(tmp_path, {"bob": USERS["bob"]}))
         assert (await socket.receive(5)).type in (aiohttp.WSMsgType.CLOSED, aiohttp.WSMsgType.ERROR)
-    await until(is_gone)
+    await eventually(is_gone)
     assert await is_running()
 
 

@@ -1,6 +1,5 @@
 """An Arvados config.yml, and the whole service on it, over the stub cloud's real SSH."""
 
-import asyncio
 from unittest.mock import patch
 
 import asyncssh
@@ -9,8 +8,8 @@ import yaml
 from dispatcher.config.load import load_config
 from dispatcher.config.paths import ArvadosFile
 from dispatcher.service.arvados import ArvadosService
-from dispatcher.worker.timing import now
 from test.support.arvados_api import CLUSTER, ROOT_TOKEN
+from test.support.polling import eventually
 from test.test_stress import stress_settings
 
 MANAGEMENT_TOKEN = "managementtoken" * 3
@@ -63,14 +62,7 @@ class StubService(ArvadosService):
             self._cloud.ledger.check()
             return condition()
 
-        await until(holds)
-
-
-async def until(condition, within_s=60):
-    deadline = now() + within_s
-    while not condition():
-        assert now() < deadline, "the condition never held"
-        await asyncio.sleep(0.01)
+        await eventually(holds)
 
 
 def in_state(api, *states):

@@ -15,10 +15,11 @@ import pytest
 from psycopg.conninfo import conninfo_to_dict
 
 from dispatcher.config.paths import default_state_dir
-from test.arvados.cluster import MANAGEMENT_TOKEN, until, write_config
-from test.cli.conftest import start
+from test.arvados.cluster import MANAGEMENT_TOKEN, write_config
 from test.drivers.end_to_end import run
 from test.support.arvados_api import CLUSTER, ROOT_TOKEN, FakeArvados
+from test.support.daemon import start
+from test.support.polling import eventually
 
 STAND_IN = Path(__file__).parents[1] / "worker" / "arvados" / "stand_in_runner.py"
 
@@ -57,7 +58,7 @@ class Site:
     async def runner_of(self, uuid):
         """What it was told. The stand-in makes no calls, so its call is made for it."""
         path = self.folder / f"{uuid}.told"
-        await until(path.exists, within_s=30)
+        await eventually(path.exists, within_s=30)
         self._stack.callback((self.folder / f"{uuid}.end").touch)
         self.api.update(uuid, state="Running")
         return json.loads(path.read_text())
@@ -91,12 +92,12 @@ async def test_it_runs_the_queue_and_adopts_after_kill_9(site):
     process = site.serve()
     told = {uuid: await site.runner_of(uuid) for uuid in (crashes, held)}
     assert told[held]["config"]["Env"]["ARVADOS_API_TOKEN"] == ROOT_TOKEN
-    await until(lambda: api.containers[huge]["state"] == "Cancelled")
+    await eventually(lambda: api.containers[huge]["state"] == "Cancelled")
     process.kill()
     process.wait()
 
     process = site.serve()
-    await until(lambda: site.logged("adopted an attempt") == 2 == site.logged('"listening"'))
+    await eventually(lambda: site.logged("adopted an attempt") == 2 == site.logged('"listening"'))
     [instance] = (await site.get("/arvados/v1/dispatch/instances"))["items"]
     assert instance["running_container_uuids"] == sorted(told)
     entry = await site.get(f"/arvados/v1/dispatch/container?container_uuid={held}")
@@ -106,7 +107,7 @@ async def test_it_runs_the_queue_and_adopts_after_kill_9(site):
 
     os.kill(told[crashes]["pid"], signal.SIGKILL)
     api.update(held, priority=0)
-    await until(lambda: all(api.containers[uuid]["state"] == "Cancelled" for uuid in told))
+    await eventually(lambda: all(api.containers[uuid]["state"] == "Cancelled" for uuid in told))
     assert not is_alive(told[held]["pid"])
     process.terminate()
     assert await asyncio.to_thread(process.wait, 30) == 0
@@ -115,7 +116,7 @@ async def test_it_runs_the_queue_and_adopts_after_kill_9(site):
 async def test_it_can_be_stopped_while_the_api_is_down(site):
     site.api.overload(10**6)
     process = site.serve()
-    await until(lambda: site.api.requests)
+    await eventually(lambda: site.api.requests)
     process.terminate()
     assert await asyncio.to_thread(process.wait, 10) == 0
 
@@ -164,14 +165,14 @@ async def test_it_acts_only_while_it_holds_the_advisory_lock(site, postgres):
         other.execute("SELECT pg_advisory_lock(10005)")
         first = api.add()
         process = site.serve(PostgreSQL={"Connection": connection}, Dispatch={"Lease": "2s"})
-        await until(lambda: site.logged("standing by"))
+        await eventually(lambda: site.logged("standing by"))
         assert not api.requests
         other.execute("SELECT pg_advisory_unlock(10005)")
         runner = await site.runner_of(first)
         assert other.execute("SELECT pg_try_advisory_lock(10005)").fetchone() == (False,)
 
         other.execute(f"SELECT pg_terminate_backend(({holder})), pg_advisory_lock(10005)")
-        await until(lambda: site.logged("standing by") == 2)
+        await eventually(lambda: site.logged("standing by") == 2)
         second, requests = api.add(), len(api.requests)
         await asyncio.sleep(0.5)
         assert len(api.requests) == requests and is_alive(runner["pid"])
@@ -179,5 +180,5 @@ async def test_it_acts_only_while_it_holds_the_advisory_lock(site, postgres):
         await site.runner_of(second)
 
         process.send_signal(signal.SIGSTOP)
-        await until(lambda: not other.execute(holder).fetchone(), within_s=10)
+        await eventually(lambda: not other.execute(holder).fetchone(), within_s=10)
     assert not site.logged(postgres.password)

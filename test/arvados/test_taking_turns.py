@@ -10,9 +10,10 @@ import pytest
 
 from dispatcher.model.instance import Intent
 from dispatcher.simulation.machine import Behaviour
-from test.arvados.cluster import KEY, PUBLIC_KEY, StubService, in_state, until
+from test.arvados.cluster import KEY, PUBLIC_KEY, StubService, in_state
 from test.stubdriver.arvados import ArvadosStubCloud
 from test.support.arvados_api import AUTH_UUIDS, ROOT_TOKEN, FakeArvados
+from test.support.polling import eventually
 
 PATIENT = dict.fromkeys(["TimeoutBooting", "TimeoutProbe", "TimeoutIdle"], "10m")
 
@@ -41,7 +42,7 @@ async def test_a_start_among_anothers_vms_and_locks_disturbs_no_running_containe
     for uuid, machine in zip(running, machines * 2, strict=True):
         api.lock(uuid)
         cloud.run_foreign(machine, uuid)
-    await until(lambda: in_state(api, "Running") == running)
+    await eventually(lambda: in_state(api, "Running") == running)
     silent.silent, degraded.boot_s = True, 600
     retyped.tags["ArvadosInstanceType"] = "retired"
     awaits_a_boot, dead, new = api.add(), api.add(), api.add()
@@ -101,4 +102,4 @@ async def test_what_we_leave_can_be_taken_back_by_arvados_rules(cluster):
     assert {api.containers[uuid]["locked_by_uuid"] for uuid in uuids} == {AUTH_UUIDS[ROOT_TOKEN]}
     for uuid in uuids:
         let_finish(cloud, uuid)
-    await until(lambda: in_state(api, "Complete") == uuids)
+    await eventually(lambda: in_state(api, "Complete") == uuids)

@@ -10,7 +10,8 @@ from contextlib import suppress
 from crunch_run import processes
 from crunch_run.state import pidfile
 from crunch_run.teardown import end_everything
-from test.cli.conftest import start, until
+from test.support.daemon import start
+from test.support.polling import until
 
 START_UP_SHARE = 1 / 3
 LIFE_S_MAX = 1.5

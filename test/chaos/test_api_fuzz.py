@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis.errors import Unsatisfiable
 
-from test.cli.conftest import Daemon
+from test.support.daemon import Daemon
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 8))
 TOKEN = secrets.token_hex(16)

@@ -13,7 +13,8 @@ from dispatcher.config.load import parse_config
 from dispatcher.drivers.loopback.listener import Listener
 from dispatcher.scheduler.staging import stager
 from dispatcher.worker.ssh.commands import STREAM_BEGINS
-from test.api.conftest import CONTAINERS, TOKEN, gated, serving, until
+from test.api.conftest import CONTAINERS, TOKEN, gated, serving
+from test.support.polling import eventually
 
 pytestmark = pytest.mark.real
 
@@ -148,12 +149,12 @@ async def test_a_babbling_node_harms_only_itself(kind, tmp_path, monkeypatch):
             assert not bad.complaints
             return (await api.json(victim_path))["outcome"]
 
-        await until(victim_is_there)
+        await eventually(victim_is_there)
         bad.turn()
         (tmp_path / "gate").touch()
         late = await api.finished(copier(tmp_path, "late", vcpus=2))
         early = await api.json(f"{CONTAINERS}/{bystander['uuid']}?wait=60")
-        assert await until(victim_is_over) == "lost"
+        assert await eventually(victim_is_over) == "lost"
         for container in (early, late):
             assert (container["exit_code"], len(container["attempts"])) == (0, 1)
             assert await api.read(f"{CONTAINERS}/{container['uuid']}/logs/stdout") == b"done\n"

@@ -19,7 +19,7 @@ import pytest
 from dispatcher.client.api import ApiClient
 from dispatcher.client.discovery import locator
 from test.chaos.havoc import START_UP_SHARE, Havoc
-from test.cli.conftest import until
+from test.support.polling import until
 
 SCALE = float(os.environ.get("CHAOS_SCALE", 1))
 SEED = int(os.environ.get("CHAOS_SEED", 1))

@@ -1,80 +1,6 @@
-import json
-import os
-import subprocess
-import sys
-import time
-
 import pytest
 
-from dispatcher.cli.selection import cancel_all
-from dispatcher.client.api import ApiClient
-from dispatcher.client.discovery import locator
-
-COMMAND = [sys.executable, "-m", "dispatcher"]
-CONFIG = """
-ManagementToken: 0123456789abcdef0123456789abcdef
-Dispatch: {Listen: "127.0.0.1:0", StateDir: state, KillGrace: 2s}
-Containers:
-  RuntimeEngine: process
-  CloudVMs: {Driver: loopback, MaxInstances: 1}
-InstanceTypes:
-  small: {VCPUs: 8, RAM: 32GiB, Price: 0.08}
-"""
-
-
-def until(condition, timeout_s=60):
-    deadline = time.monotonic() + timeout_s
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
-    return value
-
-
-def cli(*args, **options):
-    return subprocess.run([*COMMAND, *args], capture_output=True, timeout=90, **options)
-
-
-def start(*args, **options):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "bufsize": 0}
-    return subprocess.Popen([*COMMAND, *args], **{**pipes, **options})
-
-
-def gate(path):
-    """Shell text that waits until `path` exists."""
-    return f"until [ -e {path} ]; do sleep 0.05; done"
-
-
-class Daemon:
-    def __init__(self, folder):
-        self.folder = folder
-        self.config = folder / "config.yaml"
-        self.config.write_text(CONFIG)
-        self.start()
-
-    def start(self):
-        url = self.folder / "state" / "url"
-        url.unlink(missing_ok=True)
-        with (self.folder / "log").open("a") as log:
-            self.process = start("serve", "--config", self.config, stdout=log, stderr=log)
-        until(lambda: url.exists() or self.process.poll() is not None)
-        assert self.process.poll() is None, (self.folder / "log").read_text()
-
-    def stop(self, signal):
-        self.process.send_signal(signal)
-        self.process.wait(30)
-
-    def args(self, command, *args):
-        return [*command.split(), "--config", os.fspath(self.config), *args]
-
-    def cli(self, command, *args, **options):
-        return cli(*self.args(command, *args), **options)
-
-    def json(self, command, *args, **options):
-        return json.loads(self.cli(command, "--json", *args, **options).stdout)
-
-    @property
-    def client(self):
-        return ApiClient(locator(self.config))
+from test.support.daemon import Daemon
 
 
 @pytest.fixture(scope="session")
@@ -85,11 +11,7 @@ def daemon(tmp_path_factory):
         daemon = Daemon(tmp_path_factory.mktemp("daemon"))
         try:
             yield daemon
-            client = daemon.client
-            cancel_all(client, list(client.containers()))
-            for instance in client.instances():
-                client.steer_instance(instance["id"], "kill")
-            until(lambda: not client.instances())
+            daemon.clear()
         finally:
             daemon.process.kill()
             daemon.process.wait()

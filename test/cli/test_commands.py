@@ -7,7 +7,8 @@ import signal
 
 import pytest
 
-from test.cli.conftest import cli, gate, start, until
+from test.support.daemon import cli, gate, start
+from test.support.polling import until
 
 
 def test_run_passes_argv_bytes_and_the_exit_code_unchanged(daemon):

@@ -8,8 +8,8 @@ import pytest
 
 from dispatcher.cli.batch.sheet import UnknownColumns
 from dispatcher.model.files import with_own_paths
-from test.cli.conftest import CONFIG, Daemon, cli
 from test.service.conftest import configure, own_daemon  # noqa: F401
+from test.support.daemon import CONFIG, Daemon, cli
 
 
 def run_file(daemon, folder, *entries, command="run"):

@@ -9,7 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from test.cli.conftest import cli, start, until
+from test.support.daemon import cli, start
+from test.support.polling import until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -7,8 +7,9 @@ import pytest
 
 from dispatcher.cli.file_urls import with_files
 from dispatcher.cli.jobs import Job
-from test.cli.conftest import CONFIG, cli, gate, start, until
 from test.service.conftest import own_daemon  # noqa: F401
+from test.support.daemon import CONFIG, cli, gate, start
+from test.support.polling import until
 
 ODD = '-it\'s "odd"\n.txt'
 STEPS = """

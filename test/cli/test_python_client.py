@@ -15,8 +15,8 @@ import crunch_dispatch
 from crunch_dispatch import Client, Conflict, Denied, InvalidInput, NotFound, Unreachable
 from dispatcher.api.requests import NewContainer
 from dispatcher.client.sandboxes import await_ready
-from test.cli.conftest import gate
 from test.cli.test_client import scripted, whole
+from test.support.daemon import gate
 
 PAGE = (Path(__file__).parents[2] / "docs/python.md").read_text()
 HELD = {"command": ["true"], "priority": 0}

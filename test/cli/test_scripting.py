@@ -13,7 +13,8 @@ import structlog
 from click.shell_completion import ShellComplete
 
 from dispatcher.cli import main, signals
-from test.cli.conftest import CONFIG, until
+from test.support.daemon import CONFIG
+from test.support.polling import until
 
 NO_JSON = {"serve", "instance ssh"}
 NO_SERVER_NEEDED = {

@@ -10,7 +10,7 @@ from dispatcher.cli import openssh
 from dispatcher.config.load import load_config
 from dispatcher.model.errors import InvalidInput
 from test.api.conftest import TOKEN, serving
-from test.cli.conftest import cli
+from test.support.daemon import cli
 from test.support.sshd import Sshd
 from test.worker.ssh.helpers import KEY, PUBLIC_KEY
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from test.cli.conftest import until
 from test.scheduler.staging.conftest import Site
 from test.support.host_files import programs_layer
+from test.support.polling import until
 from test.support.registry import busybox_layer
 
 CLIENTS = Path("/opt/tes-clients")

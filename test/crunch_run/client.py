@@ -4,20 +4,13 @@ import json
 import os
 import subprocess
 import sys
-import time
 
 import psutil
 
+from test.support.polling import until
+
 # Set RUNNER_TEST_PYTHON to try the runner on another interpreter, such as the oldest supported.
 PYTHON = os.environ.get("RUNNER_TEST_PYTHON", sys.executable)
-
-
-def until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.005)
-    return value
 
 
 def alive(pid):

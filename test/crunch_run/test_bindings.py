@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from test.crunch_run.client import until
+from test.support.polling import until
 
 CPUS = sorted(os.sched_getaffinity(0))
 STAY = "echo $$; exec sleep 600"

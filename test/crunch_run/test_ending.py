@@ -6,7 +6,8 @@ import pytest
 
 from crunch_run import processes
 from crunch_run.teardown import end_everything
-from test.crunch_run.client import alive, job, until
+from test.crunch_run.client import alive, job
+from test.support.polling import until
 
 ESCAPEE = "(env -i setsid sh -c 'echo $$; exec sleep 300' &)"
 DEAF_ESCAPEE = "(env -i setsid sh -c 'trap \"\" TERM; echo $$; touch deaf; exec sleep 300' &)"

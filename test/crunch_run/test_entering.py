@@ -7,7 +7,8 @@ from crunch_run import frames
 from crunch_run.engines.protocol import StartFailed
 from crunch_run.engines.registry import enter
 from crunch_run.state.directory import Directory
-from test.crunch_run.client import alive, until
+from test.crunch_run.client import alive
+from test.support.polling import until
 
 
 def visit(node, role, **request):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from crunch_run import log_cap
 from crunch_run.state import logs
-from test.crunch_run.client import until
+from test.support.polling import until
 
 CAP = 1024
 

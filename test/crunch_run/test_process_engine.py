@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from crunch_run.protocol import READ_LIMIT
-from test.crunch_run.client import until
+from test.support.polling import until
 
 
 def test_result_has_the_exit_code_and_both_logs(server):

@@ -9,7 +9,8 @@ import pytest
 from crunch_run import image_names, processes
 from crunch_run.images.entry import Entry
 from crunch_run.state.directory import Directory
-from test.crunch_run.client import alive, job, until
+from test.crunch_run.client import alive, job
+from test.support.polling import until
 
 
 def wait_for(path):

@@ -7,8 +7,8 @@ from subprocess import PIPE
 import pytest
 
 from crunch_run import frames
-from test.crunch_run.client import until
 from test.crunch_run.test_entering import visit
+from test.support.polling import until
 
 SURVEY = 'ls -A . "$TMPDIR" | grep -v -e : -e "^$"; stat -c %a . "$TMPDIR"'
 

@@ -5,8 +5,9 @@ import psutil
 import pytest
 
 from crunch_run.state import spot
-from test.crunch_run.client import alive, until
+from test.crunch_run.client import alive
 from test.support.metadata import VM_NAME, Metadata
+from test.support.polling import until
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ from pathlib import Path
 from dispatcher.client.api import ApiClient
 from dispatcher.client.discovery import locator
 from dispatcher.client.replies import is_final
-from test.cli.conftest import until
 from test.drivers.forked import finish, fork
+from test.support.polling import until
 
 TOKEN = "0123456789abcdef0123456789abcdef"
 SMALL = {"vcpus": 1, "ram": "64MiB"}
@@ -77,7 +77,7 @@ def run_one_container(config_body, folder, env):
         [submitted] = client.submit({"command": ["sh", "-c", "echo $((6 * 7))"], **SMALL})
         uuid = submitted["uuid"]
         try:
-            until(lambda: is_final(client.get(uuid)), timeout_s=90)
+            until(lambda: is_final(client.get(uuid)), within_s=90)
         except AssertionError:
             raise AssertionError(f"never ended: {client.get(uuid)}\n{client.instances()}") from None
         container = client.get(uuid)

@@ -16,7 +16,8 @@ from dispatcher.drivers.protocol import CloudError, Order, Status
 from dispatcher.model.container import Outcome, Stream
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.worker.node import NodeError, Phase
-from test.worker.ssh.helpers import KEY, PUBLIC_KEY, job, until, whole_log
+from test.support.polling import eventually
+from test.worker.ssh.helpers import KEY, PUBLIC_KEY, job, whole_log
 
 
 def order(**tags):
@@ -42,7 +43,7 @@ async def driver(root):
 async def start_sleeper(node, tmp_path):
     pid_file = tmp_path / "pid"
     await node.start(job("sleeper", "sh", "-c", 'echo $$ > "$0"; exec sleep 600', pid_file))
-    await until(lambda: pid_file.exists() and pid_file.read_text())
+    await eventually(lambda: pid_file.exists() and pid_file.read_text())
     return psutil.Process(int(pid_file.read_text()))
 
 
@@ -108,12 +109,12 @@ async def test_a_hung_command_ends_with_its_session(driver, nodes, tmp_path):
     nodes.configure(boot_probe=f"sleep 600 & echo $! > {pid_file}; wait")
     node, _ = nodes.connect((await driver.create(order())).endpoint)
     probe = asyncio.create_task(node.boot_probe())
-    await until(lambda: pid_file.exists() and pid_file.read_text())
+    await eventually(lambda: pid_file.exists() and pid_file.read_text())
     sleeper = psutil.Process(int(pid_file.read_text()))
     await driver.close()
     with pytest.raises(NodeError, match="connection was lost"):
         await probe
-    await until(lambda: not alive(sleeper))
+    await eventually(lambda: not alive(sleeper))
 
 
 async def test_containers_survive_close_and_the_runner_is_not_sent_again(

@@ -11,7 +11,7 @@ from dispatcher.model.errors import InvalidInput
 from dispatcher.model.instance import InstanceRecord, Intent
 from dispatcher.service import Service
 from dispatcher.worker.tags import TagScheme, token_of
-from test.cli.conftest import cli
+from test.support.daemon import cli
 
 MANUAL = Path(__file__).parents[2] / "docs/clouds/drivers.md"
 TYPES = {"small": {"VCPUs": 1, "RAM": "1GiB"}}

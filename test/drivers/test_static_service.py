@@ -10,7 +10,8 @@ from contextlib import AsyncExitStack
 import pytest
 
 from crunch_run.teardown import end_everything
-from test.cli.conftest import Daemon, gate, until
+from test.support.daemon import Daemon, gate
+from test.support.polling import until
 from test.support.sshd import Sshd
 from test.worker.ssh.helpers import KEY, PUBLIC_KEY
 

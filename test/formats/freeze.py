@@ -22,8 +22,9 @@ from dispatcher.config.load import load_config, parse_config
 from dispatcher.drivers.protocol import Order
 from dispatcher.drivers.registry import open_driver
 from dispatcher.service.backup.writing import back_up
-from test.cli.conftest import Daemon, gate, until
 from test.crunch_run.client import job
+from test.support.daemon import Daemon, gate
+from test.support.polling import until
 
 GATED = f"echo before; {gate('go')}; echo after; exit 3"
 FINISHED = {"name": "finished", "command": ["echo", "stored"]}

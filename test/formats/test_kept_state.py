@@ -22,9 +22,10 @@ from dispatcher.queue.sql import schema
 from dispatcher.service.backup import archive
 from dispatcher.service.backup.restoring import restore
 from dispatcher.worker.tags import TagScheme, bears
-from test.cli.conftest import Daemon, until
 from test.formats.freeze import LEASE_TAGS, static_config, submit_finished
 from test.queue.support import Store
+from test.support.daemon import Daemon
+from test.support.polling import until
 
 HERE = Path(__file__).parent
 every_version = pytest.mark.parametrize("kept", sorted(HERE.glob("v*")), ids=lambda path: path.name)

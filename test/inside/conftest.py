@@ -9,8 +9,9 @@ import pytest
 
 from dispatcher.cli.selection import cancel_all
 from dispatcher.client.replies import is_final
-from test.cli.conftest import Daemon, start, until
+from test.support.daemon import Daemon, start
 from test.support.engines import ENGINES
+from test.support.polling import until
 
 FOR_EVER = "trap 'exit 143' TERM; while :; do sleep 0.1; done"
 TOKEN = "0123456789abcdef0123456789abcdef"
@@ -88,9 +89,7 @@ def serving(folder, engine=None, image=None, stdin_timeout="1m"):
             client = site.client
             cancel_all(client, list(client.containers()))
             until(lambda: not client.page(state="Locked,Running")["total"])
-            for instance in client.instances():
-                client.steer_instance(instance["id"], "kill")
-            until(lambda: not client.instances())
+            site.clear()
         finally:
             site.process.kill()
             site.process.wait()

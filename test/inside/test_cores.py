@@ -8,7 +8,7 @@ import pytest
 
 from crunch_run.state.pidfile import read_facts
 from dispatcher.model.errors import Conflict
-from test.cli.conftest import until
+from test.support.polling import until
 
 pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it takes two cores")
 

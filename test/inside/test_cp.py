@@ -8,7 +8,7 @@ import pytest
 from crunch_run import frames
 from crunch_run.inside import copying
 from crunch_run.protocol import Refused
-from test.cli.conftest import until
+from test.support.polling import until
 
 
 def picture(top):

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from dispatcher.client.conversation import Conversation
-from test.cli.conftest import until
 from test.inside.conftest import TOKEN, odd_sleep, sleepers
+from test.support.polling import until
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,5 @@
-from test.cli.conftest import until
 from test.inside.conftest import odd_sleep, sleepers
+from test.support.polling import until
 
 
 def test_a_container_removed_from_outside_frees_its_room(site):

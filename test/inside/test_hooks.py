@@ -1,8 +1,8 @@
 import pytest
 
 from dispatcher.model.errors import InvalidInput
-from test.cli.conftest import until
 from test.inside.conftest import FOR_EVER, odd_sleep, sleepers
+from test.support.polling import until
 
 
 def hook(script, *arguments, **fields):

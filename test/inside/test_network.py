@@ -11,9 +11,9 @@ from dispatcher.api.requests import parse_specs
 from dispatcher.config.sections.dispatch import DispatchSettings
 from dispatcher.config.validation import validate
 from dispatcher.model.errors import InvalidInput
-from test.cli.conftest import until
 from test.inside.conftest import serving
 from test.support.engines import private_docker, private_podman
+from test.support.polling import until
 from test.support.registry import Registry
 
 CLONE_NEWNET = 0x40000000

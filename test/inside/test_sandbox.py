@@ -8,8 +8,8 @@ import pytest
 
 from crunch_dispatch import Client, Conflict, DispatchError, InvalidInput
 from crunch_run.inside import activity
-from test.cli.conftest import until
 from test.inside.conftest import odd_sleep, sleepers
+from test.support.polling import until
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import pytest
 
 from dispatcher.client.conversation import Conversation
 from dispatcher.model.errors import InvalidInput
-from test.cli.conftest import until
 from test.inside.conftest import serving
+from test.support.polling import until
 
 
 def test_stdin_carries_any_bytes_and_its_end(site):

@@ -2,12 +2,12 @@ import asyncio
 
 import pytest
 
-from test.cli.conftest import until
 from test.drivers import end_to_end
 from test.drivers.ec2.conftest import account, proxy  # noqa: F401
 from test.monitoring.promtool import assert_firing
 from test.support.browser import problem_shown
 from test.support.faults import FAULTS
+from test.support.polling import until
 
 pytestmark = pytest.mark.real
 ALERTS = {

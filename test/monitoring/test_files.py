@@ -7,8 +7,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from dispatcher.api.status.remedies import REMEDIES, WARNINGS
 from dispatcher.model.problem import Trouble
-from test.api.conftest import make_config, serving, until
+from test.api.conftest import make_config, serving
 from test.monitoring.promtool import FOLDER, promtool
+from test.support.polling import eventually
 
 RULES = yaml.safe_load((FOLDER / "alerts.yml").read_text())["groups"][0]["rules"]
 PANELS = json.loads((FOLDER / "grafana.json").read_text())["panels"]
@@ -38,7 +39,7 @@ async def test_every_metric_and_label_that_they_name_is_served(tmp_path):
         return text if "monthly_spend{" in text else None
 
     async with serving(config) as api:
-        text = await until(budget_is_read)
+        text = await eventually(budget_is_read)
     # The parser would add `_total` to the counters' names.
     families = text_string_to_metric_families(text.replace(" counter\n", " untyped\n"))
     served = [sample for family in families for sample in family.samples]

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from test.cli.conftest import Daemon, until
+from test.support.daemon import Daemon
 
 TOKEN = "0123456789abcdef0123456789abcdef"
 
@@ -29,12 +29,7 @@ def own_daemon(tmp_path):
         yield daemon
         if daemon.process.poll() is not None:
             daemon.start()
-        client = daemon.client
-        for container in client.containers(state="Queued,Locked,Running"):
-            client.cancel(container["uuid"])
-        for instance in client.instances():
-            client.steer_instance(instance["id"], "kill")
-        until(lambda: not client.instances())
+        daemon.clear()
     finally:
         daemon.process.kill()
         daemon.process.wait()

@@ -13,8 +13,9 @@ from dispatcher.queue.sql import dump, offline
 from dispatcher.service import state_dir
 from dispatcher.service.backup import restoring, writing
 from dispatcher.service.queue_database import database_place, open_database
-from test.cli.conftest import gate, until
 from test.queue.support import Store, run, spec
+from test.support.daemon import gate
+from test.support.polling import until
 
 FILES = {"ssh_key": b"key", "static/lab/one.json": b"{}", "logs/ab/00ab.stdout": b"\0\xff" * 50}
 

@@ -8,8 +8,8 @@ import urllib.request
 
 import pytest
 
-from test.cli.conftest import until
 from test.service.conftest import TOKEN, configure, logged
+from test.support.polling import until
 
 
 def reload(daemon, event):

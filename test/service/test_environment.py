@@ -2,7 +2,7 @@ import os
 import signal
 
 from dispatcher.client.replies import is_final
-from test.cli.conftest import until
+from test.support.polling import until
 
 
 def test_a_process_gets_nothing_of_the_dispatchers_environment(own_daemon, monkeypatch):

@@ -5,10 +5,10 @@ import pytest
 
 from dispatcher.client.replies import is_final
 from dispatcher.model.errors import InvalidInput
-from test.cli.conftest import until
 from test.crunch_run.images.front import Front
 from test.crunch_run.test_logs import assert_capped
 from test.service.conftest import configure
+from test.support.polling import until
 from test.support.registry import PASSWORD, USERNAME
 
 

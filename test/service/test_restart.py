@@ -4,8 +4,9 @@ import signal
 
 import pytest
 
-from test.cli.conftest import gate, until
 from test.service.conftest import configure
+from test.support.daemon import gate
+from test.support.polling import until
 
 
 def count(client, state):

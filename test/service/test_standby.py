@@ -13,8 +13,9 @@ from dispatcher.client.errors import Unreachable
 from dispatcher.client.leader import Role
 from dispatcher.client.replies import is_final
 from dispatcher.client.transport import Server
-from test.cli.conftest import cli, gate, start, until
+from test.support.daemon import cli, gate, start
 from test.support.pair import TOKEN, running_pair
+from test.support.polling import until
 
 pytestmark = pytest.mark.real
 

@@ -1,5 +1,3 @@
-import asyncio
-
 import pytest
 
 from dispatcher.config.load import parse_config
@@ -8,6 +6,7 @@ from dispatcher.service.assembly import Service
 from dispatcher.service.purge import purge
 from test.queue.support import spec
 from test.service.test_backup import back_up, restore
+from test.support.polling import eventually
 
 
 def config_in(folder, queue="sqlite", state="state"):
@@ -19,21 +18,15 @@ def config_in(folder, queue="sqlite", state="state"):
     return parse_config(body, folder)
 
 
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.02)
-
-
 async def serve(config):
     async with Service(config) as service:
-        await until(lambda: all(f.lister.has_listed for f in service.pool.fleets.values()))
-        await until(lambda: service.queue.restoration != "unsurveyed")
+        await eventually(lambda: all(f.lister.has_listed for f in service.pool.fleets.values()))
+        await eventually(lambda: service.queue.restoration != "unsurveyed")
 
 
 async def buy_an_instance(service):
     await service.queue.submit([spec()])
-    await until(lambda: any(view.instance_id for view in service.pool.views()))
+    await eventually(lambda: any(view.instance_id for view in service.pool.views()))
 
 
 def destroy_all(config, set_id=None):

@@ -8,8 +8,9 @@ import signal
 
 import pytest
 
-from test.cli.conftest import CONFIG, Daemon, cli, until
+from test.support.daemon import CONFIG, Daemon, cli
 from test.support.moto import Moto
+from test.support.polling import until
 from test.support.web_server import WebServer, reply
 
 pytestmark = pytest.mark.real

@@ -23,10 +23,11 @@ import pytest
 from dispatcher.client.api import ApiClient
 from dispatcher.client.discovery import locator
 from dispatcher.model.errors import DispatchError
-from test.cli.conftest import COMMAND, until
 from test.drivers.ec2.test_end_to_end import SMALL, Hypervisor
 from test.drivers.end_to_end import serving, write_config
+from test.support.daemon import COMMAND
 from test.support.guest import Guest
+from test.support.polling import until
 
 JOB = {"command": ["sh", "-c", ":"], "ram": "64MiB"}
 USER_TOKEN = "ann-" * 10

@@ -12,7 +12,7 @@ from unittest import mock
 from dispatcher.client.api import ApiClient
 from dispatcher.client.discovery import TOKEN_VARIABLE, URL_VARIABLE, locator
 from dispatcher.client.leader import Role, ask_roles
-from test.cli.conftest import until
+from test.support.polling import until
 
 TOKEN = "0123456789abcdef0123456789abcdef"
 COMMAND = [sys.executable, "-m", "dispatcher"]

@@ -8,8 +8,8 @@ import pytest
 
 from test.api.tes.conftest import BASE
 from test.api.tes.specification import check_reply
-from test.cli.conftest import until
 from test.scheduler.staging.conftest import Site, files, fill
+from test.support.polling import until
 
 pytestmark = pytest.mark.real
 

@@ -3,7 +3,8 @@
 import json
 import shlex
 
-from test.cli.conftest import cli, until
+from test.support.daemon import cli
+from test.support.polling import until
 
 JOB = """
 - name: step

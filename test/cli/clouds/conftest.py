@@ -5,8 +5,8 @@ import os
 import pytest
 
 from test.cli.clouds import moody_cloud
-from test.cli.conftest import start
 from test.drivers import end_to_end
+from test.support.daemon import start
 
 ALWAYS = 10**6
 

@@ -11,8 +11,8 @@ from dispatcher.service.cloudtest.report import Observer, Step
 from dispatcher.service.cloudtest.run import choose_types, run_trials
 from dispatcher.worker.ssh.connector import SshNode
 from test.cli.clouds.conftest import ALWAYS
-from test.cli.conftest import until
 from test.drivers import end_to_end
+from test.support.polling import until
 
 
 def steps_of(account):

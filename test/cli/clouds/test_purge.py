@@ -10,8 +10,8 @@ from dispatcher.service.cloud_access import open_cloud
 from dispatcher.service.purge import purge
 from dispatcher.worker.ssh.keys import load_or_create_key
 from test.cli.clouds.conftest import ALWAYS
-from test.cli.conftest import until
 from test.drivers.end_to_end import SMALL, write_config
+from test.support.polling import until
 
 
 def plant(account, cloud, set_id):

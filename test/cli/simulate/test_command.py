@@ -10,7 +10,7 @@ import pytest
 
 from dispatcher.cli.commands.simulate.history import workload_of
 from dispatcher.model.errors import InvalidInput
-from test.cli.conftest import cli, start
+from test.support.daemon import cli, start
 
 EXAMPLE = Path(__file__).parents[3] / "examples/simulate"
 CATALOG = ["--catalog", EXAMPLE / "catalog.csv"]

@@ -4,7 +4,7 @@ import os
 import psutil
 import pytest
 
-from test.crunch_run.client import until
+from test.support.polling import until
 
 MIB = 2**20
 IMAGE_ENGINES = ("podman", "docker", "apptainer")

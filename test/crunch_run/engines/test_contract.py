@@ -11,8 +11,8 @@ from crunch_run.engines import registry
 from crunch_run.engines.protocol import StartFailed
 from crunch_run.state.directory import Directory
 from crunch_run.teardown import end_everything
-from test.crunch_run.client import until
 from test.crunch_run.engines.conftest import MIB, processes_with
+from test.support.polling import until
 
 pytestmark = pytest.mark.real
 

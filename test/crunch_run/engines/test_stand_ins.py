@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from test.crunch_run.client import until
+from test.support.polling import until
 
 ROOTLESS_V1 = {
     "host": {"security": {"rootless": True}, "cgroupVersion": "v1", "cgroupManager": "cgroupfs"}

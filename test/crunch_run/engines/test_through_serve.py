@@ -8,9 +8,9 @@ from dispatcher.cli.describe import container_page
 from dispatcher.config.sections.dispatch import DispatchSettings
 from dispatcher.config.validation import validate
 from dispatcher.model.errors import InvalidInput
-from test.cli.conftest import until
 from test.crunch_run.engines.conftest import MIB
 from test.service.conftest import configure, own_daemon  # noqa: F401
+from test.support.polling import until
 
 
 @pytest.mark.real

@@ -7,8 +7,8 @@ import pytest
 
 from crunch_run.engines.protocol import EngineBroken, StartFailed
 from crunch_run.images import Interrupted, Program, pulling
-from test.crunch_run.client import until
 from test.crunch_run.images.conftest import Puller
+from test.support.polling import until
 from test.support.registry import PASSWORD, USERNAME
 
 pytestmark = pytest.mark.real

@@ -22,6 +22,7 @@ from test.drivers.azure.conftest import OURS, SMALL, order
 from test.drivers.azure.fake import DISK, IP, NIC, VM, Fault, quota
 from test.drivers.azure.server import SECRET
 from test.drivers.contract import SET, DriverContract, Subject
+from test.support.polling import eventually
 
 pytestmark = pytest.mark.real
 SPOT = replace(SMALL, preemptible=True)
@@ -31,14 +32,6 @@ class TestContract(DriverContract):
     @pytest.fixture
     def subject(self, connect):
         return Subject(connect(), SMALL, CloudSettings(), connect)
-
-
-async def until(condition, action=None):
-    async with asyncio.timeout(60):
-        while not condition():
-            if action:
-                await action()
-            await asyncio.sleep(0.01)
 
 
 def name_of(instance):
@@ -236,7 +229,12 @@ async def test_the_sweep_takes_a_nic_that_azure_held_back(azure, connect):
         await driver.create(order())
     assert len(azure.names()) == len(await driver.leftovers(OURS)) == 2
     azure.reserved.clear()
-    await until(lambda: not azure.names(), lambda: driver.instances(OURS))
+
+    async def a_listing_leaves_nothing():
+        await driver.instances(OURS)
+        return not azure.names()
+
+    await eventually(a_listing_leaves_nothing)
 
 
 async def test_the_sweep_waits_its_time(azure, connect):
@@ -269,7 +267,7 @@ async def test_a_create_in_flight_is_neither_swept_nor_listed(azure, connect, ki
     driver = connect()
     azure.paused.add(kind)
     create = asyncio.create_task(driver.create(order()))
-    await until(lambda: azure.things[kind])
+    await eventually(lambda: azure.things[kind])
     assert await driver.leftovers(OURS) == await driver.instances(OURS) == []
     azure.paused.clear()
     assert (await create).endpoint
@@ -305,7 +303,7 @@ async def test_a_failed_poll_is_not_a_failed_create(azure, connect, monkeypatch)
     monkeypatch.setattr(manager, "POLL_INTERVAL_S", 0.01)
     azure.faults["GET", "operations"] = Fault(429, "TooManyRequests", "Too many")
     create = asyncio.create_task(connect().create(order()))
-    await until(lambda: len(azure.requests) > 3)
+    await eventually(lambda: len(azure.requests) > 3)
     azure.faults.clear()
     assert (await create).endpoint
 

@@ -7,9 +7,10 @@ import psutil
 import pytest
 
 from crunch_run.bundle import build
-from test.crunch_run.client import Node, job, until
+from test.crunch_run.client import Node, job
 from test.drivers.first_boot.support import boot
 from test.support.guest import Image
+from test.support.polling import until
 
 HOUR = 3600
 

@@ -18,17 +18,12 @@ from dispatcher.drivers.protocol import (
 from test.drivers.openstack import fake
 from test.drivers.openstack.conftest import OURS
 from test.drivers.openstack.fake import NO_VALID_HOST, Fault
+from test.support.polling import eventually
 
 pytestmark = pytest.mark.real
 BOOT, LIST = "POST /compute/v2.1/servers", "GET /compute/v2.1/servers/detail"
 DELETE, ALLOCATE = "POST .*/action", "POST .*/floatingips"
 GIB = 2**30
-
-
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.01)
 
 
 async def failure(call, kind):
@@ -153,7 +148,7 @@ async def test_a_server_that_its_create_may_discard_is_not_listed(cloud, connect
     cloud.build_faults["az1"] = NO_VALID_HOST
     cloud.fail("GET .*/servers/[0-9a-f-]{36}", Fault(429, "slow", {"Retry-After": "600"}))
     creating = asyncio.create_task((driver := connect()).create(order()))
-    await until(lambda: cloud.count("GET .*/servers/.*"))
+    await eventually(lambda: cloud.count("GET .*/servers/.*"))
     assert await driver.instances(OURS) == []
     creating.cancel()
     await asyncio.wait([creating])
@@ -282,7 +277,7 @@ async def test_the_driver_sweeps_its_own_floating_ips_and_no_others(
     assert await driver.leftovers(OURS) == [leaked]
     monkeypatch.setattr(driver_module, "SWEEP_INTERVAL_S", 0.01)
     await connect().instances(OURS)
-    await until(lambda: leaked not in cloud.floating)
+    await eventually(lambda: leaked not in cloud.floating)
     assert list(cloud.floating) == others
     await driver.remove_leftover(leaked)
 
@@ -299,7 +294,7 @@ async def test_a_floating_ip_that_will_not_go_does_not_keep_the_others(
     cloud.fail(f"DELETE .*/floatingips/{stuck}", Fault(409, "In use"), times=10**6)
     monkeypatch.setattr(driver_module, "SWEEP_INTERVAL_S", 0.01)
     await driver.instances(OURS)
-    await until(lambda: list(cloud.floating) == [stuck])
+    await eventually(lambda: list(cloud.floating) == [stuck])
 
 
 async def test_a_cloud_without_routers_has_no_leftovers(cloud, connect):

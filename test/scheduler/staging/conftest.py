@@ -4,7 +4,8 @@ import signal
 import pytest
 
 from crunch_run.teardown import end_everything
-from test.cli.conftest import Daemon, until
+from test.support.daemon import Daemon
+from test.support.polling import until
 
 
 class Site(Daemon):

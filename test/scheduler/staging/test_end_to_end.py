@@ -5,8 +5,9 @@ import pytest
 
 from crunch_run.staging.cache import LARGE_BYTES
 from dispatcher.model.errors import InvalidInput
-from test.cli.conftest import gate, until
 from test.scheduler.staging.conftest import files, fill, tree
+from test.support.daemon import gate
+from test.support.polling import until
 
 ODD_NAMES = ["a b", 'it\'s "so"', "two\nlines", "-rf", os.fsdecode(b"caf\xe9"), "[x]*", "é"]
 

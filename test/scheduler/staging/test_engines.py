@@ -7,8 +7,8 @@ import stat
 import pytest
 
 from crunch_run.staging.cache import LARGE_BYTES
-from test.cli.conftest import until
 from test.scheduler.staging.conftest import Site, files, fill
+from test.support.polling import until
 
 pytestmark = pytest.mark.real
 

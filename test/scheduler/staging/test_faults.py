@@ -8,8 +8,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from test.cli.conftest import until
 from test.scheduler.staging.conftest import Site, files, fill
+from test.support.polling import until
 
 pytestmark = pytest.mark.real
 HUGE = "mkdir d; echo -n $CRUNCH_ATTEMPT > d/a; truncate -s $((CRUNCH_ATTEMPT > 1 ? 0 : 200))M d/b"

@@ -6,8 +6,9 @@ import signal
 
 import pytest
 
-from test.cli.conftest import cli, until
 from test.scheduler.staging.conftest import Site
+from test.support.daemon import cli
+from test.support.polling import until
 
 pytestmark = pytest.mark.real
 

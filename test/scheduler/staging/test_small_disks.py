@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from test.cli.conftest import gate, until
 from test.scheduler.staging.conftest import Site, fill
 from test.storage.tmpfs import run_on_small_disk
+from test.support.daemon import gate
+from test.support.polling import until
 
 pytestmark = pytest.mark.real
 

@@ -11,8 +11,9 @@ from dispatcher.simulation.machine import Behaviour
 from dispatcher.worker.node import NodeError, Phase
 from test.stubdriver.arvados import ArvadosStubCloud
 from test.support.arvados_api import FakeArvados
+from test.support.polling import eventually
 from test.worker.arvados.support import configure, job, phases
-from test.worker.ssh.helpers import PUBLIC_KEY, until
+from test.worker.ssh.helpers import PUBLIC_KEY
 
 
 class Scene:
@@ -49,7 +50,7 @@ async def test_each_way_for_a_runner_to_end(scene, behaviour, state, phase):
     scene.machine.program = lambda job: behaviour
     await scene.node.boot_probe()
     await scene.node.start(scene.job)
-    await until(lambda: scene.cloud.events[-1][0] == "exit")
+    await eventually(lambda: scene.cloud.events[-1][0] == "exit")
     assert (scene.container["state"], await phases(scene.node)) == (state, {"a": phase})
     scene.cloud.ledger.check()
 
@@ -79,6 +80,6 @@ async def test_two_runners_that_both_saw_locked_are_caught(scene):
     scene.cloud.setup_s = 0.01
     for machine in (scene.machine, scene.cloud.launch_foreign(scene.kind, PUBLIC_KEY)):
         scene.cloud.run_foreign(machine, scene.uuid)
-    await until(lambda: len(scene.cloud.ledger.runs[scene.uuid]) == 2)
+    await eventually(lambda: len(scene.cloud.ledger.runs[scene.uuid]) == 2)
     with pytest.raises(BrokenPromise, match="double run"):
         scene.cloud.ledger.check()

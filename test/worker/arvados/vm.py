@@ -9,9 +9,10 @@ from dispatcher.drivers import first_boot
 from dispatcher.drivers.protocol import Order
 from dispatcher.worker.tags import ArvadosTags
 from test.support.guest import Image
+from test.support.polling import eventually
 from test.support.sshd import Sshd
 from test.worker.arvados.support import RECORD, SECRET, configure
-from test.worker.ssh.helpers import PUBLIC_KEY, until
+from test.worker.ssh.helpers import PUBLIC_KEY
 
 
 class Vm:
@@ -62,7 +63,7 @@ class Vm:
 
     async def told(self, uuid):
         path = self.root / f"{uuid}.told"
-        await until(path.exists)
+        await eventually(path.exists)
         return json.loads(path.read_text())
 
     def end(self, uuid):

@@ -1,6 +1,5 @@
 """What the tests of nodes and drivers share."""
 
-import asyncio
 from pathlib import Path
 
 import asyncssh
@@ -11,6 +10,7 @@ from dispatcher.model.instance_type import DEFAULT_CLOUD
 from dispatcher.model.resources import Resources
 from dispatcher.worker.node import Job, Target
 from dispatcher.worker.ssh.connector import SshConnector
+from test.support.polling import eventually
 
 KEY = asyncssh.generate_private_key("ssh-ed25519")
 PUBLIC_KEY = KEY.export_public_key().decode().strip()
@@ -32,7 +32,7 @@ class Heard:
         self.breaks += 1
 
     async def result(self, attempt_id):
-        await until(lambda: attempt_id in self.exits)
+        await eventually(lambda: attempt_id in self.exits)
         return self.exits[attempt_id].result
 
 
@@ -61,12 +61,6 @@ class Nodes:
 def job(attempt_id, *command):
     spec = Spec((Step(tuple(map(str, command))),), Resources(100, 2**28))
     return Job(attempt_id, 1, f"container-{attempt_id}", spec, "process", kill_grace_s=1)
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.01)
 
 
 async def whole_log(node, attempt_id, stream):

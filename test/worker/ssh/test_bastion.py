@@ -12,8 +12,9 @@ from dispatcher.model.instance_type import DEFAULT_CLOUD
 from dispatcher.worker.node import NodeError, Target
 from dispatcher.worker.ssh import bastion
 from dispatcher.worker.ssh.connector import SshConnector
+from test.support.polling import eventually
 from test.support.sshd import Sshd
-from test.worker.ssh.helpers import KEY, PUBLIC_KEY, Heard, job, until
+from test.worker.ssh.helpers import KEY, PUBLIC_KEY, Heard, job
 
 pytestmark = pytest.mark.real
 
@@ -64,7 +65,7 @@ async def test_nodes_share_one_connection_which_ends_with_the_last(site):
     assert (await heard.result("a")).exit_code == 7
     assert (site.gate.logins(), site.host.logins()) == (1, 3)
     last.close()
-    await until(lambda: not site.gate_sessions())
+    await eventually(lambda: not site.gate_sessions())
 
 
 async def test_a_broken_bastion_is_named_and_dialled_again(site, monkeypatch):
@@ -73,7 +74,7 @@ async def test_a_broken_bastion_is_named_and_dialled_again(site, monkeypatch):
     node = site.node(heard)
     await node.report()
     site.gate.stop()
-    await until(lambda: heard.breaks)
+    await eventually(lambda: heard.breaks)
     with pytest.raises(NodeError, match=f"connect to the bastion 127.0.0.1 port {site.gate.port}"):
         await node.report()
     await site.gate.start()
@@ -89,7 +90,7 @@ async def test_a_bastion_that_falls_silent_is_given_up(site):
     try:
         for process in frozen:
             process.suspend()
-        await until(lambda: heard.breaks)
+        await eventually(lambda: heard.breaks)
         await node.report()
         assert site.gate.logins() == 2
     finally:

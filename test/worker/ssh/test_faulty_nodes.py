@@ -14,7 +14,8 @@ from dispatcher.drivers.protocol import Endpoint
 from dispatcher.model.container import Stream
 from dispatcher.worker.node import NodeError, Report
 from dispatcher.worker.ssh.dial import CIPHERS
-from test.worker.ssh.helpers import KEY, PUBLIC_KEY, job, until
+from test.support.polling import eventually
+from test.worker.ssh.helpers import KEY, PUBLIC_KEY, job
 
 HELLO = b'{"event":"hello","protocol":1}\n'
 EMPTY = b'{"id":ID,"attempts":[],"broken":null}\n'
@@ -208,7 +209,7 @@ async def test_an_unanswered_request_drops_the_channel(host, nodes):
     nodes.configure(TimeoutRequest="200ms")
     with pytest.raises(NodeError, match="did not answer 'read'"):
         await node.read_log("a", Stream.STDOUT, 0)
-    await until(lambda: host.requests[-1]["op"] == "read")
+    await eventually(lambda: host.requests[-1]["op"] == "read")
     host.answer = EMPTY
     nodes.configure()
     assert await node.report() == Report([])
@@ -233,7 +234,7 @@ async def test_close_fails_calls_in_flight_and_later_ones(host, nodes, connected
     host.answer = b""
     node, heard = nodes.connect(host.endpoint)
     call = asyncio.create_task(node.report())
-    await until(lambda: host.requests) if connected else await asyncio.sleep(0)
+    await eventually(lambda: host.requests) if connected else await asyncio.sleep(0)
     node.close()
     for attempt in (call, node.report(), node.boot_probe()):
         with pytest.raises(NodeError, match="closed"):

@@ -7,8 +7,9 @@ import pytest
 
 from dispatcher.model.container import Stream
 from dispatcher.worker.node import NodeError
+from test.support.polling import eventually
 from test.support.sshd import Sshd
-from test.worker.ssh.helpers import PUBLIC_KEY, job, until, whole_log
+from test.worker.ssh.helpers import PUBLIC_KEY, job, whole_log
 
 pytestmark = pytest.mark.real
 
@@ -50,7 +51,7 @@ async def test_a_key_stays_pinned_and_a_new_one_needs_the_secret_again(tmp_path,
         async def restart():
             breaks = heard.breaks
             sshd.stop()
-            await until(lambda: heard.breaks > breaks)
+            await eventually(lambda: heard.breaks > breaks)
             await sshd.start()
 
         sshd.secret_path.unlink()
