@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +25,14 @@ from bench.fleet import Rig
 from bench.harness import until
 from dispatcher.client.api import ApiClient
 from dispatcher.client.discovery import locator
+from dispatcher.model.maintenance import Mode
 from test.stubdriver import remote
 from test.support.browser import chromium, log_in
 
 WATCHERS = 10
 REFRESH_S = 2
 LOADS = 5
+RAMP_S = 2
 QUICK = {"name": "quick", "command": ["sleep", "0"]}
 FETCHED = """
 performance.getEntriesByType("resource")
@@ -84,17 +86,24 @@ async def polling(cookies: Any, urls: Sequence[str]) -> AsyncIterator[None]:
 
 @asynccontextmanager
 async def real_pages(browser: Any, cookies: Any, url: str) -> AsyncIterator[None]:
-    async with AsyncExitStack() as stack:
-        for _ in range(WATCHERS):
-            page = await stack.enter_async_context(await browser.new_page(storage_state=cookies))
-            await page.goto(url)
-            await page.locator(".row").first.wait_for()
+    async def open_one() -> None:
+        page = await window.new_page()
+        await page.goto(url)
+        await page.locator(".row").first.wait_for()
+
+    async with await browser.new_context(storage_state=cookies) as window:
+        window.set_default_timeout(120_000)
+        await asyncio.gather(*(open_one() for _ in range(WATCHERS)))
         yield
 
 
 def top_up(client: ApiClient, size: int) -> None:
     if (lacking := size - client.page(state="Queued", limit=1)["total"]) > 0:
+        # At its full rate the dispatcher would take minutes over a large submission.
+        client.set_mode(Mode.PAUSED)
         client.submit([QUICK] * lacking)
+        client.set_mode(Mode.RUNNING)
+        time.sleep(RAMP_S)
 
 
 def rate(client: ApiClient, size: int, spell_s: float) -> float:
