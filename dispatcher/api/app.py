@@ -38,13 +38,28 @@ from dispatcher.api.parts import PARTS, Parts
 from dispatcher.api.status import routes as status
 from dispatcher.api.status.survey import SURVEYOR, Surveyor
 from dispatcher.api.streams import STREAMS, Streams
-from dispatcher.api.tes.routes import routes as tes_routes
+from dispatcher.api.tes import routes as tes
 from dispatcher.api.traffic import TRAFFIC, Traffic
 from dispatcher.api.watches import WATCHES, Watches
 from dispatcher.queue.sql.queue import SqlQueue
 from dispatcher.scheduler.scheduler import Scheduler
 from dispatcher.storage.logs import Logs
 from dispatcher.worker.pool import Pool
+
+_WITH_EITHER_QUEUE = (instances, limits, management, metrics, status, maintenance)
+_WITH_OUR_OWN_QUEUE = (
+    containers,
+    log_routes,
+    events,
+    submissions,
+    cost,
+    placement,
+    environments,
+    check,
+    interactive,
+    openapi,
+    tes,
+)
 
 
 def make_app(
@@ -56,16 +71,8 @@ def make_app(
     app[STREAMS] = Streams()
     app[WATCHES] = Watches(queue)
     app[LOOKUPS] = Lookups(queue)
-    for module in (containers, log_routes, events):
+    for module in _WITH_OUR_OWN_QUEUE:
         app.add_routes(module.routes)
-    app.add_routes(submissions.routes)
-    app.add_routes(cost.routes)
-    app.add_routes(placement.routes)
-    app.add_routes(environments.routes)
-    app.add_routes(check.routes)
-    app.add_routes(interactive.routes)
-    app.add_routes(openapi.routes)
-    app.add_routes(tes_routes)
     transfers.add_to(app)
     app.on_shutdown.append(_end_long_requests)
     return app
@@ -92,9 +99,8 @@ def _common_app(core: Core, token: Callable[[], str]) -> web.Application:
     app[CENSUS] = Census(core.queue)
     app[SURVEYOR] = Surveyor(core, app[CENSUS], partial(limits.standings, app))
     app[TRAFFIC] = traffic
-    for module in (instances, limits, management, metrics, status):
+    for module in _WITH_EITHER_QUEUE:
         app.add_routes(module.routes)
-    app.add_routes(maintenance.routes)
     dashboard.add_to(app)
     app.on_response_prepare.extend([_add_safety_headers, traffic.note_status])
     return app

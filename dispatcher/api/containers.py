@@ -15,11 +15,11 @@ from dispatcher.api.parts import PARTS
 from dispatcher.api.placement import SubmitQuery, submit_planned
 from dispatcher.api.replies import container_reply
 from dispatcher.api.rights import check_rights
+from dispatcher.api.specs import parse_specs
 from dispatcher.api.streams import send_items
 from dispatcher.api.watches import WATCHES
 from dispatcher.model.container import Container
 from dispatcher.model.errors import InvalidInput
-from dispatcher.model.resources import Resources
 
 CANCELLED_BY_REQUEST = "cancelled by request"
 
@@ -33,7 +33,7 @@ async def submit(request: web.Request) -> web.StreamResponse:
     limits = query.limits
     body = await read_json(request)
     is_list = isinstance(body, list)
-    specs = await requests.parse_specs(body, parts.scheduler.config.dispatch.environments)
+    specs = await parse_specs(body, parts.scheduler.config.dispatch.environments)
     del body
     try:
         await check_rights(specs, user, parts.scheduler.config)
@@ -85,10 +85,7 @@ async def update(request: web.Request) -> web.Response:
     if not change.model_fields_set:
         raise InvalidInput(f"body: give at least one of {', '.join(requests.Change.model_fields)}")
     parts, uuid = request.app[PARTS], requests.container_uuid(request)
-    given = zip(
-        Resources._fields, (change.vcpus, change.ram, change.scratch, change.gpus), strict=True
-    )
-    amounts = {name: amount for name, amount in given if amount is not None}
+    amounts = change.amounts()
     old, bind = parts.queue.unfinished.get(uuid), change.cpu_bind
     if old and old.open_attempt and (amounts or bind is not None):
         wanted = old.spec.resources._replace(**amounts)

@@ -1,4 +1,4 @@
-"""The parts that the management routes and the metrics speak to, with either queue."""
+"""The parts of the service that routes speak to with either queue. `parts` needs our own."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass

@@ -31,6 +31,7 @@ from dispatcher.api.shapes import management as arvados
 from dispatcher.api.shapes import placement as room
 from dispatcher.api.shapes import transfers as places
 from dispatcher.api.shapes.status import Status
+from dispatcher.api.specs import NewContainer
 from dispatcher.api.status import routes as status
 
 Model = type[BaseModel]
@@ -73,7 +74,7 @@ OPERATIONS: dict[Handler, Operation] = {
     containers.submit: Operation(
         "Submit one container or a list, all or nothing",
         placement.SubmitQuery,
-        body=requests.NewContainer,
+        body=NewContainer,
         takes_list=True,
         idempotent=True,
         reply=work.Containers,

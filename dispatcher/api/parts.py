@@ -1,4 +1,4 @@
-"""The parts of the service that the routes speak to."""
+"""The parts of the service that routes speak to with our own queue. `core` suits either."""
 
 from dataclasses import dataclass
 

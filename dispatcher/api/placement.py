@@ -11,6 +11,7 @@ from dispatcher.api import fields, requests
 from dispatcher.api.auth import caller, whose
 from dispatcher.api.parts import PARTS, Parts
 from dispatcher.api.replies import Json
+from dispatcher.api.specs import NewContainer, spec_in
 from dispatcher.api.submissions import LimitsQuery
 from dispatcher.model.container import Container, Spec
 from dispatcher.model.errors import InvalidInput
@@ -108,8 +109,8 @@ async def capacity(request: web.Request) -> web.Response:
     if user != caller(request) and user not in dispatch.users:
         raise InvalidInput(f"user: {user!r} is not in Dispatch.Users")
     given = {key: getattr(query, key) for key in query.model_fields_set & _OF_THE_CONTAINER}
-    sample = requests.NewContainer.model_construct(command=("",), **given)
-    spec = requests.spec_in(sample, dispatch.environments)
+    sample = NewContainer.model_construct(command=("",), **given)
+    spec = spec_in(sample, dispatch.environments)
     ask, found = query.ask(), scheduler.plans.capacity(spec, user)
     plan = [_share_reply(share) for share in found.plan(ask)] if ask else None
     workers = [

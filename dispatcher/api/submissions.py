@@ -11,7 +11,6 @@ from dispatcher.api.parts import PARTS
 from dispatcher.api.replies import Json, container_reply, timestamp
 from dispatcher.api.rights import require_images
 from dispatcher.api.streams import send_items
-from dispatcher.model.resources import Resources
 from dispatcher.model.submission import Limits, Standing
 from dispatcher.queue.rerun import Amendment
 
@@ -65,11 +64,9 @@ async def cancel(request: web.Request) -> web.Response:
 async def rerun(request: web.Request) -> web.StreamResponse:
     parts = request.app[PARTS]
     asked = requests.parse(Rerun, await read_json(request) if request.body_exists else {})
-    given = zip(Resources._fields, (asked.vcpus, asked.ram, asked.scratch, asked.gpus), strict=True)
-    amounts = {name: amount for name, amount in given if amount is not None}
     copies = await parts.queue.rerun(
         request.match_info["id"],
-        amendment=Amendment(amounts, asked.timeout, asked.priority),
+        amendment=Amendment(asked.amounts(), asked.timeout, asked.priority),
         limits=Limits(asked.max_running, asked.max_failures),
         idempotency_key=requests.idempotency_key(request),
         vet=lambda specs: require_images(specs, caller(request), parts.scheduler.config),

@@ -7,7 +7,8 @@ import yaml
 
 from dispatcher.api.errors import ERRORS_MAX
 from dispatcher.api.placement import SubmitQuery, check_plannable
-from dispatcher.api.requests import NewContainer, parse
+from dispatcher.api.requests import parse
+from dispatcher.api.specs import NewContainer
 from dispatcher.cli import describe
 from dispatcher.cli.jobs import Job
 from dispatcher.cli.terminal import print_json, print_lines, tell

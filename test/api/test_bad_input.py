@@ -2,7 +2,7 @@ import io
 import json
 
 from dispatcher.api import bodies
-from dispatcher.api.requests import NewContainer
+from dispatcher.api.specs import NewContainer
 from dispatcher.model.errors import StorageError, StorageFull
 from dispatcher.queue.sql.queue import SqlQueue
 from test.api.conftest import CONTAINERS, DISPATCH, HELD

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from crunch_run import image_names
 from dispatcher.api import requests
+from dispatcher.api.specs import NewContainer
 from dispatcher.cli.batch import rows, sheet, template
 from dispatcher.config.load import load_config, parse_config
 from dispatcher.config.yaml_text import load_text_scalars
@@ -123,7 +124,7 @@ def folder(tmp_path_factory):
 
 def test_the_documents_to_damage_are_sound():
     parse_config(CONFIG, Path("/"))
-    requests.parse(requests.NewContainer, CONTAINER).spec()
+    requests.parse(NewContainer, CONTAINER).spec()
 
 
 @given(damaged(CONFIG))
@@ -140,7 +141,7 @@ def test_a_damaged_config_loads_or_is_refused_by_its_name(folder, config):
 @given(damaged(CONTAINER))
 def test_a_damaged_container_is_taken_or_refused(container):
     with suppress(InvalidInput):
-        requests.parse(requests.NewContainer, container).spec()
+        requests.parse(NewContainer, container).spec()
 
 
 @given(texts(*'ab#,;\t|"\n\n', "a,b\n", "1,2\n", "total"), st.sampled_from([[], ["a"], ["a", "b"]]))

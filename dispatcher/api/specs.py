@@ -1,0 +1,153 @@
+"""A submitted container: its fields, and the `Spec` that they make."""
+
+from collections.abc import Mapping
+
+from pydantic import Field, ValidationInfo, field_validator
+
+from dispatcher.api import fields
+from dispatcher.api.confinement import Network, Ports, Ulimits
+from dispatcher.api.environment_settings import settings_for
+from dispatcher.api.errors import ERRORS_MAX
+from dispatcher.api.files import Inputs, Outputs
+from dispatcher.api.hooks import NewHooks
+from dispatcher.api.pacing import paced
+from dispatcher.api.requests import Request, parse
+from dispatcher.config.sections.environments import EnvironmentSettings
+from dispatcher.model.container import Spec, Step
+from dispatcher.model.errors import InvalidInput
+from dispatcher.model.network import DEFAULT, network_with
+from dispatcher.model.plan import CONTAINERS_MAX
+from dispatcher.model.resources import CENTI, Resources
+from dispatcher.model.sandbox import INACTIVITY_S, KEEP_UP
+
+
+class NewContainer(Request):
+    name: fields.Text = ""
+    image: fields.Image | None = None
+    sandbox: fields.Flag = False
+    inactivity_timeout: fields.TimeoutOrZero | None = None
+    command: fields.Command | None = Field(default=None, validate_default=True)
+    env: fields.Environment = Field(default_factory=dict)
+    vcpus: fields.CentiCpus = CENTI
+    ram: fields.RamBytes = 2**30
+    scratch: fields.ScratchBytes = 0
+    gpus: fields.Count = 0
+    cpu_bind: fields.Flag = False
+    preemptible: fields.Flag = False
+    timeout: fields.Timeout | None = None
+    priority: fields.Priority = 1
+    after: fields.References = ()
+    after_any: fields.References = ()
+    row: fields.Text = ""
+    retries: fields.Count = 0
+    ram_max: fields.RamBytes | None = None
+    max_attempts: fields.Ordinal | None = None
+    labels: fields.Labels = Field(default_factory=dict)
+    requires: fields.Requirements | None = None
+    inputs: Inputs = Field(default_factory=list)
+    outputs: Outputs = Field(default_factory=list)
+    secrets: fields.SecretNames = ()
+    stdin: fields.Flag = False
+    hooks: NewHooks | None = None
+    network: Network | None = None
+    ports: Ports = ()
+    ulimits: Ulimits = Field(default_factory=dict)
+    environment: fields.Name | None = None
+
+    @field_validator("command")
+    @classmethod
+    def _has_work(cls, command: object, info: ValidationInfo) -> object:
+        if command is None and not info.data.get("sandbox"):
+            raise ValueError("is required")
+        return command
+
+    @field_validator("inactivity_timeout")
+    @classmethod
+    def _is_a_sandbox(cls, seconds: float, info: ValidationInfo) -> float:
+        if not info.data.get("sandbox", True):
+            raise ValueError("is only for a sandbox: add `sandbox: true`")
+        return seconds
+
+    @field_validator("ports")
+    @classmethod
+    def _suit_the_network(cls, ports: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        network_with(info.data.get("network"), ports)
+        return ports
+
+    @field_validator("stdin")
+    @classmethod
+    def _runs_once(cls, stdin: bool, info: ValidationInfo) -> bool:
+        given = info.data
+        if stdin and (
+            given.get("retries") or given.get("ram_max") or (given.get("max_attempts") or 1) > 1
+        ):
+            raise ValueError("can be read only once, so drop retries, ram_max and max_attempts")
+        return stdin
+
+    def spec(self) -> Spec:
+        inactivity_s = INACTIVITY_S if self.inactivity_timeout is None else self.inactivity_timeout
+        # A sandbox that came back empty would deceive its client, so it must ask for that.
+        once = self.sandbox and not (self.max_attempts or self.retries or self.ram_max)
+        return Spec(
+            steps=(Step(self.command or KEEP_UP, self.env, self.image),),
+            resources=Resources(self.vcpus, self.ram, self.scratch, self.gpus),
+            name=self.name,
+            priority=self.priority,
+            cpu_bind=self.cpu_bind,
+            preemptible=self.preemptible,
+            timeout_s=self.timeout,
+            after=self.after,
+            after_any=self.after_any,
+            row=self.row,
+            retries=self.retries,
+            ram_max_bytes=self.ram_max,
+            max_attempts=1 if self.stdin or once else self.max_attempts,
+            labels=self.labels,
+            requires=tuple(sorted(self.requires.items())) if self.requires else (),
+            inactivity_s=inactivity_s if self.sandbox else None,
+            network=network_with(self.network, self.ports) or DEFAULT,
+            ports=self.ports,
+            ulimits=self.ulimits,
+            environment=self.environment,
+            inputs=tuple(entry.value() for entry in self.inputs),
+            outputs=tuple(entry.value() for entry in self.outputs),
+            secrets=self.secrets,
+            stdin=self.stdin,
+            hooks=self.hooks.value() if self.hooks else None,
+        )
+
+
+def _spec(data: object, environments: Mapping[str, EnvironmentSettings], place: str = "") -> Spec:
+    return spec_in(parse(NewContainer, data, place), environments, place)
+
+
+def spec_in(
+    asked: NewContainer, environments: Mapping[str, EnvironmentSettings], place: str = ""
+) -> Spec:
+    if asked.environment:
+        given = {key: getattr(asked, key) for key in asked.model_fields_set}
+        asked = asked.model_copy(update=settings_for(asked.environment, given, environments, place))
+    return asked.spec()
+
+
+async def parse_specs(body: object, environments: Mapping[str, EnvironmentSettings]) -> list[Spec]:
+    if isinstance(body, dict):
+        return [_spec(body, environments)]
+    if not isinstance(body, list) or not body:
+        raise InvalidInput("body: must be a container, or a list of at least one")
+    if len(body) > CONTAINERS_MAX:
+        raise InvalidInput(f"body: more than the limit of {CONTAINERS_MAX:,} containers")
+    specs: list[Spec] = []
+    problems: list[str] = []
+    async for index, item in paced(enumerate(body)):
+        try:
+            specs.append(_spec(item, environments, f"[{index}]"))
+        except InvalidInput as error:
+            problems += error.problems
+            if len(problems) > ERRORS_MAX:
+                break
+    if len(body) > 1 and any(spec.stdin for spec in specs):
+        problems.append(f"body: stdin can go to one container only, not to {len(body):,}")
+    if problems:
+        raise InvalidInput(*problems)
+    return specs
