@@ -17,8 +17,8 @@ from dispatcher.model.container import Container, Spec
 from dispatcher.model.errors import InvalidInput
 from dispatcher.model.plan import CONTAINERS_MAX, Ask, Planned, Strategy
 from dispatcher.model.submission import Limits
-from dispatcher.scheduler.capacity import Capacity, Share
-from dispatcher.scheduler.policy import shopping
+from dispatcher.scheduler.planned.capacity import Capacity, Share
+from dispatcher.scheduler.policy.offers import shopping
 from dispatcher.worker.worker import Worker
 
 routes = web.RouteTableDef()

@@ -5,22 +5,22 @@ import sys
 from collections.abc import Callable, Iterable
 
 from dispatcher.scheduler.forecast import Forecast
+from dispatcher.scheduler.planned.seats import Seats
 from dispatcher.scheduler.policy.allowance import Allowance
 from dispatcher.scheduler.policy.backlog import Backlog, Lane
 from dispatcher.scheduler.policy.buy import Plan, plan
-from dispatcher.scheduler.policy.market import Market
+from dispatcher.scheduler.policy.offers.market import Market
+from dispatcher.scheduler.policy.offers.purse import Purse
 from dispatcher.scheduler.policy.place import Placement, place
 from dispatcher.scheduler.policy.plain import Plain
 from dispatcher.scheduler.policy.protocol import Policy
-from dispatcher.scheduler.policy.purse import Purse
 from dispatcher.scheduler.policy.room import Room
 from dispatcher.scheduler.policy.starvation import STARVED_AFTER_S, first_blocked, worker_to_hold
 from dispatcher.scheduler.policy.warm import OwnRoom
-from dispatcher.scheduler.reservations import Reservations
-from dispatcher.scheduler.seats import Seats
-from dispatcher.scheduler.sharing import Sharing
-from dispatcher.scheduler.warm_pool import WarmPool
-from dispatcher.scheduler.warmth import Warmth
+from dispatcher.scheduler.tenancy.reservations import Reservations
+from dispatcher.scheduler.tenancy.sharing import Sharing
+from dispatcher.scheduler.warm.pool import WarmPool
+from dispatcher.scheduler.warm.warmth import Warmth
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.price import give_back
 from dispatcher.worker.states import IDLE

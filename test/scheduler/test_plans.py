@@ -10,7 +10,7 @@ from dispatcher.model.errors import Conflict, StorageError
 from dispatcher.model.instance import Intent
 from dispatcher.model.plan import Ask, Planned, Strategy
 from dispatcher.queue.sql import rows
-from dispatcher.scheduler.policy import shopping
+from dispatcher.scheduler.policy.offers import shopping
 from dispatcher.scheduler.policy.strategies import DoesNotFit
 from test.support.world import GIB, LARGE, SMALL, sleeper
 

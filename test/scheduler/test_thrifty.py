@@ -7,8 +7,8 @@ import pytest
 
 from dispatcher.config.load import parse_config
 from dispatcher.model.resources import Resources
-from dispatcher.scheduler.policy.idle import IdleTimes
-from dispatcher.scheduler.policy.runtimes import Estimate, family_of
+from dispatcher.scheduler.policy.learning.idle import IdleTimes
+from dispatcher.scheduler.policy.learning.runtimes import Estimate, family_of
 from dispatcher.simulation.replay import Task, replay
 from test.support.world import GIB, LARGE, SMALL, sleeper
 

@@ -10,7 +10,7 @@ import pytest
 
 from dispatcher.cost.budgets import Budgets
 from dispatcher.scheduler.resizes import Resizes
-from dispatcher.scheduler.sharing import Sharing
+from dispatcher.scheduler.tenancy.sharing import Sharing
 from dispatcher.simulation.faults import __main__ as command
 from dispatcher.simulation.faults.history import Fault
 from dispatcher.simulation.faults.trial import Verdict, play

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from dispatcher.scheduler.policy.backlog import Lane
-from dispatcher.scheduler.policy.quotas import Quota
+from dispatcher.scheduler.policy.fairness.quotas import Quota
 
 
 @dataclass(slots=True)

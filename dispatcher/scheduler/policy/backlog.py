@@ -8,8 +8,8 @@ from sortedcontainers import SortedList
 
 from dispatcher.model.container import ADMIN
 from dispatcher.model.instance_type import InstanceType
-from dispatcher.scheduler.policy.fit import Options, Shape
-from dispatcher.scheduler.policy.runtimes import Family
+from dispatcher.scheduler.policy.learning.runtimes import Family
+from dispatcher.scheduler.policy.offers.fit import Options, Shape
 
 Entry = tuple[int, str]
 """A container's sequence number and uuid."""

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.scheduler.policy.backlog import Lane
-from dispatcher.scheduler.policy.market import Market
+from dispatcher.scheduler.policy.fairness.turns import Turns
+from dispatcher.scheduler.policy.learning.runtimes import Family
+from dispatcher.scheduler.policy.offers.market import Market
+from dispatcher.scheduler.policy.offers.purse import SAVES_UP_AFTER_S
 from dispatcher.scheduler.policy.protocol import Demand, Policy
-from dispatcher.scheduler.policy.purse import SAVES_UP_AFTER_S
 from dispatcher.scheduler.policy.room import Room
-from dispatcher.scheduler.policy.runtimes import Family
-from dispatcher.scheduler.policy.turns import Turns
 
 
 @dataclass(slots=True)

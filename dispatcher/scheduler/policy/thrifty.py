@@ -12,13 +12,13 @@ from dispatcher.model.instance_type import InstanceType
 from dispatcher.model.resources import CENTI
 from dispatcher.model.units import format_duration
 from dispatcher.scheduler.policy.backlog import Lane
-from dispatcher.scheduler.policy.horizons import Horizons
-from dispatcher.scheduler.policy.market import Market
+from dispatcher.scheduler.policy.learning.horizons import Horizons
+from dispatcher.scheduler.policy.learning.runtimes import UNKNOWN_SPREAD, Estimate, Family, Runtimes
+from dispatcher.scheduler.policy.learning.spot import SpotRisk
+from dispatcher.scheduler.policy.offers.market import Market
 from dispatcher.scheduler.policy.plain import fullest_first
 from dispatcher.scheduler.policy.protocol import Demand
 from dispatcher.scheduler.policy.room import Room
-from dispatcher.scheduler.policy.runtimes import UNKNOWN_SPREAD, Estimate, Family, Runtimes
-from dispatcher.scheduler.policy.spot import SpotRisk
 
 UNKNOWN_RUNTIME_BOOTS = 2.0
 FIRST_STEP_SLOTS = 64

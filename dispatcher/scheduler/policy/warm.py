@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.model.resources import Resources
 from dispatcher.scheduler.policy.backlog import Lane
-from dispatcher.scheduler.policy.market import Market
+from dispatcher.scheduler.policy.offers.market import Market
 from dispatcher.scheduler.policy.plain import Plain
 from dispatcher.scheduler.policy.room import Room
 

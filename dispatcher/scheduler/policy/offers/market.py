@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.scheduler.policy.allowance import Allowance
-from dispatcher.scheduler.policy.purse import NO_CAP, Purse
-from dispatcher.scheduler.policy.shares import Standing
+from dispatcher.scheduler.policy.fairness.shares import Standing
+from dispatcher.scheduler.policy.offers.purse import NO_CAP, Purse
 from dispatcher.worker.buyer import Offer
 from dispatcher.worker.supply import Block
 

@@ -1,6 +1,6 @@
 """When each worker is expected to be empty. Work that ends by then costs nothing there."""
 
-from dispatcher.scheduler.policy.runtimes import Family, Runtimes
+from dispatcher.scheduler.policy.learning.runtimes import Family, Runtimes
 
 
 class Horizons:

@@ -7,16 +7,16 @@ from collections.abc import Callable, Collection, Iterator
 from dispatcher.config.schema import Config
 from dispatcher.model.container import Container, Spec, Step
 from dispatcher.model.resources import Resources
-from dispatcher.scheduler.isolation import user_of
 from dispatcher.scheduler.policy.backlog import Lane
 from dispatcher.scheduler.policy.buy import Plan
-from dispatcher.scheduler.policy.market import Market
-from dispatcher.scheduler.policy.menu import Menu
+from dispatcher.scheduler.policy.offers.market import Market
+from dispatcher.scheduler.policy.offers.menu import Menu
 from dispatcher.scheduler.policy.room import Room
 from dispatcher.scheduler.policy.starvation import STARVED_AFTER_S, blocked
 from dispatcher.scheduler.policy.warm import Claims, Site, Want, claim
-from dispatcher.scheduler.warm_images import WarmImage, pins_of
-from dispatcher.scheduler.warm_pool import WarmPool
+from dispatcher.scheduler.tenancy.isolation import user_of
+from dispatcher.scheduler.warm.images import WarmImage, pins_of
+from dispatcher.scheduler.warm.pool import WarmPool
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.price import counted_price
 from dispatcher.worker.states import BOOTING, IDLE, SHUTDOWN

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from dispatcher.scheduler.policy.backlog import Lane
 from dispatcher.scheduler.policy.buy import Plan
-from dispatcher.scheduler.policy.shares import Shares
+from dispatcher.scheduler.policy.fairness.shares import Shares
 from dispatcher.worker.timing import now
 from dispatcher.worker.worker import Worker
 

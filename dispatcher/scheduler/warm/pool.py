@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from dispatcher.config.sections.environments import EnvironmentSettings
 from dispatcher.scheduler.policy.warm import Claims, Want
-from dispatcher.scheduler.warm_images import WarmImage
+from dispatcher.scheduler.warm.images import WarmImage
 from dispatcher.worker.run import Run, Stage
 
 

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Collection, Iterable
 
-from dispatcher.scheduler.isolation import HandOvers, user_of
 from dispatcher.scheduler.policy.backlog import Lane
 from dispatcher.scheduler.policy.buy import Plan
-from dispatcher.scheduler.policy.horizons import Horizons
-from dispatcher.scheduler.policy.shares import Shares
+from dispatcher.scheduler.policy.fairness.shares import Shares
+from dispatcher.scheduler.policy.learning.horizons import Horizons
 from dispatcher.scheduler.policy.starvation import STARVED_AFTER_S, blocked, worker_to_hold
+from dispatcher.scheduler.tenancy.isolation import HandOvers, user_of
 from dispatcher.worker.states import SHUTDOWN
 from dispatcher.worker.timing import now
 from dispatcher.worker.worker import Worker

@@ -6,7 +6,7 @@ from functools import lru_cache
 from dispatcher.config.schema import Config
 from dispatcher.model.container import Container, Outcome
 from dispatcher.model.instance_type import InstanceType
-from dispatcher.scheduler.policy.fit import (
+from dispatcher.scheduler.policy.offers.fit import (
     Options,
     Shape,
     eligible_types,

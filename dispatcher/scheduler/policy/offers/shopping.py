@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from dispatcher.model.instance_type import InstanceType
-from dispatcher.scheduler.policy.market import Market
-from dispatcher.scheduler.policy.purse import SLACK
+from dispatcher.scheduler.policy.offers.market import Market
+from dispatcher.scheduler.policy.offers.purse import SLACK
 
 ENDLESS = sys.maxsize // 2
 """A count of instances that no limit bounds."""

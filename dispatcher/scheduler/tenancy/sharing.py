@@ -2,10 +2,10 @@
 
 from dispatcher.config.schema import Config
 from dispatcher.model.container import Container
-from dispatcher.scheduler import isolation
 from dispatcher.scheduler.policy.backlog import Backlog
-from dispatcher.scheduler.policy.quotas import Quota
-from dispatcher.scheduler.policy.shares import Shares, Standing
+from dispatcher.scheduler.policy.fairness.quotas import Quota
+from dispatcher.scheduler.policy.fairness.shares import Shares, Standing
+from dispatcher.scheduler.tenancy import isolation
 from dispatcher.worker.run import Run, Stage
 from dispatcher.worker.timing import now
 from dispatcher.worker.worker import Worker

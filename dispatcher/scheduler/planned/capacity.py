@@ -10,9 +10,9 @@ from dispatcher.model.errors import Conflict
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.model.plan import Ask
 from dispatcher.model.resources import Resources
-from dispatcher.scheduler.policy import shopping
 from dispatcher.scheduler.policy.backlog import Lane
-from dispatcher.scheduler.policy.market import Market
+from dispatcher.scheduler.policy.offers import shopping
+from dispatcher.scheduler.policy.offers.market import Market
 from dispatcher.scheduler.policy.room import Room
 from dispatcher.scheduler.policy.strategies import DoesNotFit, Host, share_out, takes
 from dispatcher.worker.worker import Worker

@@ -9,13 +9,13 @@ from dispatcher.model.container import Container, Spec
 from dispatcher.model.errors import Conflict
 from dispatcher.model.plan import CONTAINERS_MAX, Ask
 from dispatcher.queue.protocol import Queue
-from dispatcher.scheduler.capacity import Capacity, capacity_of
 from dispatcher.scheduler.passes import Passes
+from dispatcher.scheduler.planned.capacity import Capacity, capacity_of
+from dispatcher.scheduler.planned.seats import Purchase, Seat, line_up
 from dispatcher.scheduler.policy.backlog import Backlog
-from dispatcher.scheduler.policy.market import Market
-from dispatcher.scheduler.policy.menu import Menu
-from dispatcher.scheduler.seats import Purchase, Seat, line_up
-from dispatcher.scheduler.sharing import Sharing
+from dispatcher.scheduler.policy.offers.market import Market
+from dispatcher.scheduler.policy.offers.menu import Menu
+from dispatcher.scheduler.tenancy.sharing import Sharing
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.run import Stage
 from dispatcher.worker.tags import token_of

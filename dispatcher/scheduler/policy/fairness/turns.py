@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable, Mapping
 
 from dispatcher.scheduler.policy.backlog import Lane, Rank
-from dispatcher.scheduler.policy.shares import Standing
+from dispatcher.scheduler.policy.fairness.shares import Standing
 
 
 class Turns:

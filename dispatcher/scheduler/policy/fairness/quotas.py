@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from dispatcher.model.resources import CENTI, Resources
-from dispatcher.scheduler.policy.shares import Shares
+from dispatcher.scheduler.policy.fairness.shares import Shares
 
 
 @dataclass(slots=True)

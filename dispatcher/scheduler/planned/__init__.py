@@ -1,0 +1,1 @@
+"""Submissions that name a strategy, and are placed all at once."""

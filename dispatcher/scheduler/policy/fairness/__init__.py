@@ -1,0 +1,1 @@
+"""Each user's share, quota and turn."""

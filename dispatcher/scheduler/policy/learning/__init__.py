@@ -1,0 +1,1 @@
+"""What the past says of runtimes, idle time and preemptions."""

@@ -1,0 +1,1 @@
+"""Which types fit a container, and which of them can be had."""

@@ -1,0 +1,1 @@
+"""What only a queue that others write to needs, such as Arvados's."""

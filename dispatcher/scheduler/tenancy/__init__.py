@@ -1,0 +1,1 @@
+"""Several users on one fleet."""

@@ -1,0 +1,1 @@
+"""Warm pools: room that is kept ready for an environment."""
