@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from dispatcher.cli.watch import Watch
+from dispatcher.cli.following.watch import Watch
 from dispatcher.client.api import ApiClient
 from dispatcher.client.errors import Denied, Unreachable
 from dispatcher.client.transport import Server

@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from dispatcher.cli.file_urls import with_files
-from dispatcher.cli.jobs import Job
+from dispatcher.cli.submitting.file_urls import with_files
+from dispatcher.cli.submitting.jobs import Job
 from test.service.conftest import own_daemon  # noqa: F401
 from test.support.daemon import CONFIG, cli, gate, start
 from test.support.polling import until

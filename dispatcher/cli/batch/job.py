@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from dispatcher.cli.batch.copies import make_copies, refuse_shared_outputs
-from dispatcher.cli.file_urls import with_files
-from dispatcher.cli.jobs import Job, read_job
+from dispatcher.cli.submitting.file_urls import with_files
+from dispatcher.cli.submitting.jobs import Job, read_job
 from dispatcher.model.errors import InvalidInput
 
 _LIMITS = ("max_running", "max_failures", "copies", "strategy", "node_limit")

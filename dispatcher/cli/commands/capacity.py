@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from dispatcher.cli import describe, options
-from dispatcher.cli.jobs import with_option_names
+from dispatcher.cli.submitting.jobs import with_option_names
 from dispatcher.cli.terminal import print_json, print_lines, table
 from dispatcher.client.replies import Json
 from dispatcher.model.errors import InvalidInput

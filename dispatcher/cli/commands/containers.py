@@ -7,10 +7,10 @@ import click
 
 from dispatcher.cli import describe, options
 from dispatcher.cli.commands.submissions import cancel_submission
-from dispatcher.cli.jobs import with_option_names
+from dispatcher.cli.following.waiting import current_work, wait_and_report
 from dispatcher.cli.selection import cancel_all, find, select
+from dispatcher.cli.submitting.jobs import with_option_names
 from dispatcher.cli.terminal import print_json, print_lines, tell
-from dispatcher.cli.waiting import current_work, wait_and_report
 from dispatcher.client.replies import is_final
 from dispatcher.model.errors import InvalidInput
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import click
 
 from dispatcher.cli import exit_codes, options
-from dispatcher.cli.feeding import read_stdin
 from dispatcher.cli.selection import find_running
+from dispatcher.cli.submitting.feeding import read_stdin
 from dispatcher.cli.terminal import complain, print_json, write
 from dispatcher.client.background import Background
 from dispatcher.client.conversation import Conversation

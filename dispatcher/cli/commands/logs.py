@@ -8,7 +8,8 @@ from threading import Lock
 
 import click
 
-from dispatcher.cli import describe, options, output
+from dispatcher.cli import describe, options
+from dispatcher.cli.following import output
 from dispatcher.cli.selection import find
 from dispatcher.cli.terminal import STDOUT, complain, print_json, write
 from dispatcher.client import following

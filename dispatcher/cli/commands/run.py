@@ -10,16 +10,17 @@ from typing import Any
 
 import click
 
-from dispatcher.cli import describe, exit_codes, failures, options, output
+from dispatcher.cli import describe, exit_codes, options
 from dispatcher.cli.batch.job import prepare_job
 from dispatcher.cli.commands.submissions import announce
-from dispatcher.cli.file_urls import has_own_files
-from dispatcher.cli.jobs import Job
+from dispatcher.cli.following import failures, output
+from dispatcher.cli.following.progress import showing_progress
+from dispatcher.cli.following.watch import Watch
 from dispatcher.cli.local import local_dispatcher
-from dispatcher.cli.progress import showing_progress
 from dispatcher.cli.signals import Interrupted, first_signal_deferred
+from dispatcher.cli.submitting.file_urls import has_own_files
+from dispatcher.cli.submitting.jobs import Job
 from dispatcher.cli.terminal import complain, print_json, tell
-from dispatcher.cli.watch import Watch
 from dispatcher.client.api import ApiClient
 from dispatcher.client.background import Background
 from dispatcher.client.errors import Unreachable
@@ -122,7 +123,7 @@ def _prepared(file: str | None, command: list[str], fields: dict[str, Any], as_j
     is_dry = fields.pop("dry_run")
     job = prepare_job(file, command, fields)
     if is_dry:
-        from dispatcher.cli import dry_run
+        from dispatcher.cli.submitting import dry_run
 
         dry_run.show(job, as_json)
         sys.exit(0)
@@ -132,7 +133,7 @@ def _prepared(file: str | None, command: list[str], fields: dict[str, Any], as_j
 def _with_its_files(client: ApiClient, job: Job, local: bool) -> AbstractContextManager[Job]:
     if local or not has_own_files(job):
         return nullcontext(job)
-    from dispatcher.cli.carrier import carrying
+    from dispatcher.cli.submitting.carrier import carrying
 
     return carrying(client, job)
 
@@ -176,7 +177,7 @@ def _tasks(watch: Watch, live: bool, quiet: bool) -> list[Callable[[], object]]:
 def _feeders(watch: Watch) -> list[Callable[[], object]]:
     if not watch.containers[0]["stdin"]:
         return []
-    from dispatcher.cli.feeding import Feeder
+    from dispatcher.cli.submitting.feeding import Feeder
 
     return [Feeder(watch.client, watch.containers[0]["uuid"]).feed]
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import click
 
-from dispatcher.cli import describe, failures, options
-from dispatcher.cli.jobs import read_job
+from dispatcher.cli import describe, options
+from dispatcher.cli.following import failures
+from dispatcher.cli.submitting.jobs import read_job
 from dispatcher.cli.terminal import print_json, print_lines, tell
 from dispatcher.client.sandboxes import await_ready
 

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import click
 
-from dispatcher.cli import describe, failures, options
-from dispatcher.cli.jobs import with_option_names
+from dispatcher.cli import describe, options
+from dispatcher.cli.following import failures
+from dispatcher.cli.following.waiting import wait_and_report
+from dispatcher.cli.submitting.jobs import with_option_names
 from dispatcher.cli.terminal import print_json, print_lines, tell
-from dispatcher.cli.waiting import wait_and_report
 from dispatcher.client.api import ApiClient
 from dispatcher.client.replies import Json
 from dispatcher.model.errors import InvalidInput, NotFound

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from crunch_run.staging import patterns
-from dispatcher.cli.jobs import Job
+from dispatcher.cli.submitting.jobs import Job
 from dispatcher.client.replies import Json
 from dispatcher.model.errors import InvalidInput
 

@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from dispatcher.cli import describe
+from dispatcher.cli.following.watch import Watch
 from dispatcher.cli.terminal import STDERR, safe, status_area
-from dispatcher.cli.watch import Watch
 from dispatcher.client.background import Background
 from dispatcher.model.errors import DispatchError
 

@@ -15,9 +15,9 @@ from pathlib import Path
 from crunch_run.protocol import Refused
 from crunch_run.staging import patterns
 from crunch_run.staging.listing import Item, Listing, look_at
-from dispatcher.cli.file_urls import OwnPath, inputs_of, own_files, with_urls
-from dispatcher.cli.jobs import Job
 from dispatcher.cli.signals import Interrupted
+from dispatcher.cli.submitting.file_urls import OwnPath, inputs_of, own_files, with_urls
+from dispatcher.cli.submitting.jobs import Job
 from dispatcher.cli.terminal import complain
 from dispatcher.client.api import ApiClient
 from dispatcher.client.errors import Unreachable

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from dispatcher.cli import describe, exit_codes, failures
-from dispatcher.cli.progress import showing_progress
+from dispatcher.cli import describe, exit_codes
+from dispatcher.cli.following import failures
+from dispatcher.cli.following.progress import showing_progress
+from dispatcher.cli.following.watch import Watch
 from dispatcher.cli.selection import UNFINISHED
 from dispatcher.cli.terminal import complain, print_json, print_lines
-from dispatcher.cli.watch import Watch
 from dispatcher.client.api import ApiClient
 from dispatcher.client.background import Background
 from dispatcher.client.replies import Json, is_final, succeeded

@@ -10,7 +10,7 @@ from dispatcher.api.placement import SubmitQuery, check_plannable
 from dispatcher.api.requests import parse
 from dispatcher.api.specs import NewContainer
 from dispatcher.cli import describe
-from dispatcher.cli.jobs import Job
+from dispatcher.cli.submitting.jobs import Job
 from dispatcher.cli.terminal import print_json, print_lines, tell
 from dispatcher.model.container import Spec
 from dispatcher.model.errors import InvalidInput

@@ -1,0 +1,1 @@
+"""Following containers to their ends, and telling how they went."""
