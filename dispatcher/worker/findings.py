@@ -95,3 +95,4 @@ def _became_ready(worker: "Worker", report: Report) -> None:
         stats.time_to_ready_s.observe(now() - (worker.first_ssh_at or now()))
     worker.move("adopted" if worker.runs else "probed", "it answered its first probe")
     worker.fleet.became_ready(worker, report.ram_bytes)
+    worker.fleet.rollout.booted(worker, report.broken or worker.low_disk)

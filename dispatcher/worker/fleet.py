@@ -283,7 +283,6 @@ class Fleet:
                     log.info("RAM measured", type=kind.name, usable_bytes=ram_bytes)
                     self.listener.types_changed()
         self.buyer.images.booted(worker.record.image_id)
-        self.rollout.booted(worker)
 
     def fell_silent(self, worker: Worker) -> None:
         """It may have been taken from us: ask now, rather than wait for TimeoutProbe."""

@@ -50,6 +50,8 @@ class Rollout:
         self._proven: set[Build] = set()
         self._failures: dict[Build, list[str]] = {}
         self._tried: set[Build] = set()
+        self._trial: Worker | None = None
+        """The last one bought, until its boot is judged."""
         self._timer: asyncio.TimerHandle | None = None
 
     def misfit(self, worker: Worker) -> str | None:
@@ -66,7 +68,14 @@ class Rollout:
             return f"its image has been replaced by {wanted.image_id}"
         return f"its type {bought.name!r} has changed, and a new one has booted"
 
-    def booted(self, worker: Worker) -> None:
+    def booted(self, worker: Worker, flaw: str | None) -> None:
+        """`flaw` is why it can take no work. An inherited one may have got it since its boot."""
+        if flaw:
+            if not worker.inherited:
+                self.boot_failed(worker, flaw)
+            return
+        if worker is self._trial:
+            self._trial = None
         build = _build_of(worker)
         news = build not in self._proven
         self._proven.add(build)
@@ -75,6 +84,8 @@ class Rollout:
                 other.review()
 
     def boot_failed(self, worker: Worker, why: str) -> None:
+        if worker is self._trial:
+            self._trial = None
         failures = self._failures.setdefault(_build_of(worker), [])
         failures.append(why)
         del failures[: -self._fleet.config.dispatch.max_boot_failures]
@@ -102,11 +113,17 @@ class Rollout:
     def _obstacle(self, kind: InstanceType) -> str | None:
         if failures := self._failures.get(_build(kind)):
             return f"a new one did not boot: {failures[-1]}"
-        if refusal := self._fleet.buyer.refusal(kind):
-            return refusal.reason
+        if refusal := self._refusal(kind):
+            return refusal
         if _build(kind) in self._tried and not self._is_booting({_build(kind)}):
             return "no new one could be created"
         return None
+
+    def _refusal(self, kind: InstanceType) -> str | None:
+        if 0 < (cap := self._fleet.config.dispatch.max_price_per_hour) < kind.price:
+            return f"a new one costs more than MaxPricePerHour ({cap:g})"
+        block = self._fleet.buyer.refusal(kind)
+        return block.reason if block else None
 
     def _is_booting(self, builds: set[Build]) -> bool:
         workers = self._fleet.workers.values()
@@ -115,6 +132,9 @@ class Rollout:
     def _advance(self) -> None:
         if self._timer:
             self._timer.cancel()
+        # A spot VM that is lost while it boots is no fault of its image, but trials must end.
+        if (trial := self._trial) and trial.record.instance_id and trial.record.shutdown_reason:
+            self.boot_failed(trial, trial.record.shutdown_reason)
         fleet, outdated = self._fleet, self._awaiting_proof()
         self._timer = (
             fleet.context.tasks.call_later(LOOK_GAP_S, self._advance) if outdated else None
@@ -128,19 +148,19 @@ class Rollout:
         for worker in sorted(staying, key=lambda worker: worker.slots_used):
             kind = self._wanted(worker)
             failures = len(self._failures.get(_build(kind), ()))
-            if failures < fleet.config.dispatch.max_boot_failures and not fleet.buyer.refusal(kind):
+            if failures < fleet.config.dispatch.max_boot_failures and not self._refusal(kind):
                 self._try(kind, None if failures or _build(kind) in self._tried else worker)
                 return
 
     def _try(self, kind: InstanceType, may_go: Worker | None) -> None:
         fleet, offer = self._fleet, self._fleet.buyer.offer()
         cap = fleet.config.dispatch.max_price_per_hour
-        if offer.closed or not offer.turns or 0 < cap < kind.price:
+        if offer.closed or not offer.turns:
             return
         too_dear = cap and round(fleet.context.price_per_hour() + kind.price - cap, 9) > 0
         if offer.headroom and not too_dear:
             self._tried.add(_build(kind))
-            fleet.buyer.buy(kind, f"to see whether the changed {kind.name} boots")
+            self._trial = fleet.buyer.buy(kind, f"to see whether the changed {kind.name} boots")
         elif may_go and not any(map(_is_leaving, fleet.workers.values())):
             may_go.drain(f"it makes room to see whether the changed {kind.name} boots")
 

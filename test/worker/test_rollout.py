@@ -2,6 +2,7 @@ import pytest
 
 from dispatcher.model.instance import Intent
 from dispatcher.model.maintenance import Mode
+from dispatcher.simulation.link import after
 from test.support.world import SMALL, sleeper
 
 CHANGES = [
@@ -59,6 +60,43 @@ def test_at_a_limit_one_vm_makes_room_for_the_trial(world, limit, boots, left):
     world.until(lambda: len(world.cloud.live) > 3 or len(world.runs(uuids[12])))
     assert len(world.cloud.live) <= 3
     assert intents(world, old) == [Intent.RUN] * left
+
+
+def test_spot_trials_that_vanish_while_they_boot_are_not_bought_for_ever(world):
+    spot = {"Preemptible": True}
+    world.start(**settings(spot))
+    old = world.running(9000, preemptible=True)[1]
+
+    def vanish_while_booting(machine):
+        machine.boot_s = 60
+        after(30, machine.terminate)
+
+    world.cloud.prepare = vanish_while_booting
+    world.reconfigure(**settings(spot | CHANGES[0]))
+    world.advance(6000)
+    assert len(world.bought()) == 1 + world.config.dispatch.max_boot_failures
+    assert intents(world, [old]) == [Intent.RUN]
+    assert "a new one did not boot" in stopped(world)[0]
+
+
+@pytest.mark.parametrize("flaw", ["broken", "low_disk"])
+def test_a_trial_that_answers_but_can_take_no_work_proves_nothing(world, flaw):
+    old = busy_fleet(world)
+    world.new_machines_have(**{flaw: "no room"})
+    world.reconfigure(**settings(CHANGES[0]))
+    world.advance(2500)
+    assert intents(world, old) == [Intent.RUN] * 3
+    assert len(world.bought()) == 3 + world.config.dispatch.max_boot_failures
+    assert "no room" in stopped(world)[0]
+
+
+def test_a_trial_that_the_cap_can_never_allow_says_so(world):
+    cap = {"dispatch": {"MaxPricePerHour": 1}}
+    busy_fleet(world, **cap)
+    world.reconfigure(**settings(CHANGES[1] | {"Price": 2}, **cap))
+    world.advance(100)
+    assert len(world.bought()) == 3
+    assert "MaxPricePerHour (1)" in stopped(world)[0]
 
 
 def test_a_paused_dispatcher_buys_no_trial(world):
