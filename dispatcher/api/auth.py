@@ -38,7 +38,8 @@ class Gate:
             status = 404 if request.path == HEALTH_PATH else 403
             return error_reply(status, "ManagementToken is not set, so no one may use this API")
         offered = _offered_tokens(request)
-        digest = None if offered or _may_be_forged(request) else tickets.signer(request, holders)
+        by_ticket = not offered and _may_use_ticket(request)
+        digest = tickets.signer(request, holders) if by_ticket else None
         if not (offered or digest):
             reply = error_reply(401, "no token: send the header `Authorization: Bearer TOKEN`")
             reply.headers["WWW-Authenticate"] = "Bearer"
@@ -122,6 +123,12 @@ def _takes_basic(path: str) -> bool:
 def _may_be_forged(request: web.Request) -> bool:
     """A browser adds cookies and Basic by itself, whichever site asks it to send the request."""
     return request.method not in ("GET", "HEAD") and from_another_origin(request)
+
+
+def _may_use_ticket(request: web.Request) -> bool:
+    """SameSite does not tell ports apart, so even a read must come from our page, or none."""
+    by_hand = request.method == "GET" and request.headers.get("Sec-Fetch-Site") == "none"
+    return by_hand or not from_another_origin(request)
 
 
 def from_another_origin(request: web.Request) -> bool:

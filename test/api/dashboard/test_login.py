@@ -52,9 +52,14 @@ async def test_the_cookie_serves_only_the_dashboards_routes_and_its_own_origin(a
     await api.errors(401, "POST", CONTAINERS, json=HELD, **browser)
     await api.errors(401, "GET", f"{path}/exec", **browser)
     for origin, status in (("http://127.0.0.1:1", 401), ("null", 401), (api.url, 200)):
-        assert (await api.json(path, **browser))["state"] == "Queued"
+        assert (await api.json(path))["state"] == "Queued"
         browser["headers"]["Origin"] = origin
+        assert await api.status("GET", path, **browser) == status
         assert await api.status("POST", f"{path}/cancel", **browser) == status
+    browser["headers"]["Sec-Fetch-Site"] = "same-site"
+    await api.errors(401, "GET", f"{path}/logs/stdout", **browser)
+    browser["headers"]["Sec-Fetch-Site"] = "none"
+    assert await api.status("GET", path, **browser) == 200
 
 
 async def test_a_users_cookie_has_a_users_rights(api):
