@@ -125,8 +125,9 @@ def test_every_command_prints_only_json(call, daemon, tmp_path):
     call("cancel", config, "--all")
     call("resume", config)
     until(lambda: not client.instances())
-    gone = json.loads(call("instance show", config, f"--json {done['instance']}").out)
-    assert (gone["gone"], gone["ssh"], gone["vcpus"]) == (True, None, 8)
+    code, out, _ = call("instance show", config, f"--json {done['instance']}")
+    gone = json.loads(out)
+    assert (code, gone["gone"], gone["ssh"], gone["vcpus"]) == (1, True, None, 8)
     assert "killed" in call("instance show", config, done["instance"]).out
     assert "is shut down" in call("instance ssh", config, done["instance"]).err
 

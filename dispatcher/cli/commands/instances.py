@@ -45,12 +45,14 @@ def list_instances(config: Path | None, as_json: bool) -> None:
 @id_argument
 @options.common_options
 def show(instance_id: str, config: Path | None, as_json: bool) -> None:
-    """Show one instance and its history, even if it is gone."""
+    """Show one instance and its history. If it is gone, the exit code is 1."""
     found = _find(instance_id, config)
     if as_json:
         print_json(found)
     else:
         print_lines(describe.instance_page(found))
+    if found["gone"]:
+        sys.exit(exit_codes.FAILED)  # Scripts wait for a VM to go by this code.
 
 
 @instance.command()
