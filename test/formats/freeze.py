@@ -18,18 +18,45 @@ from crunch_run import bundle, processes
 from crunch_run.state import ledger
 from crunch_run.state.pidfile import read_facts
 from crunch_run.teardown import end_everything
+from dispatcher.client.api import MAINTENANCE, ApiClient
+from dispatcher.client.discovery import locator
 from dispatcher.config.load import load_config, parse_config
 from dispatcher.drivers.protocol import Order
 from dispatcher.drivers.registry import open_driver
 from dispatcher.service.backup.writing import back_up
 from test.crunch_run.client import job
-from test.support.daemon import Daemon, gate
+from test.support.daemon import CONFIG, Daemon, gate
 from test.support.polling import until
 
 GATED = f"echo before; {gate('go')}; echo after; exit 3"
 FINISHED = {"name": "finished", "command": ["echo", "stored"]}
 LEASE_TAGS = {"ArvadosInstanceSetID": "a-set"}
 NOT_KEPT = ("lock", "url", "ssh_key", "queue.db*", "crunch-run~*", "runners", "transfers")
+USER_TOKEN = "the-token-of-the-user-called-lab-in-a-test"
+USERS = {"lab": {"Token": USER_TOKEN, "Trusted": True, "MonthlyBudget": 100}}
+TASKS = "/ga4gh/tes/v1/tasks"
+# It is cancelled while the dispatcher is paused, so nothing pulls this image.
+TASK = {
+    "name": "task",
+    "tags": {"sample": "s1"},
+    "volumes": ["/shared"],
+    "inputs": [{"path": "/shared/in", "content": "text"}],
+    "executors": [
+        {"image": "registry.invalid/none", "command": ["cat"], "stdin": "/shared/in"},
+        {"image": "registry.invalid/none", "command": ["false"], "ignore_error": True},
+    ],
+}
+
+
+class DaemonWith(Daemon):
+    """It is not started yet."""
+
+    def __init__(self, folder, config_text):
+        self.folder, self.config = folder, folder / "config.yaml"
+        self.config.write_text(config_text)
+
+    def client_of(self, user):
+        return ApiClient(locator(self.config, token=USER_TOKEN if user == "lab" else ""))
 
 
 def static_config(folder):
@@ -53,6 +80,45 @@ async def lease_a_host(config):
     await driver.close()
 
 
+def spend_as_a_user(daemon):
+    """Returns the id of the VM that it ran on, which is gone."""
+    client = daemon.client
+    [container] = daemon.client_of("lab").submit([{"name": "labs", "command": ["sleep", "0.2"]}])
+    until(lambda: client.get(container["uuid"])["state"] == "Complete")
+    instance_id = client.get(container["uuid"])["instance"]
+    client.steer_instance(instance_id, "kill")
+    until(lambda: client.instance(instance_id)["gone"])
+    return instance_id
+
+
+def spend_is_stored(state):
+    query = "SELECT json_extract(value, '$.by_user.lab') FROM settings WHERE name = 'spending'"
+    with closing(sqlite3.connect(state / "queue.db")) as database:
+        return any(spent for [spent] in database.execute(query))
+
+
+def cancel_a_task(client):
+    task_id = client._call("POST", TASKS, body=TASK)["id"]
+    client._call("POST", f"{TASKS}/{task_id}:cancel")
+
+
+def note_replies(daemon, gone, bound):
+    """Those that time does not change: later code must say at least as much."""
+    questions = [
+        ("lab", "/api/v1/containers", {}),
+        ("lab", "/api/v1/submissions", {}),
+        ("admin", TASKS, {"view": "FULL", "tag_key": "sample", "tag_value": "s1"}),
+        ("admin", f"/api/v1/instances/{gone}", {}),
+    ]
+    notes = [[*asked, daemon.client_of(asked[0]).call("GET", *asked[1:])] for asked in questions]
+    mode = daemon.client.call("GET", MAINTENANCE)
+    mode = {key: mode[key] for key in ("mode", "reason", "since")}
+    [attempt] = daemon.client.get(bound)["attempts"]
+    size = {"vcpus": 0.5, "cpu_bind": True, "attempts": [{"cores": attempt["cores"]}]}
+    notes += ["admin", MAINTENANCE, {}, mode], ["admin", f"/api/v1/containers/{bound}", {}, size]
+    return notes
+
+
 def fill(client):
     """Returns the uuid and the attempt's id of each running container, by name."""
     finished = submit_finished(client)
@@ -66,9 +132,17 @@ def fill(client):
 
 
 def freeze(folder, target):
-    daemon, state = Daemon(folder), folder / "state"
+    config = CONFIG.replace("StateDir: state", f"StateDir: state, Users: {json.dumps(USERS)}")
+    daemon, state = DaemonWith(folder, config), folder / "state"
+    daemon.start()
     try:
+        gone = spend_as_a_user(daemon)
         running = fill(daemon.client)
+        daemon.client.update(running["alive"][0], {"vcpus": 0.5, "cpu_bind": True})
+        until(lambda: spend_is_stored(state))
+        daemon.client.set_mode("paused", "to be kept")
+        cancel_a_task(daemon.client)
+        replies = note_replies(daemon, gone, running["alive"][0])
         [instance] = state.glob("loopback/*/*")
         daemon.client.steer_instance(instance.name, "hold")
         until(lambda: '"hold"' in (instance / "instance.json").read_text())
@@ -90,7 +164,10 @@ def freeze(folder, target):
     shutil.rmtree(kept_runner / "attempts" / attempt)
     for bucket in (kept_runner / "ledger").iterdir():
         bucket.write_text(bucket.read_text().replace(f"\n{attempt} {ledger.USED}", ""))
-    (target / "start.json").write_text(json.dumps(job(attempt, GATED) | {"container": uuid}) + "\n")
+    cores = json.loads((kept_runner / "bindings").read_text())["attempts"][attempt]
+    start = job(attempt, GATED, cores=cores) | {"container": uuid}
+    (target / "start.json").write_text(json.dumps(start) + "\n")
+    (target / "replies.json").write_text(json.dumps(replies) + "\n")
     (target / "crunch-run.xz").write_bytes(lzma.compress(bundle.build()))
     shutil.copy(daemon.config, target)
 
@@ -98,7 +175,7 @@ def freeze(folder, target):
     back_up(load_config(daemon.config), target / "backup.zip", with_logs=True, overwrite=False)
     with closing(sqlite3.connect(state / "queue.db")) as database:
         (target / "queue.sql").write_text("\n".join(database.iterdump()) + "\n")
-        [[record]] = database.execute("SELECT record FROM instances")
+        [[record]] = database.execute("SELECT record FROM instances WHERE gone_at IS NULL")
     description = json.loads((runner.parent / "instance.json").read_text())
     blanks = {
         json.dumps(description["host_private_key"])[1:-1]: "@HOST_PRIVATE_KEY@",

@@ -12,22 +12,23 @@ from pathlib import Path
 
 import asyncssh
 import pytest
+import sqlalchemy as sa
 
 from crunch_run import protocol
 from crunch_run.state import directory
 from crunch_run.teardown import end_everything
 from dispatcher.config.load import load_config
 from dispatcher.drivers.registry import open_driver
-from dispatcher.queue.sql import schema
+from dispatcher.queue.sql import schema, spending
 from dispatcher.service.backup import archive
 from dispatcher.service.backup.restoring import restore
 from dispatcher.worker.tags import TagScheme, bears
-from test.formats.freeze import LEASE_TAGS, static_config, submit_finished
+from test.formats.freeze import LEASE_TAGS, DaemonWith, static_config, submit_finished
 from test.queue.support import Store
-from test.support.daemon import Daemon
 from test.support.polling import until
 
 HERE = Path(__file__).parent
+ADDED_IN_V2 = ("labs", "task")
 every_version = pytest.mark.parametrize("kept", sorted(HERE.glob("v*")), ids=lambda path: path.name)
 
 
@@ -54,14 +55,27 @@ def thaw(kept, folder):
     return description.parent / "runner"
 
 
-class KeptDaemon(Daemon):
-    def __init__(self, kept, folder):
-        self.folder, self.config = folder, Path(shutil.copy(kept / "config.yaml", folder))
+def cut_to(earlier, reply):
+    """Leaves out the fields that were added since."""
+    if isinstance(earlier, dict) and isinstance(reply, dict):
+        cut = {key: cut_to(earlier[key], value) for key, value in reply.items() if key in earlier}
+        # This is text for people, which a release may reword.
+        return cut | {key: earlier[key] for key in cut.keys() & {"system_logs"}}
+    if isinstance(earlier, list) and isinstance(reply, list) and len(earlier) == len(reply):
+        return list(map(cut_to, earlier, reply))
+    return reply
+
+
+def check_replies(kept, daemon):
+    noted = [] if kept.name == "v1" else json.loads((kept / "replies.json").read_text())
+    for user, path, query, earlier in noted:
+        assert cut_to(earlier, daemon.client_of(user).call("GET", path, query)) == earlier
 
 
 @every_version
 def test_running_containers_are_adopted_from_the_state_and_runner_of_that_day(kept, tmp_path):
-    runner, daemon = thaw(kept, tmp_path), KeptDaemon(kept, tmp_path)
+    runner = thaw(kept, tmp_path)
+    daemon = DaemonWith(tmp_path, (kept / "config.yaml").read_text())
     request = (kept / "start.json").read_bytes()
     old_runner = [sys.executable, "-I", "-S", tmp_path / "crunch-run", "--dir", runner, "--detach"]
     try:
@@ -75,6 +89,8 @@ def test_running_containers_are_adopted_from_the_state_and_runner_of_that_day(ke
         until(lambda: by_name()["uncollected"]["outcome"] and by_name()["rebooted"]["outcome"])
         assert [by_name()[name]["state"] for name in ("alive", "waiting")] == ["Running", "Queued"]
         assert client.call("GET", "/api/v1/check")["items"] == []
+        check_replies(kept, daemon)
+        client.set_mode("running")
         work = runner / "attempts" / json.loads(request)["attempt"] / "work"
         until(work.exists)
         (work / "go").touch()
@@ -86,6 +102,7 @@ def test_running_containers_are_adopted_from_the_state_and_runner_of_that_day(ke
         assert {
             name: (c["outcome"], c["exit_code"], b"".join(client.log(c["uuid"], "stdout", 1)))
             for name, c in by_name().items()
+            if name not in ADDED_IN_V2
         } == {
             "finished": ("exited", 0, b"stored\n"),
             "alive": ("exited", 3, b"before\nafter\n"),
@@ -107,7 +124,7 @@ def test_an_instance_is_known_by_its_tags_alone(kept):
     with closing(sqlite3.connect(":memory:")) as database:
         database.executescript((kept / "queue.sql").read_text())
         [[set_id]] = database.execute("SELECT value FROM settings WHERE name = 'instance_set_id'")
-        [[token]] = database.execute("SELECT token FROM instances")
+        [[token]] = database.execute("SELECT token FROM instances WHERE gone_at IS NULL")
     [cloud] = load_config(kept / "config.yaml").clouds.values()
     scheme = TagScheme(cloud.tag_key_prefix, set_id)
     assert bears(tags, scheme.ownership)
@@ -131,7 +148,18 @@ async def test_a_backup_is_restored(kept, tmp_path):
     store = await Store(tmp_path / "state/queue.db").open()
     states = sorted(container.state for container in (await store.queue.search()).items)
     await store.close()
-    assert states == ["Complete", "Queued", "Running", "Running", "Running"]
+    added = [] if kept.name == "v1" else ["Cancelled", "Complete"]
+    assert states == [*added, "Complete", "Queued", "Running", "Running", "Running"]
+
+
+def test_a_users_stored_spend_is_read():
+    """A reply would show it only in the month in which it was frozen."""
+    engine = sa.create_engine("sqlite://")
+    with engine.connect() as connection:
+        connection.connection.executescript((HERE / "v2/queue.sql").read_text())
+        stored = spending.load(connection)
+    engine.dispose()
+    assert stored.until > 0 and stored.by_user["lab"] > 0
 
 
 def test_the_manual_lists_todays_versions():
@@ -143,3 +171,5 @@ def test_the_manual_lists_todays_versions():
         "Runner's protocol": protocol.VERSION,
     }.items():
         assert f"| {name} | {version} |" in manual
+    for kept in HERE.glob("v*"):
+        assert f"`test/formats/{kept.name}`" in manual
