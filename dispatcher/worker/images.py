@@ -1,6 +1,7 @@
 """Which images have given us working instances, and which keep failing. No I/O, and no clock."""
 
 import math
+from dataclasses import replace
 
 from dispatcher.worker.supply import Block
 from dispatcher.worker.timing import backoff_s
@@ -33,6 +34,10 @@ class Images:
         reason = f"{image} is paused after {failures} failed boots in a row; the last: {why}"
         self._pauses[image_id] = Block(now + pause_s, reason, pauses)
         return pause_s
+
+    def end_waits(self) -> None:
+        """The admin may have mended the cause, so one instance may try each paused image now."""
+        self._pauses = {i: replace(pause, until=-math.inf) for i, pause in self._pauses.items()}
 
     def doubt(self, image_id: str) -> str | None:
         """For one that has failed and never booted, but is not paused yet."""

@@ -102,6 +102,7 @@ class Pool:
     def reconfigure(self, config: Config) -> None:
         self._config = config
         for fleet in self.fleets.values():
+            fleet.buyer.images.end_waits()
             fleet.reconfigure(config)
 
     async def wind_down(self) -> None:

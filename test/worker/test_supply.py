@@ -209,6 +209,21 @@ def test_failed_boots_pause_the_image_raise_an_alert_and_a_good_boot_ends_that(w
     assert world.problems() == ""
 
 
+def test_a_reload_has_a_paused_image_tried_at_once_by_one_vm(world):
+    world.start(types=ONLY_SMALL, **CLOUD)
+    world.new_machines_have(boot_s=NEVER)
+    world.submit_all([sleeper(5)] * 5)
+    world.until(lambda: "paused" in world.problems() and not world.cloud.live, within_s=1400)
+    world.advance(1)
+    world.until(lambda: not world.cloud.live, within_s=700)
+    before = len(world.cloud.machines)
+    world.new_machines_have(boot_s=10)
+    world.reconfigure(types=ONLY_SMALL, **CLOUD)
+    world.advance(5)
+    assert len(world.cloud.machines) == before + 1
+    world.until(lambda: world.problems() == "", within_s=30)
+
+
 def test_a_vm_whose_first_boot_has_failed_is_not_waited_for(world):
     def gave_up():
         raise FirstBootFailed("it printed: first boot failed to install podman: no route")
