@@ -22,6 +22,7 @@ class Trouble(StrEnum):
     NODE_DISK_FULL = "node_disk_full"
     NO_TYPE_FITS = "no_type_fits"
     BUDGET_SPENT = "budget_spent"
+    RELOAD_REFUSED = "reload_refused"
     PAUSED = "paused"
     BOOT_SLOW = "boot_slow"
     PULL_FAILED = "pull_failed"

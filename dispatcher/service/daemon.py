@@ -12,6 +12,7 @@ from typing import Any
 
 import structlog
 
+from dispatcher.api.status.survey import SURVEYOR
 from dispatcher.config.advice import ADD_A_TOKEN
 from dispatcher.config.load import load_config
 from dispatcher.config.schema import Config
@@ -142,6 +143,7 @@ class _Daemon:
 
     def _reload(self, service: BaseService | None) -> None:
         systemd.notify_reloading()
+        errors: list[str] = []
         try:
             config = load_config(self._config.source)
             if service:
@@ -149,13 +151,16 @@ class _Daemon:
             else:
                 check_change(self._config, config)
         except DispatchError as error:
-            log.error("config not reloaded; the old one stays in force", problems=error.problems)
+            errors = list(error.problems)
+            log.error("config not reloaded; the old one stays in force", problems=errors)
             systemd.notify("READY=1\nSTATUS=The last reload was refused: see the log")
         else:
             self._config = config
             _take_up(config)
             log.info("config reloaded")
             systemd.notify(f"READY=1\nSTATUS={'' if service else 'Standing by'}")
+        if service:
+            service.app[SURVEYOR].reload_errors = errors
 
 
 def _kind_of_service(config: Config) -> type[BaseService]:

@@ -41,6 +41,15 @@ def test_a_reload_refuses_what_needs_a_restart(own_daemon):
     refusal = reload(own_daemon, "config not reloaded; the old one stays in force")
     assert refusal["problems"] == ["Dispatch.Listen: a change needs a restart"]
 
+    def shown():
+        problems = own_daemon.client.call("GET", "/api/v1/status")["problems"]
+        return [problem["cause"] for problem in problems if problem["kind"] == "reload_refused"]
+
+    assert until(shown) == [f"the old config stays in force: {refusal['problems'][0]}"]
+    configure(own_daemon)
+    reload(own_daemon, "config reloaded")
+    until(lambda: not shown())
+
 
 def test_a_second_dispatcher_on_one_state_directory_is_refused(own_daemon):
     second = own_daemon.cli("serve")

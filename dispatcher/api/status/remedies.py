@@ -4,6 +4,7 @@ from dispatcher.model.problem import Trouble
 
 WARNINGS = frozenset(
     {
+        Trouble.RELOAD_REFUSED,
         Trouble.PAUSED,
         Trouble.BOOT_SLOW,
         Trouble.PULL_FAILED,
@@ -71,6 +72,10 @@ REMEDIES = {
     Trouble.BUDGET_SPENT: (
         "The admin can raise MonthlyBudget and reload; else it waits for the next month. "
         "`crunch-dispatch cost` shows where it went."
+    ),
+    Trouble.RELOAD_REFUSED: (
+        "Mend the file until `crunch-dispatch config check --config FILE` passes. Then send "
+        "SIGHUP again, as `systemctl reload` does, or restart if the cause says so."
     ),
     Trouble.PAUSED: "Run `crunch-dispatch resume` once the maintenance is over.",
     Trouble.BOOT_SLOW: (

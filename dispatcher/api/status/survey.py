@@ -39,6 +39,8 @@ class Survey:
 
 class Surveyor:
     def __init__(self, core: Core, census: Census, standings: Callable[[], list[Standing]]) -> None:
+        self.reload_errors: list[str] = []
+        """Why the last reload was refused, if it was."""
         self._core = core
         self._census = census
         self._standings = standings
@@ -79,6 +81,9 @@ class Surveyor:
         ]
         if paused := self._core.scheduler.maintenance.status:
             found.append(Problem(Trouble.PAUSED, paused))
+        if self.reload_errors:
+            cause = f"the old config stays in force: {'; '.join(self.reload_errors)}"
+            found.append(Problem(Trouble.RELOAD_REFUSED, cause))
         gravity = {kind: rank for rank, kind in enumerate(Trouble)}
         ordered = sorted(dict.fromkeys(found), key=lambda problem: gravity[problem.kind])
         return Survey(running, dict(used), waits, workers, price, ordered)
