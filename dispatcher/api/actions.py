@@ -41,6 +41,11 @@ def _is_action(request: web.Request) -> bool:
 
 
 def _note(request: web.Request, status: int | None) -> None:
+    details = request.get(DETAILS, {})
+    subjects = {
+        "instance": details.get("instance_id"),
+        "container": request.match_info.get("uuid") or details.get("container_uuid"),
+    }
     log.info(
         "action",
         user=caller(request),
@@ -48,5 +53,6 @@ def _note(request: web.Request, status: int | None) -> None:
         method=request.method,
         path=request.path[:_PATH_LENGTH_KEPT],
         status=status,
-        **request.get(DETAILS, {}),
+        **details,
+        **{key: name[:_PATH_LENGTH_KEPT] for key, name in subjects.items() if name},
     )

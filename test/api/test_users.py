@@ -298,5 +298,6 @@ async def test_actions_are_logged_with_who_did_them(api):
         ("bob", kill, 403),
         ("admin", kill, 404),
     ]
-    assert actions[-1].items() >= {**form, "address": "127.0.0.1"}.items()
+    assert actions[-1].items() >= {**form, "address": "127.0.0.1", "instance": "i-1"}.items()
+    assert [action.get("container") for action in actions] == [held["uuid"]] * 2 + [None] * 2
     assert TOKEN not in repr(lines)
