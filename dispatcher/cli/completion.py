@@ -1,6 +1,7 @@
 """Completes container names and instance ids in a shell."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
@@ -19,10 +20,12 @@ _PLAIN_WORD = re.compile(r"\w[\w.@+/:-]*")
 
 def containers(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
     def references(client: ApiClient) -> Iterable[str]:
-        for state in ("Running", None):
-            for item in client.page(state=state, order="newest", limit=NEWEST)["items"]:
-                by_name = _offers(item["name"], typed) and not item["row"]
-                yield item["name"] if by_name else item["uuid"]
+        pages = (client.page(state=s, order="newest", limit=NEWEST) for s in ("Running", None))
+        items = {item["uuid"]: item for page in pages for item in page["items"]}
+        bearers = Counter(item["name"] for item in items.values())
+        for uuid, item in items.items():
+            shared = item["row"] and bearers[item["name"]] > 1
+            yield item["name"] if _offers(item["name"], typed) and not shared else uuid
 
     return _ask(context, references, typed)
 

@@ -9,7 +9,7 @@ from dispatcher.client.errors import Denied, Unreachable
 from dispatcher.client.leader import Role, ask_roles, await_leader
 from dispatcher.client.transport import Server
 from dispatcher.config.advice import ADD_A_TOKEN
-from dispatcher.config.paths import ArvadosFile, default_state_dir, read_config
+from dispatcher.config.paths import ArvadosFile, default_state_dir, overlooked, read_config
 from dispatcher.model.errors import InvalidInput
 
 URL_VARIABLE = "CRUNCH_DISPATCH_URL"
@@ -59,6 +59,8 @@ def _advice(config: Path | None, state_dir: Path) -> str:
         return f"Start one with `crunch-dispatch serve --arvados --config {config}`."
     if any(state_dir.glob("arvados-*/url")):
         return "For the one that serves an Arvados cluster, give --arvados."
+    if hint := overlooked(config):
+        return hint
     serve = f"crunch-dispatch serve{f' --config {config}' if config else ''}"
     other = "" if config else f", name one with --config or {URL_VARIABLE}"
     return f"Start one with `{serve}`{other}, or use `run --local`."

@@ -8,6 +8,7 @@ from pathlib import Path, PosixPath
 from dispatcher.model.errors import InvalidInput
 
 CONFIG_MAX_BYTES = 4 * 2**20
+INIT_FILE = "crunch-dispatch.yml"
 
 
 class ArvadosFile(PosixPath):
@@ -24,6 +25,13 @@ def default_state_dir(arvados_cluster: str = "") -> Path:
     if not home.is_absolute():  # The XDG specification says to ignore a relative one.
         home = Path.home() / ".local" / "state"
     return home / "crunch-dispatch" / (arvados_cluster and f"arvados-{arvados_cluster}")
+
+
+def overlooked(given: Path | None) -> str | None:
+    """What `init` wrote is never read unasked: any directory could then steer the commands."""
+    if given or not os.path.isfile(INIT_FILE):
+        return None
+    return f"{INIT_FILE} is here, but is read only with `--config {INIT_FILE}`."
 
 
 def read_config(path: Path) -> bytes:

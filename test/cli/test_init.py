@@ -5,6 +5,7 @@ import pytest
 
 from dispatcher.cli.commands.init import CLOUDS, MARK
 from dispatcher.cli.main import cli
+from dispatcher.client.errors import Unreachable
 from dispatcher.config.load import load_config
 from dispatcher.model.errors import InvalidInput
 
@@ -54,3 +55,17 @@ def test_nothing_is_replaced_or_written_through_a_link(call, tmp_path):
             call("init", "ec2", "-o", tmp_path / name)
     assert (tmp_path / "mine").read_text() == "mine"
     assert not (tmp_path / "elsewhere").exists()
+
+
+def test_whoever_forgets_to_name_the_new_file_is_told(call, capfd, tmp_path, monkeypatch):
+    def warned(*words):
+        cli.main(["config", *words], standalone_mode=False)
+        return "--config crunch-dispatch.yml" in capfd.readouterr().err
+
+    monkeypatch.chdir(tmp_path)
+    assert not warned("check")
+    call("init", "loopback")
+    assert warned("check") and warned("dump")
+    assert not warned("check", "--config", "crunch-dispatch.yml")
+    with pytest.raises(Unreachable, match=r"--config crunch-dispatch\.yml"):
+        call("status")

@@ -11,6 +11,7 @@ from string import Template
 import click
 
 from dispatcher.cli.terminal import print_json, print_lines
+from dispatcher.config.paths import INIT_FILE
 from dispatcher.model.errors import InvalidInput
 
 CLOUDS = ("loopback", "static", "ec2", "azure", "openstack")
@@ -25,7 +26,7 @@ MARK = "# FILL IN: "
     "--config",
     "path",
     type=click.Path(path_type=Path),
-    default="crunch-dispatch.yml",
+    default=INIT_FILE,
     show_default=True,
     metavar="FILE",
     help="Where to write it. The file must not exist.",

@@ -26,7 +26,7 @@ stopping_options = options.stacked(
 
 
 def _stopping_command(name: str, mode: str, summary: str) -> click.Command:
-    @click.command(name, help=summary)
+    @click.command(name, help=summary, context_settings={"allow_extra_args": True})
     @stopping_options
     def stop(
         reason: str,
@@ -36,6 +36,11 @@ def _stopping_command(name: str, mode: str, summary: str) -> click.Command:
         config: Path | None,
         as_json: bool,
     ) -> None:
+        if click.get_current_context().args:
+            raise click.UsageError(
+                f"`{name}` stops the whole dispatcher, and takes no argument. "
+                "For one VM, use `instance drain ID` or `instance hold ID`."
+            )
         client = options.connect(config, patience)
         state, told = client.set_mode(mode, reason), ""
         wait = wait or timeout is not None

@@ -7,6 +7,7 @@ import click
 from dispatcher.cli import describe, options
 from dispatcher.cli.quick_imports import quick_imports
 from dispatcher.cli.terminal import STDOUT, complain, print_json, print_lines, write
+from dispatcher.config.paths import overlooked
 from dispatcher.model.errors import InvalidConfig, InvalidInput
 
 
@@ -17,6 +18,7 @@ def serve(config: Path | None) -> None:
     with quick_imports():
         from dispatcher.service import serve as serve_until_stopped
 
+    _warn_if_overlooked(config)
     serve_until_stopped(config)
 
 
@@ -33,6 +35,7 @@ def check(config: Path | None, as_json: bool) -> None:
     from dispatcher.drivers.registry import check_drivers
     from dispatcher.service.readiness import cloud_warnings, sharing_warnings
 
+    _warn_if_overlooked(config)
     try:
         loaded = load_config(config)
         doubts = check_drivers(loaded, for_use=False)
@@ -62,8 +65,14 @@ def dump(config: Path | None, as_json: bool) -> None:
     from dispatcher.config.load import load_config
     from dispatcher.drivers.registry import public_parameters
 
+    _warn_if_overlooked(config)
     settings = dump_config(load_config(config), public_parameters)
     if as_json:
         print_json(settings)
     else:
         write(STDOUT, yaml.safe_dump(settings, sort_keys=False, encoding="utf-8"))
+
+
+def _warn_if_overlooked(config: Path | None) -> None:
+    if hint := overlooked(config):
+        complain(f"warning: this uses the default config. {hint}")
