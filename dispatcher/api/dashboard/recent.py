@@ -38,7 +38,8 @@ class Stay(NamedTuple):
 
     @classmethod
     def of(cls, container: Container, attempt: Attempt) -> "Stay":
-        result, name = attempt.result, container.spec.name[:100]
+        result, spec = attempt.result, container.spec
+        name = (f"{spec.name} [{spec.row}]".lstrip() if spec.row else spec.name)[:100]
         ending = "running" if result is None else result.outcome.value
         if result and result.outcome is Outcome.EXITED:
             ending = "failed" if result.exit_code else "succeeded"

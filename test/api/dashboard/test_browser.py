@@ -97,15 +97,18 @@ async def test_a_user_on_a_phone_sees_only_their_own(tmp_path):
         make_config(tmp_path, Users={"ann": {"Token": ANN, "Trusted": True}})
     ) as api:
         await api.submit(HELD | {"name": "the admin's"})
-        await api.submit(HELD | {"name": "w" * 200}, token=ANN)
+        await api.submit(HELD | {"name": "w" * 200, "row": "n=1"}, token=ANN)
         async with dashboard(api.url, ANN) as page:
             await page.set_viewport_size({"width": 360, "height": 700})
-            for link, text in [("w" * 200, "None yet"), ("Spend", "Days"), ("Overview", "Latest")]:
+            for link, text in [("w [n=1]", "None yet"), ("Spend", "Days"), ("Overview", "Latest")]:
                 await page.get_by_role("link", name=link).click()
                 await see(page, text)
                 assert await page.evaluate("document.documentElement.scrollWidth") == 360
                 shown = await page.locator("main").inner_text()
                 assert "admin's" not in shown and "Fleet" not in shown
+            ticks = """import("./dashboard/static/charts.js")
+                .then(({ Scale }) => new Scale(0, 88).ticks.length)"""
+            assert await page.evaluate(ticks) <= 4  # More times with seconds would overlap.
             await press(page, "Log out")
             await page.get_by_label("Token").wait_for()
             assert await page.context.cookies() == []

@@ -12,14 +12,15 @@ from test.api.conftest import DISPATCH, make_config, serving
 
 async def test_a_vm_that_is_gone_keeps_its_history_through_a_restart(tmp_path):
     async with serving(make_config(tmp_path)) as api:
-        name = (await api.finished({"name": "once", "command": ["false"]}))["instance"]
+        job = {"name": "once", "row": "sample=a", "command": ["false"]}
+        name = (await api.finished(job))["instance"]
         await api.read(f"{DISPATCH}/instances/hold?instance_id={name}", "POST")
     async with serving(make_config(tmp_path)) as api:
         worker = await api.json(f"/dashboard/worker?id={name}")
         states = [state for _, state, _ in worker["moves"]]
         assert (states[0], states[-2:]) == ("booting", ["shutdown", "gone"])
         assert "set to hold: the admin asked" in [reason for *_, reason in worker["moves"]]
-        assert [stay[3:] for stay in worker["stays"]] == [["once", "failed"]]
+        assert [stay[3:] for stay in worker["stays"]] == [["once [sample=a]", "failed"]]
         assert worker["bill"] == pytest.approx(0.5 / 60, abs=0.005)
         reply = await api.json("/dashboard/fleet")
         assert [row["id"] for row in reply["fleet"]["items"]] == [name]

@@ -1,7 +1,7 @@
 // The buttons that change something.
 
 import { h, update } from "./dom.js";
-import { plural } from "./format.js";
+import { nameOf, plural } from "./format.js";
 import { button } from "./parts.js";
 import { containerPath, request } from "./server.js";
 
@@ -25,10 +25,11 @@ and tried again if they have attempts left.`;
     button("Kill", order("Kill", "is being shut down", owned ? OWNED : kills), "danger"));
 }
 
-export function cancelButton({ uuid, name }, page) {
+export function cancelButton(container, page) {
+  const { uuid } = container;
   const warning = "It ends for good, and so does whatever needs it to succeed.";
   const cancel = async () => {
-    if (!(await confirmed(`Cancel ${name || uuid}?`, warning, "Cancel it"))) return;
+    if (!(await confirmed(`Cancel ${nameOf(container)}?`, warning, "Cancel it"))) return;
     page.act(request("POST", `${containerPath(uuid)}/cancel`), `${uuid} is being cancelled.`);
   };
   return h("div.buttons", button("Cancel", cancel, "danger"));

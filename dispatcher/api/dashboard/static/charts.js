@@ -5,10 +5,12 @@ import { minute, money, second } from "./format.js";
 
 const TICK_STEPS_S = [5, 15, 30, 60, 120, 180, 300, 600, 900, 1800, 3600, 7200, 14400, 21600];
 
+const isNarrow = () => innerWidth < 600;
+
 export const percent = (fraction) => `${(100 * fraction).toFixed(3)}%`;
 
 export class Scale {
-  constructor(since, until, most = 6) {
+  constructor(since, until, most = isNarrow() ? 4 : 6) {
     Object.assign(this, { since, until });
     const least = (until - since) / most;
     this.step = TICK_STEPS_S.find((step) => step >= least) ?? 86400 * Math.ceil(least / 86400);
@@ -38,7 +40,7 @@ export class Scale {
 
 export const axis = (labels) =>
   svg("svg.axis", { "aria-hidden": "true" },
-    labels.map(([x, text]) => x > 0.04 && x < 0.96 && svg("text", { x: percent(x), y: 13 }, text)));
+    labels.map(([x, text]) => Math.min(x, 1 - x) > (isNarrow() ? 0.1 : 0.04) && svg("text", { x: percent(x), y: 13 }, text)));
 
 /** `draw` gets the amount at the top, and draws in a box of 1 by 1. */
 function chart(label, highest, labels, draw) {

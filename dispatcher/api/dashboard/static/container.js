@@ -4,7 +4,7 @@ import { cancelButton } from "./actions.js";
 import { meter } from "./charts.js";
 import { ranFor } from "./containers.js";
 import { h } from "./dom.js";
-import { count, duration, epoch, moment, money, now, size } from "./format.js";
+import { count, duration, epoch, moment, money, nameOf, now, size } from "./format.js";
 import { logCard } from "./log.js";
 import { badge, card, empty, ending, facts, standing, table, workerLink } from "./parts.js";
 import { containerPath, get } from "./server.js";
@@ -12,7 +12,7 @@ import { containerPath, get } from "./server.js";
 export async function container(page) {
   const it = await get(containerPath(page.query.id));
   const remark = it.scheduling_status || it.message;
-  page.title = it.name || it.uuid;
+  page.title = nameOf(it);
   return [
     h("div.bar.heading", h("h1", page.title), h("div", { role: "status" }, standing(it)),
       !it.outcome && !page.isArvados && cancelButton(it, page)),

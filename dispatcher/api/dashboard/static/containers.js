@@ -1,7 +1,7 @@
 // The list of containers.
 
 import { h } from "./dom.js";
-import { duration, epoch, moment, money, now, plural } from "./format.js";
+import { duration, epoch, moment, money, nameOf, now, plural } from "./format.js";
 import { card, containerUrl, empty, pager, picker, search, standing, table } from "./parts.js";
 import { get } from "./server.js";
 
@@ -30,7 +30,7 @@ export const ranFor = ({ started_at, finished_at }) =>
 export function containerTable(items, { isAdmin }) {
   if (!items.length) return empty("No containers.");
   return table(["Name", "State", "Ran for", "Cost", "Submitted", "Remark"], items.map((container) => [
-    [h("a", { href: containerUrl(container.uuid) }, container.name || container.uuid), isAdmin && h("small", container.user)],
+    [h("a", { href: containerUrl(container.uuid) }, nameOf(container)), isAdmin && h("small", container.user)],
     standing(container),
     ranFor(container),
     container.attempts.length > 0 && money(container.cost),

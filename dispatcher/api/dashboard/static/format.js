@@ -8,6 +8,7 @@ export const count = digits(0, 2);
 export const money = (amount) => (amount < 0.1 ? lessThanCents : cents)(amount);
 export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 export const words = (kind) => kind.replaceAll("_", " ").replace(/^./, (c) => c.toUpperCase());
+export const nameOf = ({ name, row, uuid }) => (row ? `${name} [${row}]`.trimStart() : name || uuid);
 export const epoch = (timestamp) => timestamp && Date.parse(timestamp) / 1000;
 export const now = () => Date.now() / 1000;
 
