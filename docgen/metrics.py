@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 from structlog.testing import capture_logs
 
-from dispatcher.api import metrics
+from dispatcher.api.monitoring import metrics
 from dispatcher.config.load import load_config
 from dispatcher.drivers.ec2 import driver as ec2
 from dispatcher.model.stats import Family

@@ -6,7 +6,8 @@ import pytest
 from pydantic import Field
 
 import docgen
-from dispatcher.api import limits, operations
+from dispatcher.api import operations
+from dispatcher.api.native import limits
 from dispatcher.cli.commands.ls import ls
 from dispatcher.config.load import load_config
 from dispatcher.config.sections.users import UserSettings

@@ -6,7 +6,11 @@ from contextlib import suppress
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from dispatcher.api import (
+from dispatcher.api import management, openapi
+from dispatcher.api.auth import caller
+from dispatcher.api.intake import requests
+from dispatcher.api.lookups import LOOKUPS
+from dispatcher.api.native import (
     containers,
     cost,
     environments,
@@ -14,15 +18,10 @@ from dispatcher.api import (
     interactive,
     limits,
     logs,
-    management,
-    openapi,
     placement,
-    requests,
     submissions,
     transfers,
 )
-from dispatcher.api.auth import caller
-from dispatcher.api.lookups import LOOKUPS
 from dispatcher.api.parts import PARTS
 from dispatcher.api.status import routes as status
 from dispatcher.api.tes import routes as tes

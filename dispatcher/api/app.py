@@ -5,8 +5,18 @@ from functools import partial
 
 from aiohttp import web
 
-from dispatcher.api import (
-    arvados,
+from dispatcher.api import arvados, management, openapi
+from dispatcher.api.access import authorize
+from dispatcher.api.actions import log_actions
+from dispatcher.api.auth import GATE, Gate
+from dispatcher.api.core import CORE, Cluster, Core
+from dispatcher.api.dashboard import routes as dashboard
+from dispatcher.api.dashboard.door import door
+from dispatcher.api.lookups import LOOKUPS, Lookups
+from dispatcher.api.monitoring import metrics
+from dispatcher.api.monitoring.census import CENSUS, Census
+from dispatcher.api.monitoring.traffic import TRAFFIC, Traffic
+from dispatcher.api.native import (
     check,
     containers,
     cost,
@@ -16,31 +26,19 @@ from dispatcher.api import (
     interactive,
     limits,
     maintenance,
-    management,
-    metrics,
-    openapi,
     placement,
     submissions,
     transfers,
 )
-from dispatcher.api import logs as log_routes
-from dispatcher.api.access import authorize
-from dispatcher.api.actions import log_actions
-from dispatcher.api.auth import GATE, Gate
-from dispatcher.api.bodies import BODY_BYTES_MAX
-from dispatcher.api.census import CENSUS, Census
-from dispatcher.api.core import CORE, Cluster, Core
-from dispatcher.api.dashboard import routes as dashboard
-from dispatcher.api.dashboard.door import door
-from dispatcher.api.errors import errors_as_json
-from dispatcher.api.lookups import LOOKUPS, Lookups
+from dispatcher.api.native import logs as log_routes
 from dispatcher.api.parts import PARTS, Parts
 from dispatcher.api.status import routes as status
 from dispatcher.api.status.survey import SURVEYOR, Surveyor
-from dispatcher.api.streams import STREAMS, Streams
 from dispatcher.api.tes import routes as tes
-from dispatcher.api.traffic import TRAFFIC, Traffic
 from dispatcher.api.watches import WATCHES, Watches
+from dispatcher.api.wire.bodies import BODY_BYTES_MAX
+from dispatcher.api.wire.errors import errors_as_json
+from dispatcher.api.wire.streams import STREAMS, Streams
 from dispatcher.queue.sql.queue import SqlQueue
 from dispatcher.scheduler.scheduler import Scheduler
 from dispatcher.storage.logs import Logs

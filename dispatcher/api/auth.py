@@ -8,9 +8,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from dispatcher.api import tickets
-from dispatcher.api.errors import error_reply
-from dispatcher.api.streams import cut
 from dispatcher.api.tes.paths import is_tes
+from dispatcher.api.wire.errors import error_reply
+from dispatcher.api.wire.streams import cut
 from dispatcher.config.sections.users import UserSettings
 from dispatcher.model.container import ADMIN
 from dispatcher.model.errors import Forbidden

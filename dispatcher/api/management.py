@@ -2,16 +2,16 @@
 
 from aiohttp import web
 
-from dispatcher.api import requests
 from dispatcher.api.actions import DETAILS
 from dispatcher.api.auth import HEALTH_PATH, caller
-from dispatcher.api.bodies import read_form
-from dispatcher.api.containers import CANCELLED_BY_REQUEST
 from dispatcher.api.core import CORE
+from dispatcher.api.intake import requests
 from dispatcher.api.management_replies import container_entries, instance_entry
-from dispatcher.api.pacing import paced
-from dispatcher.api.streams import send_encoded_items, send_items
-from dispatcher.api.traffic import TRAFFIC
+from dispatcher.api.monitoring.traffic import TRAFFIC
+from dispatcher.api.native.containers import CANCELLED_BY_REQUEST
+from dispatcher.api.wire.bodies import read_form
+from dispatcher.api.wire.pacing import paced
+from dispatcher.api.wire.streams import send_encoded_items, send_items
 from dispatcher.model.container import ADMIN, Container, State
 from dispatcher.model.errors import InvalidInput, NotFound
 from dispatcher.model.instance import Intent

@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from dispatcher.api.census import likeness_of
 from dispatcher.api.core import Core
+from dispatcher.api.monitoring.census import likeness_of
 from dispatcher.api.replies import Json, timestamp
 from dispatcher.model.container import Container, State
 from dispatcher.model.instance_type import in_arvados_form

@@ -5,7 +5,11 @@ from dataclasses import dataclass
 from aiohttp.typedefs import Handler
 from pydantic import BaseModel
 
-from dispatcher.api import (
+from dispatcher.api import management
+from dispatcher.api.intake import requests
+from dispatcher.api.intake.specs import NewContainer
+from dispatcher.api.monitoring import metrics
+from dispatcher.api.native import (
     check,
     containers,
     cost,
@@ -16,10 +20,7 @@ from dispatcher.api import (
     limits,
     logs,
     maintenance,
-    management,
-    metrics,
     placement,
-    requests,
     submissions,
     transfers,
 )
@@ -31,7 +32,6 @@ from dispatcher.api.shapes import management as arvados
 from dispatcher.api.shapes import placement as room
 from dispatcher.api.shapes import transfers as places
 from dispatcher.api.shapes.status import Status
-from dispatcher.api.specs import NewContainer
 from dispatcher.api.status import routes as status
 
 Model = type[BaseModel]

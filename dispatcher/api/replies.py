@@ -4,7 +4,7 @@ import time
 from datetime import UTC, datetime
 from functools import lru_cache
 
-from dispatcher.api.hooks import hooks_reply
+from dispatcher.api.intake.hooks import hooks_reply
 from dispatcher.model.container import Attempt, Container
 from dispatcher.model.files import Input
 from dispatcher.model.resources import CENTI

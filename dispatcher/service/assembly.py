@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 
 from dispatcher.api.app import make_app
-from dispatcher.api.limits import BUDGETS
+from dispatcher.api.native.limits import BUDGETS
 from dispatcher.config.schema import Config
 from dispatcher.cost.budgets import Budgets
 from dispatcher.model.container import State

@@ -8,7 +8,7 @@ import structlog
 from aiohttp import web
 
 from dispatcher.api.auth import Gate
-from dispatcher.api.errors import error_reply
+from dispatcher.api.wire.errors import error_reply
 from dispatcher.config.schema import Config
 from dispatcher.model.errors import StorageError
 from dispatcher.service import systemd

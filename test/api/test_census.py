@@ -1,7 +1,7 @@
 import random
 from collections import Counter
 
-from dispatcher.api.census import Census
+from dispatcher.api.monitoring.census import Census
 from dispatcher.model.container import State
 from test.queue.support import Store, run, spec
 

@@ -4,7 +4,7 @@ from decimal import Decimal
 
 import pytest
 
-from dispatcher.api import cost
+from dispatcher.api.native import cost
 from dispatcher.model.errors import StorageError
 from dispatcher.queue.sql.history import History
 

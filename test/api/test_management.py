@@ -2,7 +2,7 @@ import re
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from dispatcher.api.exposition import as_json, as_text
+from dispatcher.api.monitoring.exposition import as_json, as_text
 from dispatcher.model.stats import Family, Samples
 from dispatcher.scheduler.scheduler import Scheduler
 from test.api.conftest import CONTAINERS, DISPATCH, HELD, gated

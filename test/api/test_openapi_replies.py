@@ -10,7 +10,8 @@ from jsonschema import Draft202012Validator, ValidationError
 from openapi_spec_validator import validate
 
 from crunch_run.staging.listing import item_of
-from dispatcher.api import cost, requests
+from dispatcher.api.intake import requests
+from dispatcher.api.native import cost
 from dispatcher.cost.sizing import Advice, Use
 from dispatcher.model.resources import Resources
 from dispatcher.scheduler.audit import Difference, Kind

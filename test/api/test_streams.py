@@ -4,7 +4,7 @@ import random
 import aiohttp
 import pytest
 
-from dispatcher.api import events
+from dispatcher.api.native import events
 from dispatcher.service import Service
 from dispatcher.worker.pool import Pool
 from test.api.conftest import CONTAINERS, HELD, Api, gated, make_config, next_event

@@ -13,7 +13,7 @@ import pytest
 
 import crunch_dispatch
 from crunch_dispatch import Client, Conflict, Denied, InvalidInput, NotFound, Unreachable
-from dispatcher.api.specs import NewContainer
+from dispatcher.api.intake.specs import NewContainer
 from dispatcher.client.sandboxes import await_ready
 from test.cli.test_client import scripted, whole
 from test.support.daemon import gate

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from crunch_dispatch import Client, Conflict
-from dispatcher.api.specs import parse_specs
+from dispatcher.api.intake.specs import parse_specs
 from dispatcher.config.sections.dispatch import DispatchSettings
 from dispatcher.config.validation import validate
 from dispatcher.model.errors import InvalidInput

@@ -4,8 +4,8 @@ from collections import Counter
 import pytest
 
 from crunch_run.state.bindings import left_over, weight
-from dispatcher.api.requests import parse
-from dispatcher.api.specs import NewContainer
+from dispatcher.api.intake.requests import parse
+from dispatcher.api.intake.specs import NewContainer
 from dispatcher.model.cores import copies, plan, union
 
 

@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 from structlog.testing import capture_logs
 
-from dispatcher.api.census import Census
 from dispatcher.api.core import Core
+from dispatcher.api.monitoring.census import Census
 from dispatcher.api.status import problems, routes
 from dispatcher.api.status.survey import Surveyor
 from dispatcher.cli.commands.status import screen

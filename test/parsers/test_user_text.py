@@ -13,8 +13,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from crunch_run import image_names
-from dispatcher.api import requests
-from dispatcher.api.specs import NewContainer
+from dispatcher.api.intake import requests
+from dispatcher.api.intake.specs import NewContainer
 from dispatcher.cli.batch import rows, sheet, template
 from dispatcher.config.load import load_config, parse_config
 from dispatcher.config.yaml_text import load_text_scalars

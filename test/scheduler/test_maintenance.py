@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dispatcher.api.maintenance import reply
+from dispatcher.api.native.maintenance import reply
 from dispatcher.model.instance import Intent
 from dispatcher.model.maintenance import Mode
 from test.scheduler.test_warm_pools import pool, refilled, warm_up

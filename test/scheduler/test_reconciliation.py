@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from dispatcher.api import metrics
-from dispatcher.api.census import Census
 from dispatcher.api.core import Core
+from dispatcher.api.monitoring import metrics
+from dispatcher.api.monitoring.census import Census
 from dispatcher.model.container import Stream
 from dispatcher.model.errors import StorageError
 from dispatcher.model.instance import Intent

@@ -9,9 +9,9 @@ from aiohttp.typedefs import Handler
 
 from dispatcher.api import tickets
 from dispatcher.api.auth import GATE, from_another_origin
-from dispatcher.api.bodies import read_form
 from dispatcher.api.core import CORE
-from dispatcher.api.errors import error_reply, errors_as_json
+from dispatcher.api.wire.bodies import read_form
+from dispatcher.api.wire.errors import error_reply, errors_as_json
 from dispatcher.model.errors import Forbidden
 
 SESSION_PATH = "/dashboard/session"

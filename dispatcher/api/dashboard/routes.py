@@ -8,11 +8,11 @@ from typing import Annotated
 from aiohttp import web
 from pydantic import Field
 
-from dispatcher.api import fields, requests
 from dispatcher.api.core import CORE
 from dispatcher.api.dashboard import rows, spend
 from dispatcher.api.dashboard.recent import SPAN_S_MAX, Recent
 from dispatcher.api.dashboard.shared import Shared
+from dispatcher.api.intake import fields, requests
 from dispatcher.api.replies import instance_reply
 from dispatcher.cost.billing import NANO, Window, bill
 from dispatcher.model.errors import NotFound

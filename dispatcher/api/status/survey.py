@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from dispatcher.api.census import Census, Stance
 from dispatcher.api.core import Core
+from dispatcher.api.monitoring.census import Census, Stance
 from dispatcher.api.status import problems
 from dispatcher.api.status.pulls import FailedPulls
 from dispatcher.api.status.waiting import all_waits

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from dispatcher.api.census import Census, Stance
+from dispatcher.api.monitoring.census import Census, Stance
 from dispatcher.scheduler.scheduler import Scheduler
 from dispatcher.scheduler.waits import Wait, Why
 

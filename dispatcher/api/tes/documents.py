@@ -8,8 +8,8 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_v
 from crunch_run.job import STEPS_MAX
 from crunch_run.mirror import paths
 from crunch_run.staging import patterns
-from dispatcher.api import fields, files
-from dispatcher.api.requests import Request
+from dispatcher.api.intake import fields, files
+from dispatcher.api.intake.requests import Request
 
 VOLUMES_MAX = 100
 PROSE_LENGTH_MAX = 2**16

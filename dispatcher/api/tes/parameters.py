@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from dispatcher.api import fields, requests
-from dispatcher.api.errors import ERRORS_MAX
+from dispatcher.api.intake import fields, requests
 from dispatcher.api.tes.documents import Resources
+from dispatcher.api.wire.errors import ERRORS_MAX
 from dispatcher.config.validation import suggestion
 from dispatcher.model.errors import InvalidInput
 

@@ -7,7 +7,7 @@ from typing import Annotated
 from aiohttp import web
 from pydantic import AfterValidator, Field
 
-from dispatcher.api import fields, requests
+from dispatcher.api.intake import fields, requests
 from dispatcher.api.tes.views import View
 from dispatcher.model.errors import InvalidInput
 from dispatcher.model.task_state import TaskState

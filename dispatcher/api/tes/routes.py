@@ -7,22 +7,22 @@ from dataclasses import replace
 
 from aiohttp import web
 
-from dispatcher.api import requests
 from dispatcher.api.auth import caller, whose
-from dispatcher.api.bodies import read_json
-from dispatcher.api.containers import CANCELLED_BY_REQUEST
+from dispatcher.api.intake import requests
+from dispatcher.api.intake.rights import check_rights
 from dispatcher.api.lookups import LOOKUPS
-from dispatcher.api.pacing import paced
+from dispatcher.api.native.containers import CANCELLED_BY_REQUEST
 from dispatcher.api.parts import PARTS
 from dispatcher.api.replies import Json
-from dispatcher.api.rights import check_rights
-from dispatcher.api.streams import STREAMS
 from dispatcher.api.tes import service_info
 from dispatcher.api.tes.documents import NewTask
 from dispatcher.api.tes.paths import BASES, OLD_BASE
 from dispatcher.api.tes.queries import PAGE_SIZE, list_query, view_of
 from dispatcher.api.tes.specs import spec_of
 from dispatcher.api.tes.views import View, task_reply
+from dispatcher.api.wire.bodies import read_json
+from dispatcher.api.wire.pacing import paced
+from dispatcher.api.wire.streams import STREAMS
 from dispatcher.model.container import Container
 from dispatcher.model.errors import InvalidInput, NotFound
 

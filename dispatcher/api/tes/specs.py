@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from dispatcher.api import requests
+from dispatcher.api.intake import requests
 from dispatcher.api.tes import documents
 from dispatcher.api.tes.documents import GB, NewTask, normal
 from dispatcher.api.tes.parameters import Parameters, sift

@@ -3,8 +3,8 @@ import signal
 
 import pytest
 
-from dispatcher.api.requests import parse
-from dispatcher.api.specs import NewContainer
+from dispatcher.api.intake.requests import parse
+from dispatcher.api.intake.specs import NewContainer
 from dispatcher.cli.describe import container_page
 from dispatcher.config.sections.dispatch import DispatchSettings
 from dispatcher.config.validation import validate

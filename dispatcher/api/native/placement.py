@@ -7,12 +7,12 @@ from typing import Annotated
 from aiohttp import web
 from pydantic import BeforeValidator
 
-from dispatcher.api import fields, requests
 from dispatcher.api.auth import caller, whose
+from dispatcher.api.intake import fields, requests
+from dispatcher.api.intake.specs import NewContainer, spec_in
+from dispatcher.api.native.submissions import LimitsQuery
 from dispatcher.api.parts import PARTS, Parts
 from dispatcher.api.replies import Json
-from dispatcher.api.specs import NewContainer, spec_in
-from dispatcher.api.submissions import LimitsQuery
 from dispatcher.model.container import Container, Spec
 from dispatcher.model.errors import InvalidInput
 from dispatcher.model.plan import CONTAINERS_MAX, Ask, Planned, Strategy

@@ -5,7 +5,7 @@ from typing import Literal, TypeVar
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field
 
-from dispatcher.api import fields
+from dispatcher.api.intake import fields
 from dispatcher.config.validation import validate
 from dispatcher.model.errors import InvalidInput, NotFound
 from dispatcher.model.resources import Resources

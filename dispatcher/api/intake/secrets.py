@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from dispatcher.api.errors import ERRORS_MAX
-from dispatcher.api.pacing import paced
+from dispatcher.api.wire.errors import ERRORS_MAX
+from dispatcher.api.wire.pacing import paced
 from dispatcher.config.schema import Config
 from dispatcher.model.container import ADMIN, Spec
 from dispatcher.model.errors import InvalidInput

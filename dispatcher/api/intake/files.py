@@ -7,7 +7,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-from dispatcher.api import fields
+from dispatcher.api.intake import fields
 from dispatcher.model.files import Input, Output
 
 WORK = PurePosixPath("/work")

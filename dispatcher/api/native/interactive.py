@@ -7,9 +7,10 @@ from aiohttp import web
 
 from crunch_run import frames
 from crunch_run.inside.peer import WINDOW_BYTES
-from dispatcher.api import conversation, requests
+from dispatcher.api.intake import requests
+from dispatcher.api.native import conversation
 from dispatcher.api.parts import PARTS
-from dispatcher.api.streams import STREAMS
+from dispatcher.api.wire.streams import STREAMS
 from dispatcher.config.sections.dispatch import DispatchSettings
 from dispatcher.model.container import Container, State
 from dispatcher.model.errors import Conflict, DispatchError, InvalidInput

@@ -7,7 +7,7 @@ from itertools import islice
 
 from aiohttp import web
 
-from dispatcher.api.pacing import paced
+from dispatcher.api.wire.pacing import paced
 from dispatcher.model.errors import DispatchError
 
 _PIECE_BYTES = 256 * 2**10

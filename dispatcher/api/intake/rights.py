@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from dispatcher.api.secrets import check_secrets
-from dispatcher.api.storage_check import check_urls
+from dispatcher.api.intake.secrets import check_secrets
+from dispatcher.api.intake.storage_check import check_urls
 from dispatcher.config.schema import Config
 from dispatcher.model.container import ADMIN, Spec
 from dispatcher.model.errors import Forbidden

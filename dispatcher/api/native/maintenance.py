@@ -4,11 +4,11 @@ import asyncio
 
 from aiohttp import web
 
-from dispatcher.api import fields, requests
 from dispatcher.api.actions import DETAILS
-from dispatcher.api.bodies import read_json
 from dispatcher.api.core import CORE, Core
+from dispatcher.api.intake import fields, requests
 from dispatcher.api.replies import Json, timestamp
+from dispatcher.api.wire.bodies import read_json
 from dispatcher.model.instance import Intent
 from dispatcher.model.maintenance import Mode
 from dispatcher.worker.states import SHUTDOWN, UNKNOWN

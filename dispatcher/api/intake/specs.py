@@ -4,14 +4,14 @@ from collections.abc import Mapping
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from dispatcher.api import fields
-from dispatcher.api.confinement import Network, Ports, Ulimits
-from dispatcher.api.environment_settings import settings_for
-from dispatcher.api.errors import ERRORS_MAX
-from dispatcher.api.files import Inputs, Outputs
-from dispatcher.api.hooks import NewHooks
-from dispatcher.api.pacing import paced
-from dispatcher.api.requests import Request, parse
+from dispatcher.api.intake import fields
+from dispatcher.api.intake.confinement import Network, Ports, Ulimits
+from dispatcher.api.intake.environment_settings import settings_for
+from dispatcher.api.intake.files import Inputs, Outputs
+from dispatcher.api.intake.hooks import NewHooks
+from dispatcher.api.intake.requests import Request, parse
+from dispatcher.api.wire.errors import ERRORS_MAX
+from dispatcher.api.wire.pacing import paced
 from dispatcher.config.sections.environments import EnvironmentSettings
 from dispatcher.model.container import Spec, Step
 from dispatcher.model.errors import InvalidInput

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from dispatcher.api import fields
+from dispatcher.api.intake import fields
 from dispatcher.model.hooks import HOOK_TIMEOUT_S, Hook, Hooks
 
 HOOKS_MAX = 100

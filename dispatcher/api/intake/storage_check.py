@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from crunch_run.staging import patterns
-from dispatcher.api.errors import ERRORS_MAX
+from dispatcher.api.wire.errors import ERRORS_MAX
 from dispatcher.config.schema import Config
 from dispatcher.model.container import Spec
 from dispatcher.model.errors import InvalidInput

@@ -11,14 +11,14 @@ from itertools import product
 
 from aiohttp import web
 
-from dispatcher.api import environments, limits
-from dispatcher.api.census import CENSUS, Census
 from dispatcher.api.core import CORE, Core
-from dispatcher.api.exposition import as_json, as_text
-from dispatcher.api.pacing import paced
+from dispatcher.api.monitoring.census import CENSUS, Census
+from dispatcher.api.monitoring.exposition import as_json, as_text
+from dispatcher.api.monitoring.traffic import TRAFFIC
+from dispatcher.api.native import environments, limits
 from dispatcher.api.status import routes as status
 from dispatcher.api.status.survey import SURVEYOR
-from dispatcher.api.traffic import TRAFFIC
+from dispatcher.api.wire.pacing import paced
 from dispatcher.config.schema import Config
 from dispatcher.drivers.protocol import Metered
 from dispatcher.model.container import State

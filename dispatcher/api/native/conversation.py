@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from crunch_run import frames
 from crunch_run.inside.peer import CHUNK_BYTES, SILENCE_S
 from crunch_run.protocol import Refused
-from dispatcher.api import fields, requests
+from dispatcher.api.intake import fields, requests
 from dispatcher.model.errors import Conflict, InvalidInput
 from dispatcher.model.network import PORTS_MAX
 from dispatcher.worker.node import Duplex, NodeError

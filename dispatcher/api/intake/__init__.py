@@ -1,0 +1,1 @@
+"""What a request may hold, and who may ask for it."""

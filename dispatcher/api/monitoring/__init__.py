@@ -1,0 +1,1 @@
+"""The metrics, and the counts that are kept for them."""

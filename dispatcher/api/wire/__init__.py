@@ -1,0 +1,1 @@
+"""Bodies in, and replies and errors out, in bounded time and memory."""
