@@ -75,7 +75,7 @@ def test_an_unknown_column_lists_the_known_ones(name, guesses):
 
 
 def test_a_server_with_no_token_and_its_clients_say_how_to_add_one(tmp_path, monkeypatch):
-    monkeypatch.setattr("test.cli.conftest.CONFIG", CONFIG.replace("ManagementToken", "#"))
+    monkeypatch.setattr("test.support.daemon.CONFIG", CONFIG.replace("ManagementToken", "#"))
     daemon = Daemon(tmp_path)
     try:
         (tmp_path / "crunch-dispatch").symlink_to("state")
