@@ -73,6 +73,7 @@ class Transport:
         on_outage: Callable[[str], None] = lambda message: None,
     ) -> None:
         self.patience_s = patience_s
+        self.read_timeout_s: float = READ_TIMEOUT_S
         self._locate = locate
         self._on_outage = on_outage
         self._thread = threading.local()
@@ -172,7 +173,7 @@ class Transport:
         except OSError as error:
             connection.close()
             raise _no_answer(server, error) from error
-        connection.sock.settimeout(READ_TIMEOUT_S)
+        connection.sock.settimeout(self.read_timeout_s)
         self._reached = True
         return server, connection
 

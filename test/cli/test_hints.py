@@ -1,10 +1,15 @@
 """What leads a person to the right words."""
 
+import socket
+
 import click
 import pytest
 from click.shell_completion import ShellComplete
 
+from dispatcher.cli import options
+from dispatcher.cli.commands import status
 from dispatcher.cli.main import cli
+from dispatcher.client.errors import Unreachable
 
 
 @pytest.mark.parametrize("command", ["drain", "pause"])
@@ -24,3 +29,27 @@ def test_a_row_completes_by_its_name_unless_others_share_it(daemon):
     completer = ShellComplete(cli, {}, "crunch-dispatch", "")
     offered = completer.get_completions(["show", "--config", str(daemon.config)], "nap-")
     assert sorted(item.value for item in offered) == ["nap-1", "nap-2"]
+
+
+def test_status_has_its_own_short_wait_for_a_frozen_dispatcher(monkeypatch):
+    client = None
+
+    def impatient(config, connect=options.connect):
+        nonlocal client
+        return (client := connect(config, 0))
+
+    monkeypatch.setattr(options, "connect", impatient)
+    monkeypatch.setattr(status, "ANSWER_WITHIN_S", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as frozen:
+        monkeypatch.setenv("CRUNCH_DISPATCH_URL", f"http://127.0.0.1:{frozen.getsockname()[1]}")
+        monkeypatch.setenv("CRUNCH_DISPATCH_TOKEN", "any")
+        with pytest.raises(Unreachable, match="timed out"):
+            cli.main(["status"], standalone_mode=False)
+    assert client.read_timeout_s == 0.05
+
+
+def test_one_vcpu_is_singular():
+    reply = {"running": {"containers": 1, "vcpus": 1, "ram": 2**30}, "price_per_hour": 0}
+    reply |= dict.fromkeys(["instances", "max_price_per_hour", "user"])
+    reply |= {"waiting_containers": 0, "waiting": [], "problems": []}
+    assert status.screen(reply, 80)[0].endswith("1 container, with 1 vCPU and 1GiB")

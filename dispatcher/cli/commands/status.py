@@ -16,6 +16,8 @@ from dispatcher.model.units import format_size
 GROUPS_SHOWN = 6
 PROBLEMS_SHOWN = 5
 NARROWEST = 40
+ANSWER_WITHIN_S = 15
+"""A frozen dispatcher still takes connections, and whoever asks is in a hurry."""
 
 
 @click.command()
@@ -25,7 +27,9 @@ def status(config: Path | None, as_json: bool) -> None:
 
     Exits with 1 if a problem is an error, and with 0 if there are only warnings.
     """
-    reply = options.connect(config).call("GET", "/api/v1/status")
+    client = options.connect(config)
+    client.read_timeout_s = ANSWER_WITHIN_S
+    reply = client.call("GET", "/api/v1/status")
     if as_json:
         print_json(reply)
     else:
@@ -41,7 +45,8 @@ def screen(reply: Json, width: int) -> list[str]:
 
 def _totals(reply: Json) -> list[tuple[str, str]]:
     running = reply["running"]
-    size = f", with {running['vcpus']:g} vCPUs and {format_size(running['ram'])}"
+    vcpus = f"{running['vcpus']:g} vCPU{'s' * (running['vcpus'] != 1)}"
+    size = f", with {vcpus} and {format_size(running['ram'])}"
     rows = [("Running", describe.count(running["containers"]) + size * bool(running["containers"]))]
     if (states := reply["instances"]) is not None:
         counts = ", ".join(f"{number:,} {state}" for state, number in sorted(states.items()))
