@@ -4,12 +4,11 @@ from collections.abc import Mapping
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from dispatcher.api.intake import fields
+from dispatcher.api.intake import fields, requests
 from dispatcher.api.intake.confinement import Network, Ports, Ulimits
 from dispatcher.api.intake.environment_settings import settings_for
 from dispatcher.api.intake.files import Inputs, Outputs
 from dispatcher.api.intake.hooks import NewHooks
-from dispatcher.api.intake.requests import Request, parse
 from dispatcher.api.wire.errors import ERRORS_MAX
 from dispatcher.api.wire.pacing import paced
 from dispatcher.config.sections.environments import EnvironmentSettings
@@ -21,7 +20,7 @@ from dispatcher.model.resources import CENTI, Resources
 from dispatcher.model.sandbox import INACTIVITY_S, KEEP_UP
 
 
-class NewContainer(Request):
+class NewContainer(requests.Request):
     name: fields.Text = ""
     image: fields.Image | None = None
     sandbox: fields.Flag = False
@@ -118,7 +117,7 @@ class NewContainer(Request):
 
 
 def _spec(data: object, environments: Mapping[str, EnvironmentSettings], place: str = "") -> Spec:
-    return spec_in(parse(NewContainer, data, place), environments, place)
+    return spec_in(requests.parse(NewContainer, data, place), environments, place)
 
 
 def spec_in(
