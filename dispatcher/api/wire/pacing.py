@@ -1,20 +1,23 @@
 """Keeps long loops from stalling the scheduler, which shares the event loop."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Iterable
+from time import perf_counter
 from typing import TypeVar
 
-_TURN_S = 0.005
+_SHORTEST_TURN_S = 0.005
+_LONGEST_TURN_S = 0.1
 
 T = TypeVar("T")
 
 
 async def paced(items: Iterable[T]) -> AsyncIterator[T]:
     """Let other tasks run every few milliseconds. `items` must not change meanwhile."""
-    turn_ends = time.perf_counter() + _TURN_S
+    turn_ends = perf_counter() + _SHORTEST_TURN_S
     for item in items:
         yield item
-        if time.perf_counter() > turn_ends:
+        if (paused_at := perf_counter()) > turn_ends:
             await asyncio.sleep(0)
-            turn_ends = time.perf_counter() + _TURN_S
+            # A busy fleet makes the others' turn long, and a fixed one of ours would starve.
+            our_share_s = (perf_counter() - paused_at) / 4
+            turn_ends = perf_counter() + min(max(our_share_s, _SHORTEST_TURN_S), _LONGEST_TURN_S)
