@@ -160,3 +160,12 @@ def test_cancelling_for_a_misspelt_user_says_that_nothing_was_cancelled(daemon):
     result = daemon.cli("cancel", "--all", "--user", "anne")
     assert (result.returncode, result.stdout) == (0, b"")
     assert b"no unfinished container of a user named 'anne'" in result.stderr
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_submit_says_what_fits_no_type(daemon, flags):
+    result = daemon.cli("submit", *flags, "--vcpus", "99", "--", "true")
+    uuid = json.loads(result.stdout)["items"][0]["uuid"] if flags else result.stdout.decode()[:-1]
+    assert (result.returncode, uuid.split()) == (0, [uuid])
+    assert b"unsatisfiable: it needs 99 vCPUs" in result.stderr
+    assert b"unsatisfiable" not in daemon.cli("submit", *flags, "--", "true").stderr

@@ -71,7 +71,8 @@ def submit(
     FILE is YAML or JSON; - is stdin. Options override the fields of each of its containers.
     """
     job = _prepared(file, command, fields, as_json)
-    announce(job.submit(options.connect(config, patience)), config, as_json)
+    client = options.connect(config, patience)
+    announce(client, job.submit(client), config, as_json)
 
 
 @click.command(cls=FileOrCommand, context_settings={"allow_extra_args": True})

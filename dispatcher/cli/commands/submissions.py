@@ -1,6 +1,7 @@
 """`rerun`, and what `cancel` does with whole submissions."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -12,7 +13,9 @@ from dispatcher.cli.submitting.jobs import with_option_names
 from dispatcher.cli.terminal import print_json, print_lines, tell
 from dispatcher.client.api import ApiClient
 from dispatcher.client.replies import Json
-from dispatcher.model.errors import InvalidInput, NotFound
+from dispatcher.model.errors import DispatchError, InvalidInput, NotFound
+
+MISFITS_SHOWN = 5
 
 
 @click.command()
@@ -48,10 +51,10 @@ def rerun(
     elif wait:
         tell(f"submission {copies[0]['submission']}: {describe.count(len(copies))}")
         sys.exit(wait_and_report(client, copies, None, config, as_json))
-    announce(copies, config, as_json)
+    announce(client, copies, config, as_json)
 
 
-def announce(containers: list[Json], config: Path | None, as_json: bool) -> None:
+def announce(client: ApiClient, containers: list[Json], config: Path | None, as_json: bool) -> None:
     """Stdout has only the uuids, for scripts."""
     if as_json:
         print_json({"items": containers})
@@ -60,6 +63,19 @@ def announce(containers: list[Json], config: Path | None, as_json: bool) -> None
         submission = containers[0]["submission"]
         wait = failures.command_line(config, "wait", "--submission", submission)
         tell(f"submitted {describe.count(len(containers))}; to wait: {wait}")
+    if containers:
+        _tell_misfits(client, containers[0]["submission"])
+
+
+def _tell_misfits(client: ApiClient, submission: str) -> None:
+    """They end just after the reply. The work is stored, so a failure to ask is no failure."""
+    with suppress(DispatchError):
+        ended = client.page(submission=submission, state="Cancelled")["items"]
+        misfits = [c for c in ended if c["outcome"] == "unsatisfiable"]
+        for container in misfits[:MISFITS_SHOWN]:
+            tell(f"{describe.label(container)} will not run: {describe.ending(container)}")
+        if len(misfits) > MISFITS_SHOWN:
+            tell("more of them fit no type; `ls` lists them")
 
 
 def cancel_submission(client: ApiClient, submission: str, as_json: bool) -> None:
