@@ -60,3 +60,12 @@ tests:
     promql_expr_test:
       - {expr: &held 'count(ALERTS{alertname="CrunchDispatchHeldInstancesBill", alertstate="firing"})', eval_time: 11h}
       - {expr: *held, eval_time: 12h5m, exp_samples: [{value: 1}]}
+
+  - name: work that fits no type may be one user's, so it only warns
+    interval: 1m
+    input_series:
+      - {series: 'crunch_dispatch_problems{kind="no_type_fits", severity="error"}', values: 1x20}
+    promql_expr_test:
+      - expr: count by (severity) (ALERTS{kind="no_type_fits", alertstate="firing"})
+        eval_time: 10m
+        exp_samples: [{labels: '{severity="warning"}', value: 1}]

@@ -68,6 +68,14 @@ groups:
           summary: Containers have ended because their image could not be pulled.
           remedy: Check the image that `crunch-dispatch status` names, and Dispatch.Registries.
 
+      - alert: CrunchDispatchNoTypeFits
+        expr: crunch_dispatch_problems{kind="no_type_fits"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Queued containers fit no type since the config changed, and end within an hour.
+          remedy: Add a type that fits and reload. `crunch-dispatch status` says what they need.
+
       - alert: CrunchDispatchBudgetSpent
         expr: crunch_dispatch_problems{kind="budget_spent"} > 0
         for: 1m
@@ -88,7 +96,7 @@ groups:
       - alert: CrunchDispatchError
         expr: >-
           crunch_dispatch_problems{severity="error",
-          kind!~"(node_)?disk_full|bad_(credentials|image)|quota_reached|instance_unreachable|budget_spent"} > 0
+          kind!~"(node_)?disk_full|bad_(credentials|image)|quota_reached|instance_unreachable|no_type_fits|budget_spent"} > 0
         for: 5m
         labels: {severity: critical}
         annotations: &see_status
