@@ -1,5 +1,6 @@
 import json
 import re
+from pathlib import Path
 from unittest.mock import MagicMock
 
 from dispatcher.api.app import make_app
@@ -33,3 +34,14 @@ async def test_the_document_describes_every_route(api):
         for field, schema in model.get("properties", {}).items():
             assert schema.keys() & {"type", "anyOf", "$ref"}, f"{name}.{field} has no type"
             assert "default" not in schema
+
+
+async def test_operation_ids_stay_since_generated_clients_call_them(api):
+    """They follow module and handler names. After a rename, make `_name` give the old id."""
+    found = {
+        f"{method.upper()} {path}": operation["operationId"]
+        for path, operations in (await api.json(DOCUMENT))["paths"].items()
+        for method, operation in operations.items()
+    }
+    assert found == json.loads(Path(__file__).with_name("operation_ids.json").read_text())
+    assert len(set(found.values())) == len(found)
