@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from dispatcher.config.fields import (
     Mark,
@@ -17,6 +17,7 @@ from dispatcher.config.sections.cloud import CloudSettings
 from dispatcher.config.sections.containers import ContainerSettings
 from dispatcher.config.sections.dispatch import DispatchSettings
 from dispatcher.config.sections.instance_types import TypeSettings
+from dispatcher.config.sections.queue import ARVADOS
 from dispatcher.config.sections.server import LogSettings, TlsSettings
 from dispatcher.model.instance_type import InstanceType
 
@@ -72,6 +73,12 @@ class ClusterSettings(Section):
     postgresql: Annotated[PostgresSettings, Mark.ARVADOS_ONLY] = Field(
         default_factory=PostgresSettings, alias="PostgreSQL", description="Arvados's database."
     )
+
+    @field_validator("api", mode="before")
+    @classmethod
+    def _unread_without_arvados(cls, given: Any, info: ValidationInfo) -> Any:
+        dispatch = info.data.get("dispatch")
+        return {} if dispatch and dispatch.queue != ARVADOS else given
 
     @property
     def controller_url(self) -> str:

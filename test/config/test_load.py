@@ -280,3 +280,9 @@ def test_an_unknown_key_gets_a_hint(load, keys, hint):
     with pytest.raises(InvalidInput) as error:
         load(f"Dispatch: {{{keys}}}")
     assert str(error.value).endswith(hint)
+
+
+@pytest.mark.parametrize("value", ["-1", "lots", "1e12"])
+def test_a_limit_of_arvados_may_be_anything_without_its_queue(load, value):
+    config = load(TOKEN + f"API: {{MaxConcurrentRequests: {value}}}")
+    assert [warning.split(": ", 1)[1] for warning in config.warnings] == ["API: has no effect here"]
