@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple
 
+from dispatcher.config.sections.cloud import LOOPBACK
 from dispatcher.model.instance import InstanceRecord, Intent
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.model.maintenance import Mode
@@ -175,7 +176,8 @@ class Rollout:
         wanted = self._fleet.config.types.get(worker.instance_type.name)
         if wanted is None or wanted.cloud != self._fleet.name or worker.record.owned:
             return False
-        same_image = worker.record.image_id in ("", wanted.image_id)
+        has_no_image = self._fleet.settings.driver == LOOPBACK
+        same_image = has_no_image or worker.record.image_id in ("", wanted.image_id)
         bought = worker.instance_type
         return not (same_image and (bought is wanted or hardware_of(bought) == hardware_of(wanted)))
 

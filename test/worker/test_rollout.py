@@ -113,3 +113,12 @@ def test_a_vm_that_no_longer_suits_its_types_work_drains_at_once(world, change):
     world.new_machines_have(has_runner=False)
     world.restart(**settings(change))
     world.until(lambda: intents(world, old) == [Intent.DRAIN] * 3, within_s=30)
+
+
+def test_loopback_has_no_image_to_roll_out(world):
+    given = {"types": {"small": SMALL}, "Driver": "loopback"}
+    world.start(**given, ImageID="old")
+    _, machine = world.running(9000)
+    world.reconfigure(**given, ImageID="new")
+    world.advance(600)
+    assert intents(world, [machine]) == [Intent.RUN]
