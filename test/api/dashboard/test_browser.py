@@ -11,6 +11,8 @@ from test.support.browser import dashboard
 pytestmark = pytest.mark.real
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 ANN = "ann-" * 10
+SCROLLS_SIDEWAYS = """[...document.querySelectorAll(".scroll")]
+    .some((box) => box.scrollWidth > box.clientWidth)"""
 
 
 async def see(page, text, within="main"):
@@ -86,6 +88,7 @@ async def test_it_outlives_a_restart_and_then_cancels_and_kills(tmp_path):
             await press(page, "Cancel")
             await press(page, "Cancel it")
             await see(page, "Cancelled", ".heading")
+            assert await page.evaluate("document.activeElement.tagName") == "MAIN"
             await page.get_by_role("link", name=container["instance"]).click()
             await press(page, "Kill")
             await page.get_by_role("dialog").get_by_role("button", name="Kill").click()
@@ -104,6 +107,7 @@ async def test_a_user_on_a_phone_sees_only_their_own(tmp_path):
                 await page.get_by_role("link", name=link).click()
                 await see(page, text)
                 assert await page.evaluate("document.documentElement.scrollWidth") == 360
+                assert not await page.evaluate(SCROLLS_SIDEWAYS)
                 shown = await page.locator("main").inner_text()
                 assert "admin's" not in shown and "Fleet" not in shown
             ticks = """import("./dashboard/static/charts.js")

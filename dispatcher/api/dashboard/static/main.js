@@ -70,7 +70,9 @@ async function draw(isWanted) {
 }
 
 function show(content, title) {
+  const hadFocus = main.contains(document.activeElement);
   update(main, content);
+  if (hadFocus && !main.contains(document.activeElement)) main.focus({ preventScroll: true });
   document.title = `${title} · crunch-dispatch`;
   if (main.classList.contains("stale")) notify("");
   main.classList.remove("stale");

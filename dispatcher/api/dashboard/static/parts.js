@@ -15,7 +15,8 @@ export const badge = (text, tone = text) => h("span.badge", { "data-tone": tone 
 export const table = (headings, rows) =>
   h("div.scroll", h("table",
     h("thead", h("tr", headings.map((heading) => h("th", { scope: "col" }, heading)))),
-    h("tbody", rows.map((cells) => h("tr", cells.map((cell) => h("td", cell)))))));
+    h("tbody", rows.map((cells) => h("tr", cells.map((cell, column) =>
+      h("td", { "data-heading": headings[column] }, cell)))))));
 
 export const facts = (values) =>
   h("dl.facts", Object.entries(values).map(([name, value]) => value && h("div", h("dt", name), h("dd", value))));
