@@ -15,6 +15,7 @@ from dispatcher.cost.report import open_report
 from dispatcher.cost.tally import Month, Tally, Vm
 from dispatcher.model.container import Attempt, Container
 from dispatcher.model.errors import StorageError
+from dispatcher.model.units import format_price
 from dispatcher.queue.sql import rows, spending
 from dispatcher.queue.sql.database import Database
 from dispatcher.queue.sql.queue import SqlQueue
@@ -168,7 +169,7 @@ class Budgets:
 
 def _why_held(standing: Standing, resumes: str) -> str | None:
     user, budget, spent = standing
-    limit = f"MonthlyBudget ({budget:.10g})"
+    limit = f"MonthlyBudget ({format_price(budget)})"
     if spent is None:
         return f"what {user} has spent of their {limit} is being read"
     if not standing.exhausted:

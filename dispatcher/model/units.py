@@ -1,6 +1,7 @@
 """Sizes (`8GiB`, `1.5G`) and durations (`90s`, `1h30m`) as people write them."""
 
 import re
+from decimal import Decimal
 from fractions import Fraction
 
 SIZE_MAX_BYTES = 2**63 - 1
@@ -95,3 +96,8 @@ def _unsigned_text(value: object, wanted: str) -> str:
     if text.startswith("-"):
         raise ValueError("must not be negative")
     return text
+
+
+def format_price(amount: float, digits: int = 10) -> str:
+    """To so many significant digits, and never with an exponent."""
+    return f"{Decimal(f'{amount:.{digits}g}'):f}"

@@ -32,7 +32,7 @@ async def test_a_budget_is_spent_shown_kept_over_a_restart_and_raised(tmp_path, 
         return (await api.json(LIMITS))["budgets"][0]["exhausted"]
 
     async def explained():
-        return "of their MonthlyBudget (1e-06)" in (await api.json(path))["scheduling_status"]
+        return "of their MonthlyBudget (0.000001)" in (await api.json(path))["scheduling_status"]
 
     async with serving(config(tmp_path, 1e-6)) as api:
         [first] = await api.submit({"command": ["sleep", "0.2"]}, token=ANN)

@@ -157,3 +157,18 @@ def test_the_cap_and_maximum_price_factor_both_bind_a_stand_in(world, factor, ty
     world.advance(100)
     assert world.bought() == types
     assert ("MaxPricePerHour" in world.status(last)) == bool(types)
+
+
+def test_tiny_prices_are_told_without_an_exponent(world):
+    world.start(types={"small": SMALL | {"Price": 0.000027}}, dispatch={"MaxPricePerHour": 0.00001})
+    uuid = world.submit(1)
+    world.advance(5)
+    assert "(0.00001)" in world.status(uuid) and "costs 0.000027" in world.status(uuid)
+
+
+def test_a_tiny_rent_is_told_without_an_exponent(world):
+    world.start(types={"large": LARGE | {"Price": 0.000027}})
+    world.running(9000)
+    uuid, _ = world.running(60)
+    reason = world.container(uuid).attempts[0].reason
+    assert "against 0.0000" in reason and "e-0" not in reason

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from dispatcher.cost.budgets import Standing
 from dispatcher.model.problem import Problem, Trouble
+from dispatcher.model.units import format_price
 from dispatcher.scheduler.waits import Wait, Why
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.states import BOOTING, SHUTDOWN
@@ -48,7 +49,7 @@ def of_budgets(standings: Iterable[Standing]) -> Iterator[Problem]:
     for standing in standings:
         if standing.exhausted:
             user, budget, spent = standing
-            cause = f"{user} has spent {spent:.4f} of their MonthlyBudget ({budget:.10g})"
+            cause = f"{user} has spent {spent:.4f} of their MonthlyBudget ({format_price(budget)})"
             yield Problem(Trouble.BUDGET_SPENT, cause, user=user)
 
 

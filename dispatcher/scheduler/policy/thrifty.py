@@ -10,7 +10,7 @@ from functools import partial
 
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.model.resources import CENTI
-from dispatcher.model.units import format_duration
+from dispatcher.model.units import format_duration, format_price
 from dispatcher.scheduler.policy.backlog import Lane
 from dispatcher.scheduler.policy.learning.horizons import Horizons
 from dispatcher.scheduler.policy.learning.runtimes import UNKNOWN_SPREAD, Estimate, Family, Runtimes
@@ -70,7 +70,8 @@ class Thrifty:
         if added > own * NEAR_ENOUGH:
             return None
         return (
-            f"it was expected to add {added:.2g} to the rent, against {own:.2g} on a new instance"
+            f"it was expected to add {format_price(added, 2)} to the rent, "
+            f"against {format_price(own, 2)} on a new instance"
         )
 
     def _added_rent(self, lane: Lane, room: Room, estimate: Estimate, market: Market) -> float:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from dispatcher.model.instance_type import InstanceType
+from dispatcher.model.units import format_price
 
 SLACK = 1e-10
 """Three instances at 0.1 fit under 0.3."""
@@ -38,10 +39,11 @@ class Purse:
     def refusal(self, kinds: Iterable[InstanceType]) -> str:
         """Why none of these can be bought."""
         cheapest = min(kinds, key=lambda kind: kind.price)
-        limit = f"MaxPricePerHour ({self.cap:.10g})"
-        cost = f"{cheapest.name} costs {cheapest.price:.10g}"
+        limit = f"MaxPricePerHour ({format_price(self.cap)})"
+        cost = f"{cheapest.name} costs {format_price(cheapest.price)}"
         if self.could_afford(cheapest):
-            return f"{limit} is reached: {cost}, and {round(max(self.left, 0), 9):.10g} is left"
+            left = format_price(round(max(self.left, 0), 9))
+            return f"{limit} is reached: {cost}, and {left} is left"
         return f"{limit} must be raised: {cost}, and nothing cheaper can be had that fits"
 
 
