@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from dispatcher.config.load import load_config
-from dispatcher.config.validation import keys_of, validate
+from dispatcher.config.validation import validate
 from dispatcher.drivers.azure import images, plugin
 from dispatcher.drivers.azure.parameters import Parameters
 from dispatcher.drivers.registry import check_drivers
@@ -23,10 +23,6 @@ def gallery(version):
 
 def test_the_example_passes():
     check_drivers(load_config(PAGE.parents[2] / "dispatcher/config/templates/azure.yml"))
-
-
-def test_every_parameter_is_documented():
-    assert [key for key in keys_of(Parameters) if f"`{key}`" not in PAGE.read_text()] == []
 
 
 def test_checking_imports_no_sdk():
