@@ -46,7 +46,7 @@ async def test_each_way_to_sign_in_works(cloud, connect, tmp_path, monkeypatch):
     entry = {"auth_type": "v3applicationcredential", "auth": auth}
     (tmp_path / "clouds.yaml").write_text(json.dumps({"clouds": {"lab": entry}}))
     assert await connect({"Cloud": "lab", "CloudsFile": "clouds.yaml"}).catalog()
-    assert "OS_*" in str(await failure(connect({}).catalog(), Refused))
+    assert "OS_*" in str(await failure(connect({}).catalog(), BadCredentials))
     for name, value in {"auth_type": entry["auth_type"], **auth}.items():
         monkeypatch.setenv(f"OS_{name.upper()}", value)
     assert await connect({}).catalog()
