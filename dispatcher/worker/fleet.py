@@ -119,6 +119,15 @@ class Fleet:
         self._maybe_not_at_work = {w for w in self._maybe_not_at_work if not w.at_work}
         return sorted(self._maybe_not_at_work, key=lambda worker: worker.serial)
 
+    async def instances(self) -> list[Instance]:
+        """A fresh listing of what bears our tag. It changes no worker."""
+        ownership = self.tags.ownership
+        listed = await self.calls.make(Operation.LIST, partial(self.driver.instances, ownership))
+        return [instance for instance in listed if bears(instance.tags, ownership)]
+
+    async def lookup(self, instance_id: str) -> Instance | None:
+        return await self.calls.make(Operation.LOOKUP, partial(self.driver.lookup, instance_id))
+
     def start(self) -> None:
         for worker in list(self.workers.values()):
             if worker.record.instance_id is None:

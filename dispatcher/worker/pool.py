@@ -12,15 +12,18 @@ from dispatcher.drivers.protocol import Driver, location_of
 from dispatcher.model.container import Attempt
 from dispatcher.model.errors import InvalidInput, NotFound
 from dispatcher.model.instance import InstanceRecord, Intent
+from dispatcher.model.instance_type import InstanceType
 from dispatcher.model.problem import Problem
 from dispatcher.model.resources import Resources
+from dispatcher.worker.buyer import Offer
 from dispatcher.worker.context import Context
 from dispatcher.worker.fleet import Fleet, Listener
 from dispatcher.worker.node import Connect
-from dispatcher.worker.price import counted_price
+from dispatcher.worker.price import counted_price, give_back
 from dispatcher.worker.records import Records
 from dispatcher.worker.run import Run, Stage
 from dispatcher.worker.states import HOLD, IDLE, RUNNING
+from dispatcher.worker.supply import Block
 from dispatcher.worker.views import WorkerView
 from dispatcher.worker.worker import Worker
 
@@ -122,6 +125,67 @@ class Pool:
     def workers(self) -> Iterator[Worker]:
         for fleet in self.fleets.values():
             yield from fleet.workers.values()
+
+    def workers_in(self, cloud: str) -> Collection[Worker]:
+        return self.fleets[cloud].workers.values()
+
+    def worker_by_token(self, token: str) -> Worker | None:
+        return next((f.workers[token] for f in self.fleets.values() if token in f.workers), None)
+
+    def not_at_work(self) -> list[Worker]:
+        """All but those that are running and answer. Oldest first within each cloud."""
+        return [worker for fleet in self.fleets.values() for worker in fleet.not_at_work()]
+
+    def spot_counts(self) -> Counter[str]:
+        """Spot instances, by the name of their type."""
+        return sum((fleet.spot_by_type for fleet in self.fleets.values()), Counter[str]())
+
+    def types(self) -> list[InstanceType]:
+        """The config's, corrected by the RAM that their instances were found to have."""
+        return [kind for fleet in self.fleets.values() for kind in fleet.types]
+
+    def offers(self) -> dict[str, Offer]:
+        return {name: fleet.buyer.offer() for name, fleet in self.fleets.items()}
+
+    def refusal(self, kind: InstanceType) -> Block | None:
+        return self.fleets[kind.cloud].buyer.refusal(kind)
+
+    def short_for(self, wait_s: float) -> set[str]:
+        """The names of the types that have been out of capacity for this long."""
+        return {n for fleet in self.fleets.values() for n in fleet.buyer.supply.short_for(wait_s)}
+
+    def most_instances(self) -> int:
+        """As many as we have, and as many more as MaxInstances and the quotas allow."""
+        return sum(len(f.workers) + f.buyer.offer().headroom for f in self.fleets.values())
+
+    def buy(self, kind: InstanceType, reason: str, secret: str = "") -> Worker:
+        """A caller that must know the token beforehand chooses the secret: see `token_of`."""
+        return self.fleets[kind.cloud].buyer.buy(kind, reason, secret)
+
+    def make_way(self, wanted: Mapping[InstanceType, int]) -> None:
+        """Give back idle workers, so that this many of each type fit under the clouds' limits."""
+        for name, fleet in self.fleets.items():
+            if here := {kind: count for kind, count in wanted.items() if kind.cloud == name}:
+                fleet.buyer.make_way(here)
+
+    def give_back(self, price_per_hour: float) -> None:
+        """Shut down idle workers, dearest first, until those that are leaving cost this much."""
+        give_back(self.not_at_work(), price_per_hour)
+
+    def listed_as_of(self, cloud: str) -> float:
+        """When the newest listing that succeeded began. Before the first, minus infinity."""
+        return self.fleets[cloud].lister.listed_as_of
+
+    def has_listed(self, cloud: str) -> bool:
+        return self.fleets[cloud].lister.has_listed
+
+    async def list_now(self, cloud: str) -> None:
+        await self.fleets[cloud].lister.list_now()
+
+    def list_soon(self) -> None:
+        """List every cloud out of turn, in the background."""
+        for cloud in self.fleets:
+            self.context.tasks.spawn(self.list_now(cloud))
 
     def views(self) -> list[WorkerView]:
         return [worker.view() for worker in self.workers()]

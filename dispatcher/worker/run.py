@@ -68,6 +68,16 @@ class Run:
                 self.stage = Stage.DOUBTFUL
             self.worker.fault(f"a start failed: {error}")
 
+    def when_running(self, callback: Callable[[], None]) -> None:
+        self.on_running = callback
+
+    def set_activity(self, activity: str) -> None:
+        self.activity = activity
+
+    def allot(self, need: Resources, cores: Cores = ()) -> None:
+        """Change what it holds on its worker."""
+        self.worker.allot(self, need, cores)
+
     async def wait(self) -> Result | None:
         await self._over.wait()
         return self.result

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import reduce
 from typing import TYPE_CHECKING, Any
@@ -88,6 +89,27 @@ class Worker:
     @property
     def settings(self) -> CloudSettings:
         return self.fleet.settings
+
+    @property
+    def token(self) -> str:
+        return self.record.token
+
+    @property
+    def boot_s(self) -> float:
+        """How long a new instance of its cloud is expected to take until it is ready."""
+        return self.fleet.buyer.boot_s
+
+    @property
+    def max_log_bytes(self) -> int:
+        return self.fleet.config.dispatch.max_log_bytes
+
+    @property
+    def probe_failures(self) -> int:
+        return self.prober.failures
+
+    @property
+    def answered_at(self) -> float | None:
+        return self.prober.answered_at
 
     @property
     def has_node(self) -> bool:
@@ -197,6 +219,18 @@ class Worker:
             self.idle_timer.restart()
             if warm and self.takes_work:
                 self.probe_soon()  # Its probes may now be due more often.
+
+    def revise_idle_time(self) -> None:
+        """Ask again how long it may stay. The time that it has been idle still counts."""
+        self.idle_timer.revise()
+
+    def assign_to(self, user: str | None) -> None:
+        if user != self.record.user:
+            self.change_record(user=user)
+
+    def pin_images(self, pins: Mapping[str, str]) -> None:
+        if pins != self.record.pins:
+            self.change_record(pins=pins)
 
     def start_probing(self) -> None:
         """Even with no address: its probes then fail, and its timeouts run."""
