@@ -62,7 +62,7 @@ def fill(world: World, workers: int, queued: int, mix: Mix) -> None:
     world.new_machines_have(boot_s=30, program=lambda job: Behaviour(math.inf))
     world.start(MaxInstances=workers, **SETTINGS, **AT_ONCE)
     world.submit_all([alike(n) for n in range(workers * SLOTS)])
-    world.until(lambda: len(world.cloud.ledger.runs) == workers * SLOTS)
+    world.until(lambda: len(world.cloud.truth.runs) == workers * SLOTS)
     world.reconfigure(MaxInstances=workers, **SETTINGS)
     world.submit_all([mix(n) for n in range(queued)])
     world.advance(600)
@@ -71,13 +71,13 @@ def fill(world: World, workers: int, queued: int, mix: Mix) -> None:
 def time_exits(workers: int, queued: int, mix: Mix) -> list[float]:
     with World(thorough=False) as world:
         fill(world, workers, queued, mix)
-        ledger, took_ms = world.cloud.ledger, []
-        for (run,) in world.rng.sample(list(ledger.runs.values()), EXITS):
+        truth, took_ms = world.cloud.truth, []
+        for (run,) in world.rng.sample(list(truth.runs.values()), EXITS):
             machine, began_at = world.cloud.machines[run.instance_id], time.process_time()
             world.do(machine.exit, run.job.attempt_id)
             world.advance(EXIT_GAP_S)
             took_ms.append((time.process_time() - began_at) * 1000)
-        assert len(ledger.runs) == workers * SLOTS + EXITS, "not every slot was filled again"
+        assert len(truth.runs) == workers * SLOTS + EXITS, "not every slot was filled again"
         return took_ms
 
 

@@ -107,7 +107,7 @@ async def fall_to_zero(count, scheduler, cloud):
         if scheduler.failure.done():
             scheduler.failure.result()
         scheduler.check()
-        cloud.ledger.check()
+        cloud.truth.check()
         if remaining < lowest:
             lowest, fell_at = remaining, now()
         assert now() < fell_at + STALL_S, f"stuck with {remaining} left"
@@ -130,14 +130,14 @@ async def test_every_container_finishes_once_and_no_vm_is_left(seed, tmp_path, f
         await fall_to_zero(lambda: len(cloud.live) + len(pool.views()), scheduler, cloud)
         containers = [await queue.get(container.uuid) for container in submitted]
 
-    cloud.ledger.check_all_returned()
+    cloud.truth.check_all_returned()
     for container in containers:
         *earlier, last = container.attempts
         assert container.state is State.COMPLETE
         assert all(attempt.result.outcome is Outcome.LOST for attempt in earlier)
         if await logs.read(last.id, Stream.STDOUT, 0) != last.id.encode():
             assert "not be fetched" in container.message
-        *earlier_runs, last_run = cloud.ledger.runs[container.uuid]
+        *earlier_runs, last_run = cloud.truth.runs[container.uuid]
         assert (last_run.job.attempt_id, last_run.outcome) == (last.id, Outcome.EXITED)
         # A command may run to its end twice only if its VM fell silent with the result.
         for run in earlier_runs:

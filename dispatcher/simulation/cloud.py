@@ -18,7 +18,7 @@ from dispatcher.drivers.protocol import (
     Status,
     Tags,
 )
-from dispatcher.simulation.ledger import Ledger
+from dispatcher.simulation.ground_truth import GroundTruth
 from dispatcher.simulation.link import Link, after, now
 from dispatcher.simulation.machine import Machine
 from dispatcher.simulation.node import ModelNode
@@ -31,10 +31,10 @@ class ModelCloud:
     """Faults and delays are plain attributes, which may be changed at any time."""
 
     def __init__(
-        self, rng: random.Random, prefix: str = "vm", ledger: Ledger | None = None
+        self, rng: random.Random, prefix: str = "vm", truth: GroundTruth | None = None
     ) -> None:
         self.prefix = prefix
-        self.ledger = ledger or Ledger()
+        self.truth = truth or GroundTruth()
         self.link = Link(rng)
         self.machines: dict[str, Machine] = {}
         """All that were ever made, oldest first."""
@@ -105,7 +105,7 @@ class ModelCloud:
             if sum(kind.vcpus for kind in kinds if kind.preemptible) > self.spot_vcpu_quota:
                 raise OverQuota("too many spot vCPUs", lambda kind: kind.preemptible)
         self._last_create_at = now()
-        machine = Machine(f"{self.prefix}-{len(self.machines) + 1}", order, self.ledger, self._rng)
+        machine = Machine(f"{self.prefix}-{len(self.machines) + 1}", order, self.truth, self._rng)
         self.machines[machine.id] = machine
         self.prepare(machine)
         return machine

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from dispatcher.drivers.protocol import Order, Status
 from dispatcher.model.container import Outcome, Resize, Result, Stream
-from dispatcher.simulation.ledger import Ledger, Run
+from dispatcher.simulation.ground_truth import CommandRun, GroundTruth
 from dispatcher.simulation.link import Link, after, now
 from dispatcher.worker.node import AttemptStatus, Job, NodeError, Phase, Report, Verdict
 
@@ -38,7 +38,9 @@ def sleep_program(job: Job) -> Behaviour:
 
 
 class Machine:
-    def __init__(self, instance_id: str, order: Order, ledger: Ledger, rng: random.Random) -> None:
+    def __init__(
+        self, instance_id: str, order: Order, truth: GroundTruth, rng: random.Random
+    ) -> None:
         self.id = instance_id
         self.order = order
         self.tags = dict(order.tags)
@@ -72,12 +74,12 @@ class Machine:
         self.hang_up_listeners: list[Callable[[], None]] = []
         self._up_at = 0.0
         self._unsupervised: list[str] = []
-        self._ledger = ledger
+        self._truth = truth
         self._statuses: dict[str, AttemptStatus] = {}
         self._behaviours: dict[str, Behaviour] = {}
-        self._runs: dict[str, Run] = {}
+        self._runs: dict[str, CommandRun] = {}
         self._verdicts: dict[str, Verdict] = {}
-        ledger.instance_created(instance_id, order.instance_type.size)
+        truth.instance_created(instance_id, order.instance_type.size)
 
     @property
     def answers(self) -> bool:
@@ -96,14 +98,14 @@ class Machine:
         """Power off. It is still listed, and still billed."""
         self.status = Status.STOPPED
         for run in self._runs.values():
-            self._ledger.run_ended(run, Outcome.LOST)
+            self._truth.run_ended(run, Outcome.LOST)
         self._runs.clear()
 
     def terminate(self) -> None:
         if self.status is not Status.TERMINATED:
             self.stop()
             self.status, self.terminated_at = Status.TERMINATED, now()
-            self._ledger.instance_terminated(self.id)
+            self._truth.instance_terminated(self.id)
 
     def reboot(self, down_s: float) -> None:
         """Results and used ids are on its disk, and survive."""
@@ -149,7 +151,7 @@ class Machine:
             return self._set(attempt_id, job.container_uuid, Phase.FINISHED, failure)
         if attempt_id not in self._statuses:
             behaviour = self._behaviours[attempt_id] = self.program(job)
-            self._runs[attempt_id] = self._ledger.run_started(job, self.id)
+            self._runs[attempt_id] = self._truth.run_started(job, self.id)
             self._set(attempt_id, job.container_uuid, Phase.RUNNING)
             after(behaviour.runtime_s, lambda: self._run_out(attempt_id, behaviour))
         return self._statuses[attempt_id]
@@ -171,7 +173,7 @@ class Machine:
             run = self._runs.get(attempt_id)
             self._verdicts[resize.id] = Verdict(self.resize_refusal if run else "it has ended")
             if run and self.resize_refusal is None:
-                self._ledger.run_resized(run, resize)
+                self._truth.run_resized(run, resize)
         return self._verdicts[resize.id]
 
     def pull(self, image: str) -> str:
@@ -191,7 +193,7 @@ class Machine:
         if status and status.phase is Phase.FINISHED:
             self._set(attempt_id, status.container_uuid, Phase.FORGOTTEN)
             self._behaviours.pop(attempt_id, None)
-            self._ledger.on_forget(status.container_uuid, attempt_id)
+            self._truth.on_forget(status.container_uuid, attempt_id)
 
     def _run_out(self, attempt_id: str, behaviour: Behaviour) -> None:
         if attempt_id not in self._runs or attempt_id in self._unsupervised:
@@ -207,7 +209,7 @@ class Machine:
         if attempt_id not in self._runs or self._statuses[attempt_id].phase is Phase.STALE:
             return
         run = self._runs.pop(attempt_id)
-        self._ledger.run_ended(run, outcome, exit_code)
+        self._truth.run_ended(run, outcome, exit_code)
         result = Result(
             outcome,
             exit_code,

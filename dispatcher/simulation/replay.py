@@ -25,7 +25,7 @@ from dispatcher.queue.sql.database import Database
 from dispatcher.queue.sql.queue import SqlQueue
 from dispatcher.scheduler.scheduler import Scheduler
 from dispatcher.simulation.cloud import ModelCloud
-from dispatcher.simulation.ledger import Ledger
+from dispatcher.simulation.ground_truth import GroundTruth
 from dispatcher.simulation.link import after, now
 from dispatcher.simulation.logs import MemoryLogs
 from dispatcher.simulation.loop import InlineExecutor, VirtualLoop
@@ -153,14 +153,14 @@ class _Replay:
         self._boot_s = boot_s
         self._spot_life_s = spot_life_s
         self._rng = random.Random(seed)
-        self._ledger = Ledger()
+        self._truth = GroundTruth()
         self._clouds = {name: self._cloud(name, hosts.get(name)) for name in config.clouds}
         self._uuids: dict[str, str] = {}
         self._endings: dict[str, str] = {}
 
     def _cloud(self, name: str, hosts: Counter[str] | None) -> ModelCloud:
         prefix = name if len(self._config.clouds) > 1 else "vm"
-        cloud = (ModelCloud if hosts is None else _StaticHosts)(self._rng, prefix, self._ledger)
+        cloud = (ModelCloud if hosts is None else _StaticHosts)(self._rng, prefix, self._truth)
         if isinstance(cloud, _StaticHosts):
             cloud.hosts = hosts or {}
         cloud.link.latency_s = (0, 0)
@@ -207,7 +207,7 @@ class _Replay:
             await scheduler.stop()
             await queue.close()
             await database.close()
-        self._ledger.check()
+        self._truth.check()
         return self._schedule()
 
     async def _submit_and_wait(
@@ -282,7 +282,7 @@ class _Replay:
         executions = [
             Execution(task, run.instance_id, run.started_at, run.ended_at, run.outcome)
             for task, uuid in self._uuids.items()
-            for run in self._ledger.runs[uuid]
+            for run in self._truth.runs[uuid]
             if run.ended_at is not None and run.outcome is not None
         ]
         ids = {uuid: task for task, uuid in self._uuids.items()}

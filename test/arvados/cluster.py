@@ -59,7 +59,7 @@ class StubService(ArvadosService):
             if self.scheduler.failure.done():
                 self.scheduler.failure.result()
             self.scheduler.check()
-            self._cloud.ledger.check()
+            self._cloud.truth.check()
             return condition()
 
         await eventually(holds)

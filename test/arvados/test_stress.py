@@ -42,9 +42,9 @@ async def test_every_container_runs_once_and_no_vm_is_left(seed, tmp_path, fair_
             await service.until(lambda: not left())
             await service.until(lambda: not cloud.live and not service.pool.views())
 
-    cloud.ledger.check_all_returned()
+    cloud.truth.check_all_returned()
     for uuid, container in api.containers.items():
-        runs = cloud.ledger.runs[uuid]
+        runs = cloud.truth.runs[uuid]
         assert len(runs) == 1, container
         [run] = runs
         if container["state"] == "Cancelled":

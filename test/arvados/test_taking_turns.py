@@ -28,7 +28,7 @@ async def cluster(tmp_path):
 
 
 def let_finish(cloud, uuid):
-    [run] = cloud.ledger.runs[uuid]
+    [run] = cloud.truth.runs[uuid]
     cloud.machines[run.instance_id].exit(run.job.attempt_id)
 
 

@@ -30,8 +30,8 @@ class ArvadosWorld(World):
         self._setups_s = {}
         self._serials = itertools.count()
         self.cloud.prepare = self._prepare
-        self.cloud.ledger.on_start = self._started
-        self.cloud.ledger.on_end = self._ended
+        self.cloud.truth.on_start = self._started
+        self.cloud.truth.on_end = self._ended
 
     def add(self, seconds, setup_s=1, crashes=False, **fields):
         uuid = self.api.add(**fields)

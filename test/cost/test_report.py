@@ -74,7 +74,7 @@ def test_the_report_matches_what_really_happened(world):
         truth["boot"] += kind.price * min(20, lived_s) / 3600
         runs = [
             (run, world.scheduler.need(world.container(uuid)).share_of(kind.size))
-            for uuid, its_runs in world.cloud.ledger.runs.items()
+            for uuid, its_runs in world.cloud.truth.runs.items()
             for run in its_runs
             if run.instance_id == machine.id
         ]

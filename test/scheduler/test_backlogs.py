@@ -24,12 +24,12 @@ def world():
 
 def block(world, count):
     world.submit_all([sleeper(0)] * (count + 2))
-    world.until(lambda: len(world.cloud.ledger.runs) == 2)
+    world.until(lambda: len(world.cloud.truth.runs) == 2)
     world.advance(600)
 
 
 def end_one(world):
-    run = next(run for (run,) in world.cloud.ledger.runs.values() if run.ended_at is None)
+    run = next(run for (run,) in world.cloud.truth.runs.values() if run.ended_at is None)
     world.do(world.cloud.machines[run.instance_id].exit, run.job.attempt_id)
 
 
@@ -45,7 +45,7 @@ def test_a_blocked_backlog_slows_neither_an_exit_nor_a_raised_limit(world, monke
 
     end_one(world)
     world.advance(60)
-    assert len(world.cloud.ledger.runs) == 3
+    assert len(world.cloud.truth.runs) == 3
     assert 0 < len(steps) < 100
 
     world.reconfigure(types=TYPES, MaxInstances=10)
@@ -66,7 +66,7 @@ def test_slow_plans_are_spaced_out_and_starts_do_not_wait_for_them(world, monkey
     began_at = world.now
     for started in range(3, 50):
         end_one(world)
-        world.until(lambda started=started: len(world.cloud.ledger.runs) == started, within_s=0.5)
+        world.until(lambda started=started: len(world.cloud.truth.runs) == started, within_s=0.5)
         world.advance(0.1)
     assert 0 < 0.2 * len(plans) < (world.now - began_at) / 4
 
@@ -78,5 +78,5 @@ def test_a_full_fleet_seldom_plans_but_refills_each_slot_at_once(world, monkeypa
     for started in range(3, 43):
         end_one(world)
         world.advance(0.1)
-        assert len(world.cloud.ledger.runs) == started
+        assert len(world.cloud.truth.runs) == started
     assert 0 < len(plans) <= 4

@@ -110,11 +110,11 @@ def test_only_as_many_idle_instances_as_needed_make_way_dearest_first(world):
 def test_a_stream_of_small_work_does_not_keep_a_large_container_out(world):
     world.start(dispatch=capped(0.5))
     world.submit_all([sleeper(70, name="small")] * 80)
-    world.until(lambda: len(world.cloud.ledger.runs) >= 5)
+    world.until(lambda: len(world.cloud.truth.runs) >= 5)
     assert set(world.bought()) == {"small"}
     large = world.submit(10, vcpus=4, priority=9)
     assert 300 <= world.until(lambda: world.runs(large)) < 900
-    runs = [run for runs in world.cloud.ledger.runs.values() for run in runs]
+    runs = [run for runs in world.cloud.truth.runs.values() for run in runs]
     assert {run.outcome for run in runs} <= {"exited", None}
 
 

@@ -112,7 +112,7 @@ def test_a_change_of_ram_keeps_the_cores_and_an_unbind_frees_them(world):
 @pytest.mark.parametrize(("old", "new"), [(1, 3), (3, 1)])
 @pytest.mark.parametrize("refusal", [None, "no"])
 def test_a_crash_in_the_middle_overcommits_nothing(world, trip, old, new, refusal):
-    """The ledger fails the test if the node is ever given more than it has."""
+    """The truth fails the test if the node is ever given more than it has."""
     world.start(**ONE_VM)
     uuid, machine = world.running(999, vcpus=old)
     machine.resize_refusal = refusal

@@ -32,7 +32,7 @@ def submit(world, owner, specs):
 
 
 def runs(world, uuids):
-    return [run for uuid in uuids for run in world.cloud.ledger.runs.get(uuid, ())]
+    return [run for uuid in uuids for run in world.cloud.truth.runs.get(uuid, ())]
 
 
 def running(world, uuids):

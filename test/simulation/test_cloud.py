@@ -76,7 +76,7 @@ def test_a_revoked_attempt_never_starts(cloud):
         assert (await node.start(job("a1", "c1"))).phase is Phase.REVOKED
 
     run(main())
-    assert not cloud.ledger.runs
+    assert not cloud.truth.runs
 
 
 def test_closing_a_node_fails_its_calls_at_once(cloud):

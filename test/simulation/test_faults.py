@@ -13,7 +13,7 @@ from dispatcher.scheduler.resizes import Resizes
 from dispatcher.scheduler.tenancy.sharing import Sharing
 from dispatcher.simulation.faults import __main__ as command
 from dispatcher.simulation.faults.history import Fault
-from dispatcher.simulation.faults.trial import Verdict, play
+from dispatcher.simulation.faults.trial import TrialResult, play
 from dispatcher.worker.fleet import Fleet
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.reaper import Reaper
@@ -57,11 +57,11 @@ def test_a_retry_before_the_vm_is_gone_is_caught_with_the_containers_story(monke
         return True
 
     monkeypatch.setattr(Reaper, "_is_gone", gone_at_once)
-    verdict = first_failure("yet still runs")
-    uuid, machine = re.match(r"(\S+) is \w+, yet still runs on (\S+)", verdict.failure).groups()
-    assert f"{uuid} really starts" in verdict.story
-    assert f"{machine} is taken for gone" in verdict.story
-    assert set(re.findall(r"local-dz642-\w+", verdict.story)) == {uuid}
+    result = first_failure("yet still runs")
+    uuid, machine = re.match(r"(\S+) is \w+, yet still runs on (\S+)", result.failure).groups()
+    assert f"{uuid} really starts" in result.story
+    assert f"{machine} is taken for gone" in result.story
+    assert set(re.findall(r"local-dz642-\w+", result.story)) == {uuid}
 
 
 def test_a_leak_is_caught_with_the_vms_story(monkeypatch):
@@ -70,9 +70,9 @@ def test_a_leak_is_caught_with_the_vms_story(monkeypatch):
             listed(fleet, instance, began_at)
 
     monkeypatch.setattr(Fleet, "listed", listed)
-    verdict = first_failure("stuck")
-    machine = re.match(r"stuck: (\S+) is still billed", verdict.failure)[1]
-    assert f"{machine} is created" in verdict.story
+    result = first_failure("stuck")
+    machine = re.match(r"stuck: (\S+) is still billed", result.failure)[1]
+    assert f"{machine} is created" in result.story
 
 
 def test_a_stuck_queue_is_caught(monkeypatch):
@@ -103,8 +103,8 @@ def test_a_budget_that_a_restart_refills_is_caught(monkeypatch):
 def test_the_command_fails_on_a_dead_fault_or_a_broken_promise(
     monkeypatch, capsys, failure, last_line
 ):
-    verdict = Verdict(0, failure, "", "", Counter(set(Fault) - {Fault.KILL}), 1)
-    monkeypatch.setattr(command, "_verdicts", lambda *arguments: [verdict])
+    result = TrialResult(0, failure, "", "", Counter(set(Fault) - {Fault.KILL}), 1)
+    monkeypatch.setattr(command, "_results", lambda *arguments: [result])
     monkeypatch.setattr(sys, "argv", ["faults"])
     assert command.main() == 1
     assert capsys.readouterr().out.splitlines()[-1] == last_line

@@ -42,7 +42,7 @@ class StubRunner:
             and env["GatewayAuthSecret"] == gateway_secret
             and json.loads(env["InstanceType"])["ProviderType"] == kind.provider_type
         )
-        self._cloud.ledger.require(sound, f"a wrong config for {uuid}: {config}")
+        self._cloud.truth.require(sound, f"a wrong config for {uuid}: {config}")
 
     def detach(self, uuid):
         """False if the lock is taken."""
@@ -71,7 +71,7 @@ class StubRunner:
         except Refusal:
             pass  # The container has changed meanwhile, and the real one gives up too.
         except Exception as error:
-            self._cloud.ledger.require(False, f"the stub runner failed: {error!r}")
+            self._cloud.truth.require(False, f"the stub runner failed: {error!r}")
         if not lock.stale:
             del self.locks[uuid]
         self._note("exit", uuid)

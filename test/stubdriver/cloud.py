@@ -28,7 +28,7 @@ class StubCloud(ModelCloud):
         return sum(max(m.link.calls["list"], default=0) >= since for m in self.live)
 
     async def count_running(self):
-        self.ledger.check()
+        self.truth.check()
         return sum(len(machine.running) for machine in self.live)
 
     async def __aenter__(self):

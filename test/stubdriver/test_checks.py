@@ -7,7 +7,7 @@ import pytest
 
 from dispatcher.config.load import parse_config
 from dispatcher.model.container import Outcome, Stream
-from dispatcher.simulation.ledger import BrokenPromise
+from dispatcher.simulation.ground_truth import BrokenPromise
 from dispatcher.simulation.machine import Behaviour
 from dispatcher.worker.node import NodeError
 from dispatcher.worker.ssh.connector import SshConnector
@@ -56,31 +56,31 @@ async def test_a_careful_dispatcher_passes(cloud, new_node, events):
     assert not (await node.report()).attempts
     await cloud.destroy("vm-1")
     await cloud.lookup("vm-1")
-    cloud.ledger.check_all_returned()
+    cloud.truth.check_all_returned()
 
 
 async def test_a_double_run_fails(cloud, new_node):
     await (await new_node()).start(job("a1", "c1"))
-    cloud.ledger.check()
+    cloud.truth.check()
     await (await new_node()).start(job("a2", "c1"))
     with pytest.raises(BrokenPromise, match=r"double run of c1: a1 on vm-1 .* a2 on vm-2"):
-        cloud.ledger.check()
+        cloud.truth.check()
 
 
 async def test_an_overfilled_vm_fails(cloud, new_node):
     node = await new_node()
     await node.start(job("a1", "c1", vcpus=2))
-    cloud.ledger.check()
+    cloud.truth.check()
     await node.start(job("a2", "c2"))
     with pytest.raises(BrokenPromise, match="overfilled vm-1"):
-        cloud.ledger.check()
+        cloud.truth.check()
 
 
 async def test_a_vm_that_is_only_stopped_is_a_leak(cloud, new_node):
     await new_node()
     cloud.machines["vm-1"].stop()
     with pytest.raises(BrokenPromise, match="leaked vm-1"):
-        cloud.ledger.check_all_returned()
+        cloud.truth.check_all_returned()
 
 
 async def test_faults_reach_the_client(cloud, new_node):

@@ -93,7 +93,7 @@ class World:
         self.do(self.scheduler.reconfigure, self.config)
 
     def add_cloud(self, name, kind=ModelCloud):
-        self.clouds[name] = kind(self.rng, name, self.cloud.ledger)
+        self.clouds[name] = kind(self.rng, name, self.cloud.truth)
         return self.clouds[name]
 
     # Time
@@ -134,7 +134,7 @@ class World:
         self.until(
             lambda: not (self.queue.unfinished or self.cloud.live or self.pool.views()), within_s
         )
-        self.cloud.ledger.check_all_returned()
+        self.cloud.truth.check_all_returned()
 
     # Containers and instances
 
@@ -191,7 +191,7 @@ class World:
         return [attempt.result.outcome for attempt in self.container(uuid).attempts]
 
     def runs(self, uuid):
-        return self.cloud.ledger.runs[uuid]
+        return self.cloud.truth.runs[uuid]
 
     def ran_on(self, uuid):
         return [run.instance_id for run in self.runs(uuid)]
@@ -240,7 +240,7 @@ class World:
 
     def _check(self):
         assert not self._stray_errors
-        self.cloud.ledger.check()
+        self.cloud.truth.check()
         if self.scheduler:
             if self.scheduler.failure.done():
                 self.scheduler.failure.result()

@@ -10,7 +10,7 @@ from multiprocessing import Pool
 
 from dispatcher.service.logging import configure_logging
 from dispatcher.simulation.faults.history import Fault
-from dispatcher.simulation.faults.trial import Verdict, play
+from dispatcher.simulation.faults.trial import TrialResult, play
 
 _SEEDS_FOR_EVERY_FAULT = 200
 """In so many, a fault that never fires is dead."""
@@ -35,14 +35,14 @@ def main() -> int:
     options = parser.parse_args()
     fired: Counter[Fault] = Counter()
     failed, runs = [], 0
-    for verdict in _verdicts(options.seeds, options.jobs, options.story):
-        fired += verdict.fired
-        runs += verdict.runs
-        if verdict.story:
-            print(f"seed {verdict.seed}, history {verdict.digest}:\n{verdict.story}")
-        if verdict.failure:
-            print(f"seed {verdict.seed} FAILED: {verdict.failure}", flush=True)
-            failed.append(verdict.seed)
+    for result in _results(options.seeds, options.jobs, options.story):
+        fired += result.fired
+        runs += result.runs
+        if result.story:
+            print(f"seed {result.seed}, history {result.digest}:\n{result.story}")
+        if result.failure:
+            print(f"seed {result.seed} FAILED: {result.failure}", flush=True)
+            failed.append(result.seed)
             if not options.keep_going:
                 return 1
     for fault in Fault:
@@ -55,7 +55,7 @@ def main() -> int:
     return int(bool(failed))
 
 
-def _verdicts(chosen: range, jobs: int, story: bool) -> Iterator[Verdict]:
+def _results(chosen: range, jobs: int, story: bool) -> Iterator[TrialResult]:
     quieten, one = partial(configure_logging, "fatal", "json"), partial(play, whole_story=story)
     gc.freeze()  # Or each collection would walk all that was imported.
     if jobs <= 1:

@@ -11,8 +11,8 @@ from dispatcher.model.plan import Ask, Planned, Strategy
 from dispatcher.model.submission import NO_LIMITS, Limits
 from dispatcher.simulation.faults import tenancy, warm_pool
 from dispatcher.simulation.faults.history import Fault, History
+from dispatcher.simulation.faults.invariants import InvariantChecker
 from dispatcher.simulation.faults.process import Parts, Process
-from dispatcher.simulation.faults.referee import Referee
 from dispatcher.simulation.faults.scenario import OWNERS, pick_copies, pick_request
 from dispatcher.simulation.link import NEVER, after
 from dispatcher.worker.states import SHUTDOWN
@@ -26,11 +26,11 @@ _INTENTS = {Intent.HOLD: Fault.HOLD, Intent.DRAIN: Fault.DRAIN, Intent.RUN: Faul
 
 class Clients:
     def __init__(
-        self, process: Process, referee: Referee, rng: random.Random, history: History
+        self, process: Process, checker: InvariantChecker, rng: random.Random, history: History
     ) -> None:
         self.unanswered: set[object] = set()
         self._process = process
-        self._referee = referee
+        self._checker = checker
         self._rng = rng
         self._history = history
         self._owners: dict[str, str] = {}
@@ -53,7 +53,7 @@ class Clients:
             if containers[0].created_at < sent_at:
                 self._history.fault(Fault.RESUBMITTED, key)
             for container in containers:
-                self._referee.acknowledged(container)
+                self._checker.acknowledged(container)
                 if container.uuid not in self._owners:
                     self._owners[container.uuid] = owner
                     if _is_endless(container.spec):
@@ -81,7 +81,7 @@ class Clients:
                 raise
             self._history.fault(Fault.PLAN, key)
             for container in containers:
-                self._referee.acknowledged(container)
+                self._checker.acknowledged(container)
 
         self._insist(request)
 
@@ -117,7 +117,7 @@ class Clients:
         async def request(parts: Parts) -> None:
             self._history.fault(Fault.REPRIORITIZE, f"{uuid} to {priority}")
             if not priority:
-                self._referee.cancel_sent.add(uuid)
+                self._checker.cancel_sent.add(uuid)
             with suppress(Conflict):
                 await parts.queue.update(uuid, priority=priority)
 
@@ -125,24 +125,24 @@ class Clients:
 
     def command(self, instance_id: str, intent: Intent | None) -> None:
         """Sent once. No intent means `instance kill`."""
-        referee = self._referee
+        checker = self._checker
 
         async def request(parts: Parts) -> None:
             order = self._last_order[instance_id] = object()
             views = [view for view in parts.pool.views() if view.instance_id == instance_id]
             if not views:
                 return
-            referee.held.discard(instance_id)
+            checker.held.discard(instance_id)
             self._history.fault(_INTENTS[intent] if intent else Fault.KILL, instance_id)
             with suppress(StorageError, NotFound):
                 if intent is None:
-                    referee.doom(instance_id)
+                    checker.doom(instance_id)
                     await parts.pool.kill(instance_id, "simulated")
                     return
                 await parts.pool.set_intent(instance_id, intent)
                 in_time = views[0].state is not SHUTDOWN and self._last_order[instance_id] is order
                 if intent is Intent.HOLD and in_time:
-                    referee.held.add(instance_id)
+                    checker.held.add(instance_id)
 
         if self._process.parts:
             self._process.spawn(request(self._process.parts))
@@ -164,9 +164,9 @@ class Clients:
     def _cancel(self, uuid: str) -> Request:
         async def request(parts: Parts) -> None:
             self._history.fault(Fault.CANCEL, uuid)
-            self._referee.cancel_sent.add(uuid)
+            self._checker.cancel_sent.add(uuid)
             await parts.queue.cancel(uuid, "simulated")
-            self._referee.cancel_acknowledged(uuid)
+            self._checker.cancel_acknowledged(uuid)
 
         return request
 

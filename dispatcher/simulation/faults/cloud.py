@@ -16,7 +16,7 @@ from dispatcher.drivers.protocol import (
 )
 from dispatcher.simulation.cloud import ModelCloud
 from dispatcher.simulation.faults.history import Fault, History
-from dispatcher.simulation.faults.referee import Referee
+from dispatcher.simulation.faults.invariants import InvariantChecker
 from dispatcher.simulation.faults.scenario import Rates
 from dispatcher.simulation.link import NEVER, now
 from dispatcher.simulation.machine import Behaviour, Machine
@@ -36,12 +36,17 @@ _FAILURES = {
 
 class FaultyCloud(ModelCloud):
     def __init__(
-        self, rng: random.Random, prefix: str, rates: Rates, history: History, referee: Referee
+        self,
+        rng: random.Random,
+        prefix: str,
+        rates: Rates,
+        history: History,
+        checker: InvariantChecker,
     ) -> None:
-        super().__init__(rng, prefix, referee.ledger)
+        super().__init__(rng, prefix, checker.truth)
         self._rates = rates
         self._history = history
-        self._referee = referee
+        self._checker = checker
         self._known_at: dict[str, float] = {}
         self.timeout_s = 20
         self.terminate_s = rng.choice([0, 5, 40])
@@ -59,7 +64,7 @@ class FaultyCloud(ModelCloud):
     def launch(self, order: Order) -> Machine:
         machine, rng, rates = super().launch(order), self._rng, self._rates
         self._history.note(f"{machine.id} is created as {order.instance_type.name}")
-        self._referee.machines[machine.id] = machine
+        self._checker.machines[machine.id] = machine
         machine.program = lambda job: self._behave(job, machine)
         machine.boot_s = rng.uniform(0, 5)
         if rng.random() < rates.lag:
@@ -71,12 +76,12 @@ class FaultyCloud(ModelCloud):
             self._history.fault(Fault.NEVER_BOOTS, machine.id)
         machine.link.mishap_rate = rng.choice([0, rates.ssh_mishap, 2 * rates.ssh_mishap])
         machine.link.on_mishap = lambda mishap: self._harm(Fault(f"ssh: {mishap}"), machine)
-        self._referee.auditor.check_price()
+        self._checker.spending.check_price()
         return machine
 
     async def create(self, order: Order) -> Instance:
         try:
-            with self._referee.auditor.creating(order):
+            with self._checker.spending.creating(order):
                 return await super().create(order)
         except CloudError as error:
             if fault := _REFUSALS.get(type(error)):
@@ -99,11 +104,11 @@ class FaultyCloud(ModelCloud):
         return await super().lookup(instance_id)
 
     async def set_tags(self, instance_id: str, tags: Tags) -> None:
-        self._referee.touched(instance_id)
+        self._checker.touched(instance_id)
         await super().set_tags(instance_id, tags)
 
     async def destroy(self, instance_id: str) -> None:
-        self._referee.destroy_asked(instance_id)
+        self._checker.destroy_asked(instance_id)
         if self._is_unknown(instance_id):
             await self._call("destroy", lambda: None)
         elif self._rng.random() < self._rates.api_error:
@@ -128,8 +133,8 @@ class FaultyCloud(ModelCloud):
     def _is_unknown(self, instance_id: str) -> bool:
         if unknown := now() < self._known_at.get(instance_id, 0):
             self._history.fault(Fault.LOOKUP_LAGS, instance_id)
-            self._referee.doom(instance_id)
-            self._referee.auditor.denied.add(instance_id)
+            self._checker.doom(instance_id)
+            self._checker.spending.denied.add(instance_id)
         return unknown
 
     def _behave(self, job: Job, machine: Machine) -> Behaviour:
@@ -147,4 +152,4 @@ class FaultyCloud(ModelCloud):
 
     def _harm(self, fault: Fault, machine: Machine) -> None:
         self._history.fault(fault, machine.id)
-        self._referee.harmed.add(machine.id)
+        self._checker.harmed.add(machine.id)

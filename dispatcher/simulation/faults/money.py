@@ -11,7 +11,7 @@ from dispatcher.cost.budgets import LEAST_GAP_S
 from dispatcher.drivers.protocol import Order
 from dispatcher.simulation.faults.disk import Disk
 from dispatcher.simulation.faults.scenario import MONTH_ENDS_AT_S, OWNERS, TIME_OF_DAY_AT_0
-from dispatcher.simulation.ledger import Ledger, Run
+from dispatcher.simulation.ground_truth import CommandRun, GroundTruth
 from dispatcher.simulation.link import now
 from dispatcher.simulation.machine import Machine
 
@@ -32,20 +32,20 @@ def _limited(config: Config, cap: float, budgets: dict[str, float | None]) -> Co
     return config.model_copy(update={"dispatch": dispatch})
 
 
-class Auditor:
+class SpendingChecker:
     def __init__(
-        self, config: Config, machines: dict[str, Machine], ledger: Ledger, disk: Disk
+        self, config: Config, machines: dict[str, Machine], truth: GroundTruth, disk: Disk
     ) -> None:
         self.denied: set[str] = set()
         """Live machines of which the cloud has said, when asked by id, that it has none."""
         self._config = config
         self._cap = config.dispatch.max_price_per_hour
         self._machines = machines
-        self._ledger = ledger
+        self._truth = truth
         self._disk = disk
         self._ordered_at: dict[str, float] = {}
         self._pending: dict[str, Order] = {}
-        self._runs: dict[str, list[Run]] = {}
+        self._runs: dict[str, list[CommandRun]] = {}
         self._lifted_at = math.inf
 
     def lift_budgets(self, config: Config) -> Config:
@@ -69,7 +69,7 @@ class Auditor:
         live = [m for m in machines if m.terminated_at is None and not self._was_hidden(m)]
         pending = [order for token, order in self._pending.items() if token not in made]
         price = sum(order.instance_type.price for order in (*pending, *(m.order for m in live)))
-        self._ledger.require(
+        self._truth.require(
             round(price, 9) <= self._cap,
             f"the fleet costs {price:g}, above MaxPricePerHour ({self._cap:g}): "
             f"{[machine.id for machine in live]} and {len(pending)} on order",
@@ -86,7 +86,7 @@ class Auditor:
                 return True
         return machine.id in self.denied
 
-    def run_started(self, run: Run) -> None:
+    def run_started(self, run: CommandRun) -> None:
         """A start may be long on its way, so it is judged as of its placement."""
         container = self._disk.stored(run.job.container_uuid)
         if not (container and container.open_attempt):
@@ -96,14 +96,14 @@ class Auditor:
         if settings and settings.monthly_budget is not None and placed_at < self._lifted_at:
             since = MONTH_ENDS_AT_S if placed_at >= MONTH_ENDS_AT_S else 0.0
             spent = sum(self._cost(old, since, placed_at - LEAST_GAP_S) for old in runs)
-            self._ledger.require(
+            self._truth.require(
                 spent < settings.monthly_budget,
                 f"{container.uuid} was placed when {user} had spent {spent:g} "
                 f"of their MonthlyBudget ({settings.monthly_budget:g})",
             )
         runs.append(run)
 
-    def _cost(self, run: Run, since: float, until: float) -> float:
+    def _cost(self, run: CommandRun, since: float, until: float) -> float:
         kind = self._machines[run.instance_id].order.instance_type
         ran_s = min(until, run.ended_at or until) - max(since, run.started_at)
         share = (run.least or run.job.spec.resources).share_of(kind.size)

@@ -10,7 +10,7 @@ from dispatcher.model.container import Spec
 from dispatcher.model.instance_type import Gpu
 from dispatcher.model.resources import CENTI
 from dispatcher.simulation.faults.scenario import OWNERS
-from dispatcher.simulation.ledger import Ledger, Run
+from dispatcher.simulation.ground_truth import CommandRun, GroundTruth
 
 GPU_TYPE = "gpu"
 
@@ -44,14 +44,14 @@ def with_gpu(spec: Spec, config: Config) -> Spec:
     return replace(spec, resources=spec.resources._replace(gpus=1))
 
 
-class Warden:
-    def __init__(self, config: Config, ledger: Ledger) -> None:
+class TenancyChecker:
+    def __init__(self, config: Config, truth: GroundTruth) -> None:
         self._dispatch = config.dispatch
-        self._require = ledger.require
-        self._runs: dict[str, list[Run]] = {}
+        self._require = truth.require
+        self._runs: dict[str, list[CommandRun]] = {}
         self._tenants: dict[str, str] = {}
 
-    def run_started(self, run: Run, user: str) -> None:
+    def run_started(self, run: CommandRun, user: str) -> None:
         tenant = self._tenants.setdefault(run.instance_id, user)
         self._require(
             tenant == user or self._dispatch.isolation != "user",
@@ -60,10 +60,10 @@ class Warden:
         self._runs.setdefault(user, []).append(run)
         self._check_sizes(run, user)
 
-    def run_resized(self, run: Run) -> None:
+    def run_resized(self, run: CommandRun) -> None:
         self._check_sizes(run, next(user for user, runs in self._runs.items() if run in runs))
 
-    def _check_sizes(self, run: Run, user: str) -> None:
+    def _check_sizes(self, run: CommandRun, user: str) -> None:
         pieces: Counter[int] = Counter()
         for other in (other for runs in self._runs.values() for other in runs):
             if other.ended_at is None and other.instance_id == run.instance_id:

@@ -15,12 +15,12 @@ from dispatcher.simulation.faults.clients import Clients
 from dispatcher.simulation.faults.cloud import FaultyCloud
 from dispatcher.simulation.faults.disk import Disk
 from dispatcher.simulation.faults.history import Fault, History
-from dispatcher.simulation.faults.mayhem import Mayhem
+from dispatcher.simulation.faults.injector import FaultInjector
+from dispatcher.simulation.faults.invariants import InvariantChecker
 from dispatcher.simulation.faults.money import pick_limits
 from dispatcher.simulation.faults.process import Parts, Process
-from dispatcher.simulation.faults.referee import Referee
 from dispatcher.simulation.faults.scenario import FAULTS_FOR_S, Rates, pick_config
-from dispatcher.simulation.ledger import BrokenPromise, Ledger
+from dispatcher.simulation.ground_truth import BrokenPromise, GroundTruth
 from dispatcher.simulation.link import after, now
 from dispatcher.simulation.loop import VirtualLoop
 from dispatcher.simulation.machine import Machine
@@ -34,7 +34,7 @@ _REVIEW_EVERY_S = 30.0
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class TrialResult:
     seed: int
     failure: str | None
     story: str
@@ -44,7 +44,7 @@ class Verdict:
     runs: int
 
 
-def play(seed: int, whole_story: bool = False) -> Verdict:
+def play(seed: int, whole_story: bool = False) -> TrialResult:
     loop = VirtualLoop()
     history = History(loop.time)
     rng = random.Random(seed)
@@ -54,16 +54,16 @@ def play(seed: int, whole_story: bool = False) -> Verdict:
     failure = None
     try:
         loop.run_until_complete(trial.emptied)
-        trial.referee.close()
+        trial.checker.close()
     except BrokenPromise as error:
         failure = str(error)
     except Exception:
         failure = traceback.format_exc()
     story = history.story() if whole_story else history.story(failure) if failure else ""
-    runs = sum(map(len, trial.referee.ledger.runs.values()))
-    verdict = Verdict(seed, failure, story, history.digest(), history.fired.copy(), runs)
+    runs = sum(map(len, trial.checker.truth.runs.values()))
+    result = TrialResult(seed, failure, story, history.digest(), history.fired.copy(), runs)
     _unwind(loop, trial.process)
-    return verdict
+    return result
 
 
 async def _set_up(seed: int, rng: random.Random, history: History, disk: Disk) -> "_Trial":
@@ -88,22 +88,24 @@ class _Trial:
         self._history = history
         self._disk = disk
         disk.slow_rate = self._rates.slow_disk
-        self.referee = Referee(disk, history, config)
+        self.checker = InvariantChecker(disk, history, config)
         self._clouds = {
             name: FaultyCloud(
-                rng, "vm" if name == DEFAULT_CLOUD else name, self._rates, history, self.referee
+                rng, "vm" if name == DEFAULT_CLOUD else name, self._rates, history, self.checker
             )
             for name in config.clouds
         }
         # Another dispatcher's VM, in the same account.
         tags = TagScheme(config.clouds[DEFAULT_CLOUD].tag_key_prefix, "theirs").ownership
-        theirs = Machine("vm-0", Order(config.types["small"], tags, "", "", ""), Ledger(), rng)
+        theirs = Machine("vm-0", Order(config.types["small"], tags, "", "", ""), GroundTruth(), rng)
         self._clouds[DEFAULT_CLOUD].machines[theirs.id] = theirs
         self.process = Process(config, self._clouds, disk, rng, history)
-        self.process.on_change = self.referee.changed
-        self._clients = Clients(self.process, self.referee, rng, history)
+        self.process.on_change = self.checker.changed
+        self._clients = Clients(self.process, self.checker, rng, history)
         clouds = list(self._clouds.values())
-        self._mayhem = Mayhem(self.process, clouds, disk, self._clients, self.referee, rng, history)
+        self._injector = FaultInjector(
+            self.process, clouds, disk, self._clients, self.checker, rng, history
+        )
         self.emptied: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._errors: list[BaseException] = []
         self._steps = 0
@@ -118,7 +120,7 @@ class _Trial:
         self._errors.append(context.get("exception") or RuntimeError(context["message"]))
 
     def step(self) -> None:
-        self.referee.ledger.check()
+        self.checker.truth.check()
         if self._errors:
             raise self._errors[0]
         self._steps += 1
@@ -126,13 +128,13 @@ class _Trial:
             raise BrokenPromise(f"busy without end: {self._remains()}")
         if self._steps % _STEPS_BETWEEN_SELF_CHECKS == 0 and self.process.parts:
             self.process.parts.scheduler.check()
-        self._mayhem.step()
+        self._injector.step()
 
     def _heal(self) -> None:
         """Nodes that are damaged for good stay so: getting rid of them is the dispatcher's job."""
         self._history.note("the faults stop, for the dispatcher and all else")
         self._rates.heal()
-        self.process.config = self.referee.auditor.lift_budgets(self.process.config)
+        self.process.config = self.checker.spending.lift_budgets(self.process.config)
         self._disk.slow_rate = 0
         for cloud in self._clouds.values():
             cloud.heal()
@@ -146,7 +148,7 @@ class _Trial:
         for uuid, container in parts.queue.unfinished.items():
             run = parts.scheduler.run_of(uuid)
             explained = parts.scheduler.status(container) or (run and run.stage is Stage.RUNNING)
-            self.referee.ledger.require(explained, f"{uuid} waits without a reason")
+            self.checker.truth.require(explained, f"{uuid} waits without a reason")
         if now() > FAULTS_FOR_S:
             self._clients.lift_holds(parts)
             if parts.scheduler.config is not self.process.config:
@@ -164,7 +166,7 @@ class _Trial:
         return not (work or self._billed() or any(parts.pool.workers()))
 
     def _billed(self) -> list[str]:
-        return [m.id for m in self.referee.machines.values() if m.terminated_at is None]
+        return [m.id for m in self.checker.machines.values() if m.terminated_at is None]
 
     def _remains(self) -> str:
         if not (parts := self.process.parts):

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from dispatcher.simulation.ledger import BrokenPromise
+from dispatcher.simulation.ground_truth import BrokenPromise
 from dispatcher.simulation.link import NEVER, Trip
 from dispatcher.simulation.machine import Behaviour
 from dispatcher.worker.node import NodeError, Phase
@@ -52,7 +52,7 @@ async def test_each_way_for_a_runner_to_end(scene, behaviour, state, phase):
     await scene.node.start(scene.job)
     await eventually(lambda: scene.cloud.events[-1][0] == "exit")
     assert (scene.container["state"], await phases(scene.node)) == (state, {"a": phase})
-    scene.cloud.ledger.check()
+    scene.cloud.truth.check()
 
 
 async def test_a_kill_ends_an_adopted_container(scene):
@@ -80,6 +80,6 @@ async def test_two_runners_that_both_saw_locked_are_caught(scene):
     scene.cloud.setup_s = 0.01
     for machine in (scene.machine, scene.cloud.launch_foreign(scene.kind, PUBLIC_KEY)):
         scene.cloud.run_foreign(machine, scene.uuid)
-    await eventually(lambda: len(scene.cloud.ledger.runs[scene.uuid]) == 2)
+    await eventually(lambda: len(scene.cloud.truth.runs[scene.uuid]) == 2)
     with pytest.raises(BrokenPromise, match="double run"):
-        scene.cloud.ledger.check()
+        scene.cloud.truth.check()

@@ -5,32 +5,32 @@ from dispatcher.drivers.protocol import Status
 from dispatcher.model.container import Container, Outcome
 from dispatcher.simulation.faults.disk import Disk
 from dispatcher.simulation.faults.history import History
-from dispatcher.simulation.faults.money import Auditor
-from dispatcher.simulation.faults.tenancy import Warden
-from dispatcher.simulation.ledger import Ledger, Run
+from dispatcher.simulation.faults.money import SpendingChecker
+from dispatcher.simulation.faults.tenancy import TenancyChecker
+from dispatcher.simulation.ground_truth import CommandRun, GroundTruth
 from dispatcher.simulation.machine import Machine
 
 
-class Referee:
+class InvariantChecker:
     """Each event is checked as it happens, against just what it touches."""
 
     def __init__(self, disk: Disk, history: History, config: Config) -> None:
-        self.ledger = Ledger()
-        self.ledger.on_start = self._run_started
-        self.ledger.on_end = self._run_ended
-        self.ledger.on_forget = self._forgotten
+        self.truth = GroundTruth()
+        self.truth.on_start = self._run_started
+        self.truth.on_end = self._run_ended
+        self.truth.on_forget = self._forgotten
         self.machines: dict[str, Machine] = {}
         """Those that the dispatcher bought."""
-        self.auditor = Auditor(config, self.machines, self.ledger, disk)
-        self._warden = Warden(config, self.ledger)
-        self.ledger.on_resize = self._warden.run_resized
+        self.spending = SpendingChecker(config, self.machines, self.truth, disk)
+        self._tenancy = TenancyChecker(config, self.truth)
+        self.truth.on_resize = self._tenancy.run_resized
         self.harmed: set[str] = set()
         """Machines that it has had cause to give up, with whatever was on them."""
         self.doomed: set[str] = set()
         """Machines that even a hold cannot keep."""
         self.held: set[str] = set()
         self.cancel_sent: set[str] = set()
-        self._require = self.ledger.require
+        self._require = self.truth.require
         self._disk = disk
         self._history = history
         self._max_attempts = config.containers.max_dispatch_attempts
@@ -55,7 +55,7 @@ class Referee:
         if container.state.final:
             self._final[container.uuid] = container
         if container.open_attempt is None:
-            for run in self.ledger.runs[container.uuid]:
+            for run in self.truth.runs[container.uuid]:
                 self._require(
                     run.ended_at is not None,
                     f"{container.uuid} is {container.state}, yet still runs on {run.instance_id}",
@@ -85,7 +85,7 @@ class Referee:
 
     # What nodes do
 
-    def _run_started(self, run: Run) -> None:
+    def _run_started(self, run: CommandRun) -> None:
         job, uuid = run.job, run.job.container_uuid
         self._history.note(f"{uuid} really starts as {job.attempt_id} on {run.instance_id}")
         stored = self._disk.stored(uuid)
@@ -94,17 +94,17 @@ class Referee:
             attempt and (attempt.id, attempt.instance) == (job.attempt_id, run.instance_id),
             f"{uuid} started on {run.instance_id}, but the disk has no such open attempt",
         )
-        self.auditor.run_started(run)
+        self.spending.run_started(run)
         if stored:
-            self._warden.run_started(run, stored.owner)
+            self._tenancy.run_started(run, stored.owner)
         for parent in (*job.spec.after, *job.spec.after_any):
-            last = self.ledger.runs[parent][-1:]
+            last = self.truth.runs[parent][-1:]
             over = all(old.ended_at is not None for old in last)
             succeeded = any(old.exit_code == 0 for old in last)
             met = succeeded if parent in job.spec.after else over
             self._require(met, f"{uuid} started ahead of its dependency {parent}")
 
-    def _run_ended(self, run: Run) -> None:
+    def _run_ended(self, run: CommandRun) -> None:
         uuid = run.job.container_uuid
         self._history.note(f"{uuid} really ends on {run.instance_id}: {run.outcome}")
         wanted = run.outcome is not Outcome.CANCELLED or uuid in self.cancel_sent
@@ -126,12 +126,12 @@ class Referee:
             self._require(uuid in acknowledged, f"{uuid} is a copy that no client was told of")
             self._check_attempts(container)
             self._check_ending(container, stored)
-        self.ledger.check_all_returned()
+        self.truth.check_all_returned()
 
     def _check_attempts(self, container: Container) -> None:
         uuid = container.uuid
         results = {attempt.id: attempt.result for attempt in container.attempts}
-        runs = {run.job.attempt_id: run for run in self.ledger.runs[uuid]}
+        runs = {run.job.attempt_id: run for run in self.truth.runs[uuid]}
         for attempt_id, run in runs.items():
             result = results.get(attempt_id)
             self._require(result, f"{uuid} ran as {attempt_id}, which is not on record")

@@ -15,7 +15,7 @@ class BrokenPromise(AssertionError):
 
 
 @dataclass(slots=True)
-class Run:
+class CommandRun:
     """One execution of a container's command."""
 
     job: Job
@@ -28,15 +28,15 @@ class Run:
     """Of all its sizes, if it was resized."""
 
 
-class Ledger:
+class GroundTruth:
     """Violations are kept for `check`: raised on the spot, they could pass for a node's error."""
 
     def __init__(self) -> None:
-        self.runs: defaultdict[str, list[Run]] = defaultdict(list)
+        self.runs: defaultdict[str, list[CommandRun]] = defaultdict(list)
         """By container."""
-        self.on_start: Callable[[Run], None] = lambda run: None
-        self.on_resize: Callable[[Run], None] = lambda run: None
-        self.on_end: Callable[[Run], None] = lambda run: None
+        self.on_start: Callable[[CommandRun], None] = lambda run: None
+        self.on_resize: Callable[[CommandRun], None] = lambda run: None
+        self.on_end: Callable[[CommandRun], None] = lambda run: None
         self.on_forget: Callable[[str, str], None] = lambda uuid, attempt_id: None
         self._room: dict[str, Resources] = {}
         self._violations: list[str] = []
@@ -47,10 +47,10 @@ class Ledger:
     def instance_terminated(self, instance_id: str) -> None:
         del self._room[instance_id]
 
-    def run_started(self, job: Job, instance_id: str) -> Run:
+    def run_started(self, job: Job, instance_id: str) -> CommandRun:
         uuid, wanted = job.container_uuid, job.spec.resources
         earlier = self.runs[uuid]
-        run = Run(job, instance_id, now())
+        run = CommandRun(job, instance_id, now())
         if any(old.ended_at is None or old.job.attempt_id == job.attempt_id for old in earlier):
             story = "; ".join(map(_tell, [*earlier, run]))
             self._violations.append(f"double run of {uuid}: {story}")
@@ -62,7 +62,7 @@ class Ledger:
         self.on_start(run)
         return run
 
-    def run_resized(self, run: Run, resize: Resize) -> None:
+    def run_resized(self, run: CommandRun, resize: Resize) -> None:
         had = run.job.spec.resources
         wanted = had._replace(centi_cpus=resize.centi_cpus, ram_bytes=resize.ram_bytes)
         room = self._room[run.instance_id].plus(had)
@@ -72,7 +72,7 @@ class Ledger:
         run.least = Resources(*map(min, run.least or had, wanted))
         self.on_resize(run)
 
-    def run_ended(self, run: Run, outcome: Outcome, exit_code: int | None = None) -> None:
+    def run_ended(self, run: CommandRun, outcome: Outcome, exit_code: int | None = None) -> None:
         run.ended_at, run.outcome, run.exit_code = now(), outcome, exit_code
         self._room[run.instance_id] = self._room[run.instance_id].plus(run.job.spec.resources)
         self.on_end(run)
@@ -93,6 +93,6 @@ class Ledger:
             raise BrokenPromise(f"leaked {', '.join(self._room)}")
 
 
-def _tell(run: Run) -> str:
+def _tell(run: CommandRun) -> str:
     end = "not over" if run.ended_at is None else f"{run.outcome} at {run.ended_at:.3f}"
     return f"{run.job.attempt_id} on {run.instance_id} from {run.started_at:.3f}, {end}"

@@ -9,14 +9,14 @@ from dispatcher.simulation.cloud import ModelCloud
 from dispatcher.simulation.faults.clients import Clients
 from dispatcher.simulation.faults.disk import Disk
 from dispatcher.simulation.faults.history import Fault, History
+from dispatcher.simulation.faults.invariants import InvariantChecker
 from dispatcher.simulation.faults.process import Process
-from dispatcher.simulation.faults.referee import Referee
 from dispatcher.simulation.faults.scenario import FAULTS_FOR_S
 from dispatcher.simulation.link import NEVER, after
 from dispatcher.simulation.machine import Machine
 
 
-class Mayhem:
+class FaultInjector:
     """Blows are timed in steps of the loop, not in seconds, so they fall where things happen."""
 
     def __init__(
@@ -25,7 +25,7 @@ class Mayhem:
         clouds: Sequence[ModelCloud],
         disk: Disk,
         clients: Clients,
-        referee: Referee,
+        checker: InvariantChecker,
         rng: random.Random,
         history: History,
     ) -> None:
@@ -33,7 +33,7 @@ class Mayhem:
         self._clouds = clouds
         self._disk = disk
         self._clients = clients
-        self._referee = referee
+        self._checker = checker
         self._rng = rng
         self._history = history
         kinds: list[tuple[int, Callable[[], None]]] = [
@@ -86,7 +86,7 @@ class Mayhem:
         self._history.fault(Fault.BLACKOUT)
         for_s = self._rng.choice([20, 150])
         for machine in self._machines():
-            self._referee.harmed.add(machine.id)
+            self._checker.harmed.add(machine.id)
             _set_for(for_s, machine, "silent", True)
 
     def _administer(self) -> None:
@@ -118,11 +118,11 @@ class Mayhem:
         self._history.fault(fault, machine.id)
         # The others are no reason to destroy a machine that has work on it.
         if fault not in (Fault.HANG_UP, Fault.BROKEN, Fault.SUPERVISORS_KILLED):
-            self._referee.harmed.add(machine.id)
+            self._checker.harmed.add(machine.id)
         harm()
 
     def _machines(self) -> list[Machine]:
-        return [m for m in self._referee.machines.values() if m.terminated_at is None]
+        return [m for m in self._checker.machines.values() if m.terminated_at is None]
 
 
 def _set_for(duration_s: float, machine: Machine, attribute: str, value: object) -> None:
