@@ -17,7 +17,7 @@ _PRIVATE = "/api/v1/transfers"
 
 
 def routes() -> Iterator[str]:
-    parts = {name: MagicMock() for name in ("queue", "scheduler", "pool", "logs")}
+    parts = {name: MagicMock() for name in ("config", "queue", "scheduler", "pool", "logs")}
     app = make_app(**parts, token=str)
     document = openapi.document(app)
     handlers = {

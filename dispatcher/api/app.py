@@ -39,6 +39,7 @@ from dispatcher.api.watches import WATCHES, Watches
 from dispatcher.api.wire.bodies import BODY_BYTES_MAX
 from dispatcher.api.wire.errors import errors_as_json
 from dispatcher.api.wire.streams import STREAMS, Streams
+from dispatcher.config.schema import Config
 from dispatcher.queue.sql.queue import SqlQueue
 from dispatcher.scheduler.scheduler import Scheduler
 from dispatcher.storage.logs import Logs
@@ -61,11 +62,17 @@ _WITH_OUR_OWN_QUEUE = (
 
 
 def make_app(
-    *, queue: SqlQueue, scheduler: Scheduler, pool: Pool, logs: Logs, token: Callable[[], str]
+    *,
+    config: Callable[[], Config],
+    queue: SqlQueue,
+    scheduler: Scheduler,
+    pool: Pool,
+    logs: Logs,
+    token: Callable[[], str],
 ) -> web.Application:
     """Run it with `handler_cancellation=True`, and with no access log: a URL may hold the token."""
-    app = _common_app(Core(queue, scheduler, pool, queue.cancel), token)
-    app[PARTS] = Parts(queue, scheduler, pool, logs)
+    app = _common_app(Core(config, queue, scheduler, pool, queue.cancel), token)
+    app[PARTS] = Parts(config, queue, scheduler, pool, logs)
     app[STREAMS] = Streams()
     app[WATCHES] = Watches(queue)
     app[LOOKUPS] = Lookups(queue)
@@ -77,17 +84,22 @@ def make_app(
 
 
 def make_management_app(
-    *, queue: Cluster, scheduler: Scheduler, pool: Pool, token: Callable[[], str]
+    *,
+    config: Callable[[], Config],
+    queue: Cluster,
+    scheduler: Scheduler,
+    pool: Pool,
+    token: Callable[[], str],
 ) -> web.Application:
     """For Arvados's queue. Run it as `make_app`'s."""
     kill = partial(arvados.kill_runner, scheduler)
-    app = _common_app(Core(queue, scheduler, pool, kill, cluster=queue), token)
+    app = _common_app(Core(config, queue, scheduler, pool, kill, cluster=queue), token)
     app.add_routes(arvados.routes)
     return app
 
 
 def _common_app(core: Core, token: Callable[[], str]) -> web.Application:
-    traffic, gate = Traffic(), Gate(token, lambda: core.scheduler.config.dispatch.users)
+    traffic, gate = Traffic(), Gate(token, lambda: core.config().dispatch.users)
     app = web.Application(
         middlewares=[traffic.measure, door, gate.admit, log_actions, errors_as_json, authorize],
         client_max_size=BODY_BYTES_MAX,

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from aiohttp import web
 
+from dispatcher.config.schema import Config
 from dispatcher.model.problem import Problem, Trouble
 from dispatcher.queue.protocol import Queue, SharedQueue
 from dispatcher.scheduler.scheduler import Scheduler
@@ -25,6 +26,8 @@ class Cluster(SharedQueue, Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Core:
+    config: Callable[[], Config]
+    """Gives the config in force, which a reload replaces."""
     queue: Queue
     scheduler: Scheduler
     pool: Pool

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from dispatcher.config.schema import Config
 from dispatcher.cost import grouping
 from dispatcher.cost.billing import DAY_S, NANO, Window
 from dispatcher.cost.report import open_report
@@ -46,6 +47,7 @@ class Budgets:
 
     def __init__(
         self,
+        config: Config,
         database: Database,
         queue: SqlQueue,
         pool: Pool,
@@ -63,11 +65,12 @@ class Budgets:
         self._tally: Tally | None = None
         self._newest = 0
         self._stored_until = 0.0
-        self.reconfigure()
+        self.reconfigure(config)
 
-    def reconfigure(self) -> None:
+    def reconfigure(self, config: Config) -> None:
         """Call after the scheduler's."""
-        users = self._scheduler.config.dispatch.users.items()
+        self._config = config
+        users = config.dispatch.users.items()
         before = self._limits
         self._limits = {n: u.monthly_budget for n, u in users if u.monthly_budget is not None}
         for user in before.keys() - self._limits.keys():
@@ -121,8 +124,7 @@ class Budgets:
         spent = Counter(stored.by_user if stored.until >= month.start else {})
         history = UnsettledHistory(self._database, stored.unsettled, unfinished)
         window = Window(now, max(stored.until, month.start))
-        config = self._scheduler.config
-        async with open_report(history, config, "user", window, self._thread) as report:
+        async with open_report(history, self._config, "user", window, self._thread) as report:
             async for page in report.pages:
                 spent.update({item.key or "": item.amount for item in page})
         return spent

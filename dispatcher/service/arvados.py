@@ -49,7 +49,11 @@ class ArvadosService(BaseService):
         context = self.pool.context
         context.tag_scheme, context.takes_turns = ArvadosTags, True
         self.app = make_management_app(
-            queue=self.queue, scheduler=self.scheduler, pool=self.pool, token=lambda: self.token
+            config=lambda: self.config,
+            queue=self.queue,
+            scheduler=self.scheduler,
+            pool=self.pool,
+            token=lambda: self.token,
         )
         await self.scheduler.start()
         context.tasks.spawn(self.queue.run())

@@ -27,7 +27,7 @@ class Service(BaseService):
     def reconfigure(self, config: Config) -> None:
         super().reconfigure(config)
         self.queue.max_attempts = config.containers.max_dispatch_attempts
-        self.app[BUDGETS].reconfigure()
+        self.app[BUDGETS].reconfigure(config)
         self._retention.alarm.ring()
 
     async def _start(self, stack: AsyncExitStack) -> None:
@@ -68,13 +68,14 @@ class Service(BaseService):
         )
         self.queue.fits = lambda container: bool(self.scheduler.eligible(container))
         self.app = make_app(
+            config=lambda: self.config,
             queue=self.queue,
             scheduler=self.scheduler,
             pool=self.pool,
             logs=self._logs,
             token=lambda: self.token,
         )
-        budgets = Budgets(database, self.queue, self.pool, self.scheduler, thread)
+        budgets = Budgets(config, database, self.queue, self.pool, self.scheduler, thread)
         self.app[BUDGETS] = budgets
         history = await self.queue.search(states=[State.COMPLETE], limit=1000, newest_first=True)
         await self.scheduler.start(reversed(history.items))

@@ -34,13 +34,13 @@ class Lab(World):
     async def _start(self):
         await super()._start()
         self.budgets = Budgets(
-            self._database, self.queue, self.pool, self.scheduler, InlineExecutor()
+            self.config, self._database, self.queue, self.pool, self.scheduler, InlineExecutor()
         )
         self.pool.context.tasks.spawn(self.budgets.run())
 
     def reconfigure(self, **settings):
         super().reconfigure(**settings)
-        self.do(self.budgets.reconfigure)
+        self.do(self.budgets.reconfigure, self.config)
 
     def work(self, user, seconds, **fields):
         return self.run(self.queue.submit([sleeper(seconds, **fields)], owner=user))[0].uuid
@@ -62,7 +62,9 @@ class Lab(World):
             async def delete(self, attempt_ids): ...
 
         clock, needed_from = self.pool.context.clock, self.budgets.needs_history_from
-        retention = Retention(self._database, self.queue, NoLogs(), lambda: 1, clock, needed_from)
+        retention = Retention(
+            self.config, self._database, self.queue, NoLogs(), lambda: 1, clock, needed_from
+        )
         self.do(self.pool.context.tasks.spawn, retention.run())
         self.advance(0.1)
 

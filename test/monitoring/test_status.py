@@ -21,7 +21,9 @@ ONLY_SMALL = {"small": SMALL}
 class Watched(World):
     def start(self, **settings):
         super().start(**settings)
-        self.core = Core(self.queue, self.scheduler, self.pool, self.queue.cancel)
+        self.core = Core(
+            lambda: self.config, self.queue, self.scheduler, self.pool, self.queue.cancel
+        )
         self.surveyor = Surveyor(self.core, Census(self.queue), list)
 
     def reply(self, user=None, of_disk=()):

@@ -227,7 +227,9 @@ def test_a_container_is_collected_and_removed_across_two_restarts(world):
 
 def test_gauges_are_right_after_a_restart_before_any_change(world):
     def gauges():
-        core = Core(world.queue, world.scheduler, world.pool, world.queue.cancel)
+        core = Core(
+            lambda: world.config, world.queue, world.scheduler, world.pool, world.queue.cancel
+        )
         families = world.run(metrics.dispatch_metrics(core, Census(world.queue)))
         wanted = ("containers_running", "queue_entries", "instances_total", "instances_price")
         return [family for family in families if family.name.endswith(wanted)]

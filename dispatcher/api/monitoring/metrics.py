@@ -61,12 +61,12 @@ async def dispatch_metrics(core: Core, census: Census) -> list[Family]:
     return [
         *await _queue(core, census),
         *_scheduling(core),
-        *_fleet(views, core.scheduler.config.types),
+        *_fleet(views, core.config().types),
         *_probes(views, core.pool.stats),
         *_lifecycle(core.pool.stats),
         *_drivers(core.pool),
         *environments.families(core.scheduler),
-        *_config(core.scheduler.config),
+        *_config(core.config()),
         _version(),
     ]
 

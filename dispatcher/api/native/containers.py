@@ -33,10 +33,10 @@ async def submit(request: web.Request) -> web.StreamResponse:
     limits = query.limits
     body = await read_json(request)
     is_list = isinstance(body, list)
-    specs = await parse_specs(body, parts.scheduler.config.dispatch.environments)
+    specs = await parse_specs(body, parts.config().dispatch.environments)
     del body
     try:
-        await check_rights(specs, user, parts.scheduler.config)
+        await check_rights(specs, user, parts.config())
         if ask := query.ask(len(specs)):
             stored = await submit_planned(parts, specs, ask, user, key, limits)
         else:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from aiohttp import web
 
-from dispatcher.api.core import CORE
+from dispatcher.api.core import CORE, Core
 from dispatcher.api.replies import Json, vcpus
 from dispatcher.model.stats import Family
 from dispatcher.scheduler.scheduler import Scheduler
@@ -14,13 +14,13 @@ routes = web.RouteTableDef()
 
 @routes.get("/api/v1/environments")
 async def list_environments(request: web.Request) -> web.Response:
-    scheduler = request.app[CORE].scheduler
-    names = sorted(scheduler.config.dispatch.environments)
-    return web.json_response({"items": [_reply(name, scheduler) for name in names]})
+    core = request.app[CORE]
+    names = sorted(core.config().dispatch.environments)
+    return web.json_response({"items": [_reply(name, core) for name in names]})
 
 
-def _reply(name: str, scheduler: Scheduler) -> Json:
-    settings = scheduler.config.dispatch.environments[name]
+def _reply(name: str, core: Core) -> Json:
+    scheduler, settings = core.scheduler, core.config().dispatch.environments[name]
     pool = scheduler.warmth.pools.get(name)
     return {
         "name": name,

@@ -27,9 +27,7 @@ async def show(request: web.Request) -> web.Response:
     if worker := next((w for w in core.pool.workers() if w.record.instance_id == name), None):
         reply = instance_reply(worker.view()) | {"gone": False, "ssh": _login(worker)}
     elif record := await core.pool.context.records.find(name):
-        kind = record.bought_as or type_of(
-            record, core.scheduler.config.types.get(record.instance_type)
-        )
+        kind = record.bought_as or type_of(record, core.config().types.get(record.instance_type))
         reply = instance_reply(view_of_gone(record, kind)) | {"gone": True, "ssh": None}
     else:
         raise NotFound(f"there is no instance {name!r}")

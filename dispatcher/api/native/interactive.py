@@ -41,7 +41,7 @@ async def converse(request: web.Request) -> web.StreamResponse:
     async with request.app[STREAMS].open(request, socket):
         with suppress(conversation.ClientGone):
             try:
-                await _carry_out(action, socket, run, parts.scheduler.config.dispatch)
+                await _carry_out(action, socket, run, parts.config().dispatch)
             except DispatchError as error:
                 transient = isinstance(error, NodeError)
                 place = f"instance {run.worker.record.instance_id}: " if transient else ""

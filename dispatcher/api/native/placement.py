@@ -104,14 +104,14 @@ async def submit_planned(
 
 @routes.get("/api/v1/capacity", allow_head=False)
 async def capacity(request: web.Request) -> web.Response:
-    scheduler, query = request.app[PARTS].scheduler, requests.parse_query(CapacityQuery, request)
-    dispatch, user = scheduler.config.dispatch, whose(request, query.user) or caller(request)
+    parts, query = request.app[PARTS], requests.parse_query(CapacityQuery, request)
+    dispatch, user = parts.config().dispatch, whose(request, query.user) or caller(request)
     if user != caller(request) and user not in dispatch.users:
         raise InvalidInput(f"user: {user!r} is not in Dispatch.Users")
     given = {key: getattr(query, key) for key in query.model_fields_set & _OF_THE_CONTAINER}
     sample = NewContainer.model_construct(command=("",), **given)
     spec = spec_in(sample, dispatch.environments)
-    ask, found = query.ask(), scheduler.plans.capacity(spec, user)
+    ask, found = query.ask(), parts.scheduler.plans.capacity(spec, user)
     plan = [_share_reply(share) for share in found.plan(ask)] if ask else None
     workers = [
         _worker_reply(worker) | {"copies": host.capacity, "present": host.present}

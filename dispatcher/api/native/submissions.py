@@ -69,7 +69,7 @@ async def rerun(request: web.Request) -> web.StreamResponse:
         amendment=Amendment(asked.amounts(), asked.timeout, asked.priority),
         limits=Limits(asked.max_running, asked.max_failures),
         idempotency_key=requests.idempotency_key(request),
-        vet=lambda specs: require_images(specs, caller(request), parts.scheduler.config),
+        vet=lambda specs: require_images(specs, caller(request), parts.config()),
     )
     return await send_items(request, (container_reply(c, parts.scheduler) for c in copies))
 

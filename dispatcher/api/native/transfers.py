@@ -56,7 +56,7 @@ class Transfers:
         self._parts = parts
         self._busy: Counter[str] = Counter()
         self._turns = asyncio.Semaphore(AT_ONCE)
-        self.areas = Areas(parts.scheduler.config.dispatch.state_dir)
+        self.areas = Areas(parts.config().dispatch.state_dir)
 
     @asynccontextmanager
     async def turn(self, area: str) -> AsyncIterator["_Thread"]:
@@ -71,7 +71,7 @@ class Transfers:
     def check_size(self, area: str, size_bytes: int) -> None:
         """Blocks."""
         total = self.areas.uploaded_bytes(area) + size_bytes
-        if total > (limit := self._parts.scheduler.config.dispatch.transfers.max_bytes):
+        if total > (limit := self._parts.config().dispatch.transfers.max_bytes):
             text = (
                 f"the upload is larger than Dispatch.Transfers.MaxSize, {format_size(limit)}: "
                 "raise that, or put the data below one of Dispatch.StorageRoots"
@@ -86,12 +86,12 @@ class Transfers:
             for url in [*(i.url or "" for i in spec.inputs), *(o.url for o in spec.outputs)]:
                 if url.lower().startswith("transfer://"):
                     in_use.add(area_name(url.split("/")[2], container.owner))
-        lifetime_s = self._parts.scheduler.config.dispatch.transfers.lifetime_s
+        lifetime_s = self._parts.config().dispatch.transfers.lifetime_s
         await asyncio.to_thread(self.areas.sweep, areas, in_use | set(self._busy), lifetime_s)
 
     async def keep_sweeping(self) -> None:
         while True:
-            lifetime_s = self._parts.scheduler.config.dispatch.transfers.lifetime_s
+            lifetime_s = self._parts.config().dispatch.transfers.lifetime_s
             await asyncio.sleep(max(0.1, min(SWEEP_S, lifetime_s / 4)))
             try:
                 await self.sweep(await asyncio.to_thread(self.areas.ids))
@@ -118,7 +118,7 @@ def add_to(app: web.Application) -> None:
 @routes.get("/api/v1/transfers/roots")
 async def list_roots(request: web.Request) -> web.Response:
     """Lets a client find which of its paths the server sees too, and so need no copy."""
-    config, user = request.app[PARTS].scheduler.config, caller(request)
+    config, user = request.app[PARTS].config(), caller(request)
     roots = [root for root in roots_for(config, user) if root.is_open_to(user)]
 
     def describe() -> list[dict[str, object]]:
@@ -186,7 +186,7 @@ def _area(request: web.Request) -> str:
 
 
 def _path_of(request: web.Request, path: str) -> Path:
-    roots = Roots(request.app[PARTS].scheduler.config, caller(request))
+    roots = Roots(request.app[PARTS].config(), caller(request))
     return roots.in_transfer(f"transfer://{request.match_info['id']}/{path}").path
 
 

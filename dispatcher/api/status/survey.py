@@ -52,7 +52,7 @@ class Surveyor:
     async def survey(self) -> Survey:
         async with self._one_at_a_time:
             if self._last is None or now() >= self._good_until:
-                directory = self._core.scheduler.config.dispatch.state_dir
+                directory = self._core.config().dispatch.state_dir
                 of_disk = await asyncio.to_thread(problems.of_disk, directory)
                 began_at = now()
                 self._last = self.look(of_disk)

@@ -32,9 +32,9 @@ _TASKS_READ_AT_ONCE = 32
 async def create(request: web.Request) -> web.Response:
     parts, key, user = request.app[PARTS], requests.idempotency_key(request), caller(request)
     task = requests.parse(NewTask, await read_json(request))
-    spec = spec_of(task, user, parts.scheduler.config.dispatch.tes)
+    spec = spec_of(task, user, parts.config().dispatch.tes)
     try:
-        await check_rights([spec], user, parts.scheduler.config)
+        await check_rights([spec], user, parts.config())
     except InvalidInput as error:
         raise type(error)(*(text.removeprefix("[0].") for text in error.problems)) from None
     [container] = await parts.queue.submit([spec], owner=user, idempotency_key=key)

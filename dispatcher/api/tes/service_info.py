@@ -16,7 +16,7 @@ _DESCRIPTION = "Runs batch containers on cloud VMs that it buys and gives back"
 
 
 async def show(request: web.Request) -> web.Response:
-    config = request.app[PARTS].scheduler.config
+    config = request.app[PARTS].config()
     return web.json_response(
         {
             "id": f"{_NAME}.{config.cluster_id}",
@@ -40,7 +40,7 @@ async def show_as_before_1_0(request: web.Request) -> web.Response:
 
 
 def _storage(request: web.Request) -> list[str]:
-    config, user = request.app[PARTS].scheduler.config, caller(request)
+    config, user = request.app[PARTS].config(), caller(request)
     urls = (root.url for root in roots_for(config, user) if root.is_open_to(user))
     return [Path(url).as_uri() if url.startswith("/") else url for url in urls]
 

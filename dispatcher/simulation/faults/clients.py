@@ -151,7 +151,7 @@ class Clients:
         if parts := self._process.parts:
             self._history.fault(Fault.RELOAD)
             parts.scheduler.reconfigure(self._process.config)
-            parts.budgets.reconfigure()
+            parts.budgets.reconfigure(self._process.config)
 
     def lift_holds(self, parts: Parts) -> None:
         for view in parts.pool.views():

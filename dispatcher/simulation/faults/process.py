@@ -119,7 +119,7 @@ class Process:
             config, queue=queue, pool=pool, logs=self._disk.logs
         )
         scheduler.failure.add_done_callback(lambda failure: failure.result())
-        budgets = Budgets(database, queue, pool, scheduler, InlineExecutor())
+        budgets = Budgets(config, database, queue, pool, scheduler, InlineExecutor())
         await scheduler.start()
         pool.context.tasks.spawn(budgets.run())
         return Parts(queue, pool, scheduler, budgets)

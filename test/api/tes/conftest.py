@@ -52,12 +52,17 @@ class Tes(Api):
 async def tes(tmp_path):
     (data := tmp_path / "data").mkdir()
     dispatch = {"StateDir": "state", "StorageRoots": [str(data)], "TES": {"Rules": RULES}}
-    scheduler = MagicMock(config=parse_config({"Dispatch": dispatch}, tmp_path))
+    config, scheduler = parse_config({"Dispatch": dispatch}, tmp_path), MagicMock()
     scheduler.status.return_value = "waiting for an instance"
     store = await Store(None).open()
     logs = FileLogs(tmp_path / "logs", store.executor)
     app = make_app(
-        queue=store.queue, scheduler=scheduler, pool=MagicMock(), logs=logs, token=lambda: TOKEN
+        config=lambda: config,
+        queue=store.queue,
+        scheduler=scheduler,
+        pool=MagicMock(),
+        logs=logs,
+        token=lambda: TOKEN,
     )
     async with TestServer(app) as server, aiohttp.ClientSession() as session:
         tes = Tes(str(server.make_url("")), session)
