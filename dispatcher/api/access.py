@@ -8,6 +8,7 @@ from aiohttp.typedefs import Handler
 
 from dispatcher.api import management, openapi
 from dispatcher.api.auth import caller
+from dispatcher.api.core import PARTS
 from dispatcher.api.intake import requests
 from dispatcher.api.lookups import LOOKUPS
 from dispatcher.api.native import (
@@ -22,10 +23,8 @@ from dispatcher.api.native import (
     submissions,
     transfers,
 )
-from dispatcher.api.parts import PARTS
 from dispatcher.api.status import routes as status
 from dispatcher.api.tes import routes as tes
-from dispatcher.api.tes import service_info
 from dispatcher.model.container import ADMIN
 from dispatcher.model.errors import Forbidden, NotFound
 
@@ -77,8 +76,8 @@ FOR_USERS: dict[Handler, Rule] = {
     tes.search: anyone,
     tes.show: anyone,
     tes.cancel: anyone,
-    service_info.show: anyone,
-    service_info.show_as_before_1_0: anyone,
+    tes.show_service_info: anyone,
+    tes.show_draft_service_info: anyone,
     openapi.show: anyone,
     management.health: anyone,
 }

@@ -8,13 +8,14 @@ from aiohttp import web
 from dispatcher.api import arvados, management, openapi
 from dispatcher.api.access import authorize
 from dispatcher.api.actions import log_actions
-from dispatcher.api.auth import GATE, Gate
-from dispatcher.api.core import CORE, Cluster, Core
+from dispatcher.api.auth import AUTHENTICATOR, Authenticator
+from dispatcher.api.core import CORE, PARTS, Cluster, Core, Parts
 from dispatcher.api.dashboard import routes as dashboard
-from dispatcher.api.dashboard.door import door
-from dispatcher.api.lookups import LOOKUPS, Lookups
+from dispatcher.api.dashboard.login import serve_login
+from dispatcher.api.errors import errors_as_json
+from dispatcher.api.intake.bodies import BODY_BYTES_MAX
+from dispatcher.api.lookups import LOOKUPS, WATCHES, Lookups, Watches
 from dispatcher.api.monitoring import metrics
-from dispatcher.api.monitoring.census import CENSUS, Census
 from dispatcher.api.monitoring.traffic import TRAFFIC, Traffic
 from dispatcher.api.native import (
     check,
@@ -31,14 +32,11 @@ from dispatcher.api.native import (
     transfers,
 )
 from dispatcher.api.native import logs as log_routes
-from dispatcher.api.parts import PARTS, Parts
 from dispatcher.api.status import routes as status
-from dispatcher.api.status.survey import SURVEYOR, Surveyor
+from dispatcher.api.status.counts import COUNTS, QueueCounts
+from dispatcher.api.status.snapshot import MONITOR, StatusMonitor
+from dispatcher.api.streams import STREAMS, Streams
 from dispatcher.api.tes import routes as tes
-from dispatcher.api.watches import WATCHES, Watches
-from dispatcher.api.wire.bodies import BODY_BYTES_MAX
-from dispatcher.api.wire.errors import errors_as_json
-from dispatcher.api.wire.streams import STREAMS, Streams
 from dispatcher.config.schema import Config
 from dispatcher.queue.sql.queue import SqlQueue
 from dispatcher.scheduler.scheduler import Scheduler
@@ -71,8 +69,9 @@ def make_app(
     token: Callable[[], str],
 ) -> web.Application:
     """Run it with `handler_cancellation=True`, and with no access log: a URL may hold the token."""
-    app = _common_app(Core(config, queue, scheduler, pool, queue.cancel), token)
-    app[PARTS] = Parts(config, queue, scheduler, pool, logs)
+    parts = Parts(config, queue, scheduler, pool, queue.cancel, logs=logs)
+    app = _common_app(parts, token)
+    app[PARTS] = parts
     app[STREAMS] = Streams()
     app[WATCHES] = Watches(queue)
     app[LOOKUPS] = Lookups(queue)
@@ -99,15 +98,22 @@ def make_management_app(
 
 
 def _common_app(core: Core, token: Callable[[], str]) -> web.Application:
-    traffic, gate = Traffic(), Gate(token, lambda: core.config().dispatch.users)
+    traffic, authenticator = Traffic(), Authenticator(token, lambda: core.config().dispatch.users)
     app = web.Application(
-        middlewares=[traffic.measure, door, gate.admit, log_actions, errors_as_json, authorize],
+        middlewares=[
+            traffic.measure,
+            serve_login,
+            authenticator.authenticate,
+            log_actions,
+            errors_as_json,
+            authorize,
+        ],
         client_max_size=BODY_BYTES_MAX,
     )
-    app[GATE] = gate
+    app[AUTHENTICATOR] = authenticator
     app[CORE] = core
-    app[CENSUS] = Census(core.queue)
-    app[SURVEYOR] = Surveyor(core, app[CENSUS], partial(limits.standings, app))
+    app[COUNTS] = QueueCounts(core.queue)
+    app[MONITOR] = StatusMonitor(core, app[COUNTS], partial(limits.standings, app))
     app[TRAFFIC] = traffic
     for module in _WITH_EITHER_QUEUE:
         app.add_routes(module.routes)

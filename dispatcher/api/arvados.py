@@ -6,10 +6,10 @@ import structlog
 from aiohttp import web
 
 from dispatcher.api.core import CORE
+from dispatcher.api.errors import error_reply
 from dispatcher.api.intake import requests
 from dispatcher.api.replies import container_reply
-from dispatcher.api.wire.errors import error_reply
-from dispatcher.api.wire.streams import send_items
+from dispatcher.api.streams import send_items
 from dispatcher.model.errors import InvalidInput, NotFound
 from dispatcher.scheduler.scheduler import Scheduler
 

@@ -1,26 +1,42 @@
-"""Who gets in, and as whom."""
+"""Authentication: who gets in, and as whom."""
 
 import base64
 import hashlib
-from collections.abc import Callable, Mapping
+import hmac
+import re
+import time
+import zlib
+from collections.abc import Callable, Iterable, Mapping
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from dispatcher.api import tickets
-from dispatcher.api.tes.paths import is_tes
-from dispatcher.api.wire.errors import error_reply
-from dispatcher.api.wire.streams import cut
+from dispatcher.api.core import PARTS
+from dispatcher.api.errors import error_reply
+from dispatcher.api.streams import cut
 from dispatcher.config.sections.users import UserSettings
 from dispatcher.model.container import ADMIN
-from dispatcher.model.errors import Forbidden
+from dispatcher.model.errors import Forbidden, InvalidInput
 
 HEALTH_PATH = "/_health/ping"
 _MANAGEMENT_PREFIXES = ("/arvados/", "//arvados/", "/metrics")
 _CALLER = web.RequestKey("caller", str)
+COOKIE_LIFE_S = 7 * 86400
+# A cookie also reaches other ports of its host, so it must not be able to submit, exec or copy.
+_COOKIE_ROUTES = re.compile(
+    r"GET /dashboard/\w+"
+    r"|GET /api/v1/(status|limits|cost|containers(/[^/]+(/logs/\w+)?)?)"
+    r"|POST /api/v1/containers/[^/]+/cancel"
+    r"|POST /arvados/v1/dispatch/instances/\w+"
+)
+TES_OLD_BASE = "/v1"
+"""Clients of TES 1.0 come here, and refuse a field that they do not know."""
+TES_BASES = ("/ga4gh/tes/v1", TES_OLD_BASE, "")
+
+_TES_PREFIXES = tuple(f"{base}/{name}" for base in TES_BASES for name in ("tasks", "service-info"))
 
 
-class Gate:
+class Authenticator:
     """The tokens are asked for on each request, so a reload takes effect at once."""
 
     def __init__(
@@ -29,61 +45,63 @@ class Gate:
         self._token = token
         self._users = users
         self._source: tuple[str, Mapping[str, UserSettings]] = ("", {})
-        self._holders: dict[bytes, str] = {}
-        self._inside: dict[int, tuple[web.Request, bytes]] = {}
+        self._by_digest: dict[bytes, str] = {}
+        self._in_flight: dict[int, tuple[web.Request, bytes]] = {}
 
     @web.middleware
-    async def admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if not (holders := self._holders_by_digest()):
+    async def authenticate(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if not (users := self._users_by_digest()):
             status = 404 if request.path == HEALTH_PATH else 403
             return error_reply(status, "ManagementToken is not set, so no one may use this API")
         offered = _offered_tokens(request)
-        by_ticket = not offered and _may_use_ticket(request)
-        digest = tickets.signer(request, holders) if by_ticket else None
+        by_cookie = not offered and _may_use_cookie(request)
+        digest = _cookie_signer(request, users) if by_cookie else None
         if not (offered or digest):
             reply = error_reply(401, "no token: send the header `Authorization: Bearer TOKEN`")
             reply.headers["WWW-Authenticate"] = "Bearer"
             if is_tes(request.path):
                 reply.headers.add("WWW-Authenticate", 'Basic realm="crunch-dispatch"')
             return reply
-        digest = next((digest for digest in map(_digest, offered) if digest in holders), digest)
+        digest = next((digest for digest in map(_digest, offered) if digest in users), digest)
         if digest is None:
             return error_reply(403, "wrong token")
-        request[_CALLER] = holders[digest]
-        self._inside[id(request)] = request, digest
+        request[_CALLER] = users[digest]
+        self._in_flight[id(request)] = request, digest
         try:
             return await handler(request)
         finally:
-            del self._inside[id(request)]
+            del self._in_flight[id(request)]
 
-    def trade(self, token: str) -> tuple[str, str] | None:
-        """The token's holder, and a ticket that a browser may show in its place."""
+    def log_in(self, token: str) -> tuple[str, str] | None:
+        """The token's holder, and a cookie that a browser may show in its place."""
         digest = _digest(_encode(token))
-        user = self._holders_by_digest().get(digest)
-        return None if user is None else (user, tickets.issue(digest))
+        user = self._users_by_digest().get(digest)
+        return None if user is None else (user, _signed(digest, int(time.time()) + COOKIE_LIFE_S))
 
-    def ticket_holder(self, request: web.Request) -> str | None:
-        holders = self._holders_by_digest()
-        return holders.get(tickets.signer(request, holders) or b"")
+    def cookie_user(self, request: web.Request) -> str | None:
+        users = self._users_by_digest()
+        return users.get(_cookie_signer(request, users) or b"")
 
-    def expel_revoked(self) -> None:
+    def disconnect_revoked(self) -> None:
         """End the streams and other requests whose tokens no longer stand for their callers."""
-        holders = self._holders_by_digest()
-        for request, digest in list(self._inside.values()):
-            if holders.get(digest) != caller(request):
+        users = self._users_by_digest()
+        for request, digest in list(self._in_flight.values()):
+            if users.get(digest) != caller(request):
                 cut(request)
 
-    def _holders_by_digest(self) -> Mapping[bytes, str]:
+    def _users_by_digest(self) -> Mapping[bytes, str]:
         """The time that it takes to look a digest up tells nothing of a token."""
         token, users = self._token(), self._users()
         if token != self._source[0] or users is not self._source[1]:
             tokens = {user.token: name for name, user in users.items()} | {token: ADMIN}
-            self._holders = {_digest(_encode(t)): name for t, name in tokens.items() if t and token}
+            self._by_digest = {
+                _digest(_encode(t)): name for t, name in tokens.items() if t and token
+            }
             self._source = token, users
-        return self._holders
+        return self._by_digest
 
 
-GATE = web.AppKey("gate", Gate)
+AUTHENTICATOR = web.AppKey("authenticator", Authenticator)
 
 
 def caller(request: web.Request) -> str:
@@ -99,6 +117,15 @@ def whose(request: web.Request, asked: str | None = None) -> str | None:
     if asked not in (None, user):
         raise Forbidden(f"user: only the admin sees others' work, and you are {user}")
     return user
+
+
+def known_owner(request: web.Request, asked: str | None) -> str | None:
+    """As `whose`, but a misspelt name is refused. A removed user may still have work here."""
+    owner, parts = whose(request, asked), request.app[PARTS]
+    known = (None, ADMIN, *parts.config().dispatch.users)
+    if owner in known or (owner and parts.queue.has_work_of(owner)):
+        return owner
+    raise InvalidInput(f"user: {owner!r} is not in Dispatch.Users, and has no containers")
 
 
 def _offered_tokens(request: web.Request) -> list[bytes]:
@@ -125,7 +152,7 @@ def _may_be_forged(request: web.Request) -> bool:
     return request.method not in ("GET", "HEAD") and from_another_origin(request)
 
 
-def _may_use_ticket(request: web.Request) -> bool:
+def _may_use_cookie(request: web.Request) -> bool:
     """SameSite does not tell ports apart, so even a read must come from our page, or none."""
     by_hand = request.method == "GET" and request.headers.get("Sec-Fetch-Site") == "none"
     return by_hand or not from_another_origin(request)
@@ -151,3 +178,29 @@ def _encode(text: str) -> bytes:
 
 def _digest(token: bytes) -> bytes:
     return hashlib.sha256(token).digest()
+
+
+def cookie_name(request: web.Request) -> str:
+    """One for each port, so that two dispatchers on a host do not log each other out."""
+    return f"crunch_dispatch_{zlib.crc32(request.host.encode(errors='replace')):08x}"
+
+
+def _cookie_signer(request: web.Request, token_digests: Iterable[bytes]) -> bytes | None:
+    """The digest behind the request's cookie, if it has one that is good for this route."""
+    cookie = request.cookies.get(cookie_name(request), "")
+    parts = re.fullmatch(r"([0-9]{1,12})\.[0-9a-f]{64}", cookie)
+    if not (parts and _COOKIE_ROUTES.fullmatch(f"{request.method} {request.path}")):
+        return None
+    if (ends_at := int(parts[1])) < time.time():
+        return None
+    return next(
+        (d for d in token_digests if hmac.compare_digest(_signed(d, ends_at), cookie)), None
+    )
+
+
+def _signed(token_digest: bytes, ends_at: int) -> str:
+    return f"{ends_at}.{hmac.digest(token_digest, b'dashboard %d' % ends_at, 'sha256').hex()}"
+
+
+def is_tes(path: str) -> bool:
+    return path.startswith(_TES_PREFIXES)

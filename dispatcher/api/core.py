@@ -1,7 +1,7 @@
-"""The parts of the service that routes speak to with either queue. `parts` needs our own."""
+"""The parts of the service that routes speak to."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from aiohttp import web
@@ -9,7 +9,9 @@ from aiohttp import web
 from dispatcher.config.schema import Config
 from dispatcher.model.problem import Problem, Trouble
 from dispatcher.queue.protocol import Queue, SharedQueue
+from dispatcher.queue.sql.queue import SqlQueue
 from dispatcher.scheduler.scheduler import Scheduler
+from dispatcher.storage.logs import Logs
 from dispatcher.worker.pool import Pool
 
 
@@ -26,6 +28,8 @@ class Cluster(SharedQueue, Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Core:
+    """What routes may use with either queue, ours or Arvados's."""
+
     config: Callable[[], Config]
     """Gives the config in force, which a reload replaces."""
     queue: Queue
@@ -43,3 +47,14 @@ class Core:
 
 
 CORE = web.AppKey("core", Core)
+
+
+@dataclass(frozen=True, slots=True)
+class Parts(Core):
+    """`Core`, for the routes that exist only with our own queue."""
+
+    queue: SqlQueue
+    logs: Logs = field(kw_only=True)
+
+
+PARTS = web.AppKey("parts", Parts)

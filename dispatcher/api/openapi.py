@@ -9,10 +9,10 @@ from pydantic import ConfigDict
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 from pydantic_core import core_schema
 
+from dispatcher.api.auth import is_tes
 from dispatcher.api.operations import BYTES, EVENTS, JSON, OPERATIONS, Model, Operation
 from dispatcher.api.shapes import base, fleet
 from dispatcher.api.shapes import containers as work
-from dispatcher.api.tes.paths import is_tes
 
 Json = dict[str, Any]
 _MODELS = "#/components/schemas/"

@@ -4,9 +4,9 @@ import time
 from datetime import UTC, datetime
 from functools import lru_cache
 
-from dispatcher.api.intake.hooks import hooks_reply
 from dispatcher.model.container import Attempt, Container
 from dispatcher.model.files import Input
+from dispatcher.model.hooks import Hook, Hooks
 from dispatcher.model.resources import CENTI
 from dispatcher.model.type_labels import labels_of
 from dispatcher.scheduler.scheduler import Scheduler
@@ -120,6 +120,19 @@ def instance_reply(view: WorkerView) -> Json:
 def _end_reason(container: Container) -> str | None:
     result = container.attempts[-1].result if container.attempts else None
     return "inactivity" if container.outcome and result and result.inactive else container.outcome
+
+
+def hooks_reply(hooks: Hooks | None) -> dict[str, object] | None:
+    if hooks is None:
+        return None
+    return {"after_start": _replies(hooks.after_start), "before_stop": _replies(hooks.before_stop)}
+
+
+def _replies(hooks: tuple[Hook, ...]) -> list[dict[str, object]]:
+    return [
+        {"command": hook.command, "mandatory": hook.mandatory, "timeout": hook.timeout_s}
+        for hook in hooks
+    ]
 
 
 def _input_reply(entry: Input) -> Json:

@@ -12,7 +12,7 @@ from typing import Self
 import asyncssh
 from aiohttp import web
 
-from dispatcher.api.auth import GATE
+from dispatcher.api.auth import AUTHENTICATOR
 from dispatcher.config.schema import Config
 from dispatcher.drivers.protocol import Driver
 from dispatcher.drivers.registry import open_driver
@@ -90,7 +90,7 @@ class BaseService(ABC):
         check_change(self.config, config)
         self.config = config
         self.scheduler.reconfigure(config)
-        self.app[GATE].expel_revoked()
+        self.app[AUTHENTICATOR].disconnect_revoked()
 
     async def destroy_instances(self) -> None:
         try:

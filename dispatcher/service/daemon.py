@@ -12,7 +12,7 @@ from typing import Any
 
 import structlog
 
-from dispatcher.api.status.survey import SURVEYOR
+from dispatcher.api.status.snapshot import MONITOR
 from dispatcher.config.advice import ADD_A_TOKEN
 from dispatcher.config.load import load_config
 from dispatcher.config.schema import Config
@@ -160,7 +160,7 @@ class _Daemon:
             log.info("config reloaded")
             systemd.notify(f"READY=1\nSTATUS={'' if service else 'Standing by'}")
         if service:
-            service.app[SURVEYOR].reload_errors = errors
+            service.app[MONITOR].reload_errors = errors
 
 
 def _kind_of_service(config: Config) -> type[BaseService]:

@@ -7,8 +7,8 @@ from contextlib import AsyncExitStack
 import structlog
 from aiohttp import web
 
-from dispatcher.api.auth import Gate
-from dispatcher.api.wire.errors import error_reply
+from dispatcher.api.auth import Authenticator
+from dispatcher.api.errors import error_reply
 from dispatcher.config.schema import Config
 from dispatcher.model.errors import StorageError
 from dispatcher.service import systemd
@@ -30,8 +30,10 @@ class Standby:
     async def begin(self, reason: str) -> None:
         if not self._url:
             config = self._config
-            gate = Gate(lambda: config().management_token, lambda: config().dispatch.users)
-            app = web.Application(middlewares=[gate.admit])
+            authenticator = Authenticator(
+                lambda: config().management_token, lambda: config().dispatch.users
+            )
+            app = web.Application(middlewares=[authenticator.authenticate])
             app.router.add_route("*", "/{path:.*}", self._refuse)
             self._url = await self._listener.enter_async_context(listen(app, self._config()))
         self._explain(reason)

@@ -1,8 +1,8 @@
 import io
 import json
 
+from dispatcher.api.intake import bodies
 from dispatcher.api.intake.specs import NewContainer
-from dispatcher.api.wire import bodies
 from dispatcher.model.errors import StorageError, StorageFull
 from dispatcher.queue.sql.queue import SqlQueue
 from test.api.conftest import CONTAINERS, DISPATCH, HELD

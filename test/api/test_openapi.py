@@ -4,7 +4,7 @@ from pathlib import Path
 from unittest.mock import MagicMock
 
 from dispatcher.api.app import make_app
-from dispatcher.api.tes.paths import is_tes
+from dispatcher.api.auth import is_tes
 
 DOCUMENT = "/api/v1/openapi.json"
 

@@ -7,7 +7,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from dispatcher.api.access import FOR_USERS
-from dispatcher.api.tes.paths import is_tes
+from dispatcher.api.auth import is_tes
 from dispatcher.model.problem import Problem, Trouble
 from dispatcher.service import Service
 from test.api.conftest import CONTAINERS, DISPATCH, HELD, TOKEN, Api, make_config, next_event

@@ -6,9 +6,9 @@ import pytest
 from structlog.testing import capture_logs
 
 from dispatcher.api.core import Core
-from dispatcher.api.monitoring.census import Census
 from dispatcher.api.status import problems, routes
-from dispatcher.api.status.survey import Surveyor
+from dispatcher.api.status.counts import QueueCounts
+from dispatcher.api.status.snapshot import StatusMonitor
 from dispatcher.cli.commands.status import screen
 from dispatcher.model.maintenance import Mode
 from dispatcher.model.problem import Problem, Trouble
@@ -24,10 +24,12 @@ class Watched(World):
         self.core = Core(
             lambda: self.config, self.queue, self.scheduler, self.pool, self.queue.cancel
         )
-        self.surveyor = Surveyor(self.core, Census(self.queue), list)
+        self.monitor = StatusMonitor(self.core, QueueCounts(self.queue), list)
 
     def reply(self, user=None, of_disk=()):
-        return self.do(lambda: routes.reply(self.surveyor.look(list(of_disk)), self.core, user))
+        return self.do(
+            lambda: routes.reply(self.monitor.take_snapshot(list(of_disk)), self.core, user)
+        )
 
     def kinds(self, user=None):
         return [problem["kind"] for problem in self.reply(user)["problems"]]

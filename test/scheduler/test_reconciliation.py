@@ -7,7 +7,7 @@ import pytest
 
 from dispatcher.api.core import Core
 from dispatcher.api.monitoring import metrics
-from dispatcher.api.monitoring.census import Census
+from dispatcher.api.status.counts import QueueCounts
 from dispatcher.model.container import Stream
 from dispatcher.model.errors import StorageError
 from dispatcher.model.instance import Intent
@@ -230,7 +230,7 @@ def test_gauges_are_right_after_a_restart_before_any_change(world):
         core = Core(
             lambda: world.config, world.queue, world.scheduler, world.pool, world.queue.cancel
         )
-        families = world.run(metrics.dispatch_metrics(core, Census(world.queue)))
+        families = world.run(metrics.dispatch_metrics(core, QueueCounts(world.queue)))
         wanted = ("containers_running", "queue_entries", "instances_total", "instances_price")
         return [family for family in families if family.name.endswith(wanted)]
 

@@ -22,7 +22,7 @@ from structlog.testing import capture_logs
 import crunch_dispatch
 from dispatcher.api.monitoring import metrics
 from dispatcher.api.tes.documents import NewTask
-from dispatcher.api.tes.queries import ListQuery
+from dispatcher.api.tes.routes import ListQuery
 from dispatcher.cli import exit_codes
 from dispatcher.cli.main import cli
 from dispatcher.config.load import load_config

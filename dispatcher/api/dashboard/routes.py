@@ -3,27 +3,49 @@
 import json
 import math
 import time
+from collections.abc import Callable, Hashable
 from typing import Annotated
 
 from aiohttp import web
 from pydantic import Field
 
 from dispatcher.api.core import CORE
-from dispatcher.api.dashboard import rows, spend
-from dispatcher.api.dashboard.recent import SPAN_S_MAX, Recent
-from dispatcher.api.dashboard.shared import Shared
+from dispatcher.api.dashboard import timeline
+from dispatcher.api.dashboard.timeline import SPAN_S_MAX, RecentHistory
 from dispatcher.api.intake import fields, requests
 from dispatcher.api.replies import instance_reply
 from dispatcher.cost.billing import NANO, Window, bill
 from dispatcher.model.errors import NotFound
 from dispatcher.worker.worker import Worker
 
+FRESH_S = 0.5
+REST_FACTOR = 100
+"""A reply is kept this many times as long as it took to make, so it costs 1% of the loop."""
 PAGE_ROWS = 20
 TRACK_PIXELS = 1000
-RECENT = web.AppKey("recent", Recent)
-REPLIES = web.AppKey("dashboard's replies", Shared[str])
+RECENT = web.AppKey("recent", RecentHistory)
 
 routes = web.RouteTableDef()
+
+
+class ReplyCache:
+    """Replies that all open dashboards share, so that ten cost little more than one."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, tuple[float, str]] = {}
+
+    def get(self, key: Hashable, make: Callable[[], str]) -> str:
+        now = time.monotonic()
+        self._kept = {name: kept for name, kept in self._kept.items() if kept[0] > now}
+        if key not in self._kept:
+            began_s = time.thread_time()
+            answer = make()
+            took_s = time.thread_time() - began_s
+            self._kept[key] = now + min(10, max(FRESH_S, took_s * REST_FACTOR)), answer
+        return self._kept[key][1]
+
+
+REPLIES = web.AppKey("dashboard's replies", ReplyCache)
 
 
 class FleetQuery(requests.Request):
@@ -37,7 +59,7 @@ class WorkerQuery(requests.Request):
 
 
 def add_to(app: web.Application) -> None:
-    app[RECENT], app[REPLIES] = Recent(app[CORE]), Shared()
+    app[RECENT], app[REPLIES] = RecentHistory(app[CORE]), ReplyCache()
     app.add_routes(routes)
 
 
@@ -45,10 +67,10 @@ def add_to(app: web.Application) -> None:
 async def show_fleet(request: web.Request) -> web.Response:
     query, app = requests.parse_query(FleetQuery, request), request.app
     await app[RECENT].refresh(patience_s=0.1)
-    shared = app[REPLIES]
+    cache = app[REPLIES]
     span_s = query.span or _span_that_fits(app)
-    fleet = shared.get((span_s, query.page, query.filter), lambda: _fleet(app, span_s, query))
-    spent = shared.get(span_s, lambda: _spend(app, span_s))
+    fleet = cache.get((span_s, query.page, query.filter), lambda: _fleet(app, span_s, query))
+    spent = cache.get(span_s, lambda: _spend(app, span_s))
     return web.json_response(text=f'{{"span": {span_s}, "fleet": {fleet}, "spend": {spent}}}')
 
 
@@ -61,16 +83,16 @@ async def show_worker(request: web.Request) -> web.Response:
     vm = next(living, None) or await recent.records.last_of(instance_id)
     if vm is None:
         raise NotFound(f"there is no instance {instance_id!r}, nor a record of one")
-    record, now = rows.record_of(vm), time.time()
+    record, now = timeline.record_of(vm), time.time()
     return web.json_response(
         (instance_reply(vm.view()) if isinstance(vm, Worker) else {})
-        | rows.row(vm, recent, core.queue.unfinished, -math.inf)
+        | timeline.row(vm, recent, core.queue.unfinished, -math.inf)
         | {"now": now, "cloud": record.cloud, "price": record.price}
         | {"image": record.image_id, "bill": bill(record, Window(now)) / NANO}
     )
 
 
-def _vms(app: web.Application, since: float) -> list[rows.Vm]:
+def _vms(app: web.Application, since: float) -> list[timeline.Vm]:
     gone = (r for r in reversed(app[RECENT].gone.values()) if (r.gone_at or 0) > since)
     return [*app[CORE].pool.workers(), *(record for record in gone if record.instance_id)]
 
@@ -78,7 +100,7 @@ def _vms(app: web.Application, since: float) -> list[rows.Vm]:
 def _span_that_fits(app: web.Application) -> int:
     """A newcomer's first VM would be a sliver of an hour."""
     now = time.time()
-    is_young = all(rows.record_of(vm).created_at > now - 300 for vm in _vms(app, now - 3600))
+    is_young = all(timeline.record_of(vm).created_at > now - 300 for vm in _vms(app, now - 3600))
     return 300 if is_young else 3600
 
 
@@ -87,12 +109,12 @@ def _fleet(app: web.Application, span_s: int, query: FleetQuery) -> str:
     since = now - span_s
     vms = _vms(app, since)
     for word in query.filter.lower().split()[:8]:
-        vms = [vm for vm in vms if word in rows.words_of(vm)]
-    vms.sort(key=lambda vm: not rows.problem_of(vm))
+        vms = [vm for vm in vms if word in timeline.words_of(vm)]
+    vms.sort(key=lambda vm: not timeline.problem_of(vm))
     first = min(query.page, max(0, len(vms) - 1) // PAGE_ROWS) * PAGE_ROWS
     unfinished = app[CORE].queue.unfinished
     shown, pixel_s = vms[first : first + PAGE_ROWS], span_s / TRACK_PIXELS
-    items = [rows.row(vm, app[RECENT], unfinished, since, pixel_s) for vm in shown]
+    items = [timeline.row(vm, app[RECENT], unfinished, since, pixel_s) for vm in shown]
     head = {"now": now, "since": since, "total": len(vms), "first": first, "per_page": PAGE_ROWS}
     return json.dumps(head | {"items": items})
 
@@ -100,7 +122,7 @@ def _fleet(app: web.Application, span_s: int, query: FleetQuery) -> str:
 def _spend(app: web.Application, span_s: int) -> str:
     now = time.time()
     since = min(now - 1, max(now - span_s, app[RECENT].whole_since))
-    records, window = [rows.record_of(vm) for vm in _vms(app, since)], Window(now, since)
+    records, window = [timeline.record_of(vm) for vm in _vms(app, since)], Window(now, since)
     spent = sum(bill(record, window) for record in records) / NANO
-    prices = spend.prices(records, since, now)
+    prices = timeline.prices(records, since, now)
     return json.dumps({"now": now, "since": since, "spent": spent, "prices": prices})

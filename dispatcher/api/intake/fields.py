@@ -3,13 +3,14 @@
 import math
 import re
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, PlainValidator
 
 from crunch_run import image_names
 from dispatcher.model import type_labels
 from dispatcher.model.container import State
+from dispatcher.model.network import parse_network, parse_ports
 from dispatcher.model.resources import CENTI
 from dispatcher.model.units import format_size, parse_duration, parse_size
 
@@ -25,6 +26,14 @@ _FLAGS = {"true": True, "yes": True, "on": True, "1": True}
 _FLAGS |= {"false": False, "no": False, "off": False, "0": False}
 _DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _ENV_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
+UNLIMITED = -1
+ULIMITS = (
+    *("core", "cpu", "data", "fsize", "memlock", "msgqueue", "nice", "nofile", "nproc"),
+    *("rss", "rtprio", "rttime", "sigpending", "stack"),
+)
+
+# With fewer, an engine cannot start the command, and the fault would look like the node's.
+NOFILE_MIN = 32
 
 
 def _string(value: object, errors: str) -> str:
@@ -201,6 +210,43 @@ def _requirements_text(value: object) -> dict[str, str]:
     return type_labels.checked({name: wanted for name, _, wanted in pairs})
 
 
+def _ulimit_amount(value: object) -> int:
+    text = str(value).strip().lower()
+    if text in ("unlimited", "-1"):
+        return UNLIMITED
+    if not re.fullmatch(r"[0-9]{1,18}", text):
+        raise ValueError("must be a whole number or `unlimited`, or a pair such as 1024:4096")
+    return int(text)
+
+
+def _ulimit_pair(name: str, value: object) -> tuple[int, int]:
+    if name not in ULIMITS:
+        raise ValueError(f"is not one of {', '.join(ULIMITS)}")
+    parts = [value]
+    if isinstance(value, dict) and value.keys() == {"soft", "hard"}:
+        parts = [value["soft"], value["hard"]]
+    elif isinstance(value, str) and value.count(":") == 1:
+        parts = [*value.split(":")]
+    soft, hard = _ulimit_amount(parts[0]), _ulimit_amount(parts[-1])
+    if hard != UNLIMITED and (soft == UNLIMITED or soft > hard):
+        raise ValueError("has a soft limit above its hard limit")
+    if name == "nofile" and soft < NOFILE_MIN:
+        raise ValueError(f"must be a number of at least {NOFILE_MIN}")
+    return soft, hard
+
+
+def _ulimits(value: object) -> dict[str, tuple[int, int]]:
+    if not isinstance(value, dict):
+        raise ValueError('must be a mapping, such as {"nofile": "1024:4096"}')
+    pairs = {}
+    for name, given in value.items():
+        try:
+            pairs[name.lower()] = _ulimit_pair(name.lower(), given)
+        except ValueError as error:
+            raise ValueError(f"{name[:100]!r} {error}") from None
+    return pairs
+
+
 Text = Annotated[str, PlainValidator(_text, str)]
 Name = Annotated[str, PlainValidator(_name, str)]
 Image = Annotated[str, PlainValidator(_image, str)]
@@ -229,3 +275,11 @@ Offset = Annotated[int, _whole(0, SIZE_BYTES_MAX)]
 Timeout = Annotated[float, _seconds(0.001, DURATION_S_MAX)]
 TimeoutOrZero = Annotated[float, _seconds(0, DURATION_S_MAX)]
 Wait = Annotated[float, _seconds(0, 3600)]
+Network = Annotated[
+    str, PlainValidator(parse_network, Literal["default", "none", "isolated", "off", "on"])
+]
+Ports = Annotated[tuple[str, ...], PlainValidator(parse_ports, list[int | str])]
+Ulimits = Annotated[
+    dict[str, tuple[int, int]],
+    PlainValidator(_ulimits, dict[str, int | str | dict[str, int | str]]),
+]

@@ -1,18 +1,23 @@
 """What a user may ask for in a container. Every route that submits one checks it here."""
 
+import asyncio
 from collections.abc import Sequence
+from functools import cache
 
-from dispatcher.api.intake.secrets import check_secrets
-from dispatcher.api.intake.storage_check import check_urls
+from crunch_run.staging import patterns
+from dispatcher.api.errors import ERRORS_MAX
+from dispatcher.api.streams import paced
 from dispatcher.config.schema import Config
 from dispatcher.model.container import ADMIN, Spec
-from dispatcher.model.errors import Forbidden
+from dispatcher.model.errors import Forbidden, InvalidInput
+from dispatcher.storage.roots import Location, OutsideRoots, Roots
 
 
 async def check_rights(specs: Sequence[Spec], user: str, config: Config) -> None:
     require_images(specs, user, config)
-    await check_secrets(specs, user, config)
-    await check_urls(specs, user, config)
+    await _check_secrets(specs, user, config)
+    if any(spec.inputs or spec.outputs for spec in specs):
+        await asyncio.to_thread(_check_urls, specs, Roots(config, user))
 
 
 def require_images(specs: Sequence[Spec], user: str, config: Config) -> None:
@@ -25,3 +30,54 @@ def require_images(specs: Sequence[Spec], user: str, config: Config) -> None:
                 f"[{index}].image: is required, since {user} is not Trusted in Dispatch.Users, "
                 "and a container with no image is a shell on the node"
             )
+
+
+async def _check_secrets(specs: Sequence[Spec], user: str, config: Config) -> None:
+    known = {name for name, secret in config.dispatch.secrets.items() if secret.is_open_to(user)}
+    missing = "is not in Dispatch.Secrets" + ("" if user == ADMIN else f" with {user} in its Users")
+    problems: list[str] = []
+    async for index, spec in paced(enumerate(specs)):
+        for name in spec.secrets:
+            if name not in known:
+                problems.append(f"[{index}].secrets: {name!r} {missing}")
+            elif any(name in step.env for step in spec.steps):
+                problems.append(f"[{index}].secrets: {name!r} is in `env` too; drop one of them")
+        if len(problems) > ERRORS_MAX:
+            break
+    if problems:
+        raise InvalidInput(*problems)
+
+
+def _check_urls(specs: Sequence[Spec], roots: Roots) -> None:
+    """Blocks. It asks whether each URL is allowed, and not yet whether an input exists."""
+    check = cache(roots.check)
+    problems: list[str] = []
+    outside: dict[str, OutsideRoots] = {}
+
+    def located(url: str, writing: bool, place: str) -> Location | None:
+        try:
+            return check(url, writing)
+        except OutsideRoots as error:
+            outside[place] = error
+            return None
+        except InvalidInput as error:
+            problems.append(f"{place}.url: {error}")
+            if len(problems) > ERRORS_MAX:
+                raise InvalidInput(*problems) from None
+            return None
+
+    for index, spec in enumerate(specs):
+        for number, entry in enumerate(spec.inputs):
+            if entry.url is not None:
+                located(entry.url, False, f"[{index}].inputs[{number}]")
+        taken: dict[Location, int] = {}
+        for number, output in enumerate(spec.outputs):
+            place = f"[{index}].outputs[{number}]"
+            location = located(output.url, True, place)
+            shares = output.url.endswith("/") or patterns.split(output.path)
+            if location and not shares and taken.setdefault(location, number) != number:
+                problems.append(f"{place}.url: collides with that of outputs[{taken[location]}]")
+    if outside:
+        problems.insert(0, f"{next(iter(outside))}.url: {roots.as_one([*outside.values()])}")
+    if problems:
+        raise InvalidInput(*problems)

@@ -1,23 +1,46 @@
 """A submitted container: its fields, and the `Spec` that they make."""
 
 from collections.abc import Mapping
+from typing import Annotated
 
 from pydantic import Field, ValidationInfo, field_validator
 
+from dispatcher.api.errors import ERRORS_MAX
 from dispatcher.api.intake import fields, requests
-from dispatcher.api.intake.confinement import Network, Ports, Ulimits
-from dispatcher.api.intake.environment_settings import settings_for
 from dispatcher.api.intake.files import Inputs, Outputs
-from dispatcher.api.intake.hooks import NewHooks
-from dispatcher.api.wire.errors import ERRORS_MAX
-from dispatcher.api.wire.pacing import paced
+from dispatcher.api.streams import paced
 from dispatcher.config.sections.environments import EnvironmentSettings
+from dispatcher.config.validation import suggestion
 from dispatcher.model.container import Spec, Step
 from dispatcher.model.errors import InvalidInput
+from dispatcher.model.hooks import HOOK_TIMEOUT_S, Hook, Hooks
 from dispatcher.model.network import DEFAULT, network_with
 from dispatcher.model.plan import CONTAINERS_MAX
 from dispatcher.model.resources import CENTI, Resources
 from dispatcher.model.sandbox import INACTIVITY_S, KEEP_UP
+
+HOOKS_MAX = 100
+
+
+class _NewHook(requests.Request):
+    command: fields.Command
+    mandatory: fields.Flag = False
+    timeout: fields.Timeout = HOOK_TIMEOUT_S
+
+
+_NewHookList = Annotated[list[_NewHook], Field(max_length=HOOKS_MAX)]
+
+
+class NewHooks(requests.Request):
+    after_start: _NewHookList | None = None
+    before_stop: _NewHookList | None = None
+
+    def value(self) -> Hooks:
+        return Hooks(_hooks(self.after_start or []), _hooks(self.before_stop or []))
+
+
+def _hooks(hooks: list[_NewHook]) -> tuple[Hook, ...]:
+    return tuple(Hook(hook.command, hook.mandatory, hook.timeout) for hook in hooks)
 
 
 class NewContainer(requests.Request):
@@ -48,9 +71,9 @@ class NewContainer(requests.Request):
     secrets: fields.SecretNames = ()
     stdin: fields.Flag = False
     hooks: NewHooks | None = None
-    network: Network | None = None
-    ports: Ports = ()
-    ulimits: Ulimits = Field(default_factory=dict)
+    network: fields.Network | None = None
+    ports: fields.Ports = ()
+    ulimits: fields.Ulimits = Field(default_factory=dict)
     environment: fields.Name | None = None
 
     @field_validator("command")
@@ -125,7 +148,9 @@ def spec_in(
 ) -> Spec:
     if asked.environment:
         given = {key: getattr(asked, key) for key in asked.model_fields_set}
-        asked = asked.model_copy(update=settings_for(asked.environment, given, environments, place))
+        asked = asked.model_copy(
+            update=_environment_fields(asked.environment, given, environments, place)
+        )
     return asked.spec()
 
 
@@ -150,3 +175,30 @@ async def parse_specs(body: object, environments: Mapping[str, EnvironmentSettin
     if problems:
         raise InvalidInput(*problems)
     return specs
+
+
+def _environment_fields(
+    name: str,
+    given: Mapping[str, object],
+    environments: Mapping[str, EnvironmentSettings],
+    place: str,
+) -> dict[str, object]:
+    """The fields that the environment sets. A request may repeat them, but not differ."""
+    prefix = f"{place}." if place else ""
+    if (environment := environments.get(name)) is None:
+        cause = f"{name[:100]!a} is not in Dispatch.Environments{suggestion(name, environments)}"
+        raise InvalidInput(f"{prefix}environment: {cause}")
+    network = network_with(environment.network, environment.ports)
+    found: dict[str, object] = {
+        "vcpus": environment.resources.centi_cpus,
+        "ram": environment.ram_bytes,
+        "image": environment.image,
+        "network": network,
+        "ports": environment.ports if network else None,
+        "inactivity_timeout": environment.inactivity_s if given.get("sandbox") else None,
+    }
+    found = {key: value for key, value in found.items() if value is not None}
+    if clashes := [key for key, value in found.items() if given.get(key, value) != value]:
+        cause = f"is set by the environment {name}; leave out one or the other"
+        raise InvalidInput(*(f"{prefix}{key}: {cause}" for key in clashes))
+    return found

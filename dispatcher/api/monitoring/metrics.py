@@ -12,13 +12,13 @@ from itertools import product
 from aiohttp import web
 
 from dispatcher.api.core import CORE, Core
-from dispatcher.api.monitoring.census import CENSUS, Census
 from dispatcher.api.monitoring.exposition import as_json, as_text
 from dispatcher.api.monitoring.traffic import TRAFFIC
 from dispatcher.api.native import environments, limits
 from dispatcher.api.status import routes as status
-from dispatcher.api.status.survey import SURVEYOR
-from dispatcher.api.wire.pacing import paced
+from dispatcher.api.status.counts import COUNTS, QueueCounts
+from dispatcher.api.status.snapshot import MONITOR
+from dispatcher.api.streams import paced
 from dispatcher.config.schema import Config
 from dispatcher.drivers.protocol import Metered
 from dispatcher.model.container import State
@@ -50,16 +50,16 @@ async def json_metrics(request: web.Request) -> web.Response:
 
 
 async def collect(app: web.Application) -> list[Family]:
-    families = [*await dispatch_metrics(app[CORE], app[CENSUS]), *app[TRAFFIC].families()]
+    families = [*await dispatch_metrics(app[CORE], app[COUNTS]), *app[TRAFFIC].families()]
     families += limits.families(app)
-    families += status.families(await app[SURVEYOR].survey())
+    families += status.families(await app[MONITOR].snapshot())
     return sorted(families, key=lambda family: family.name)
 
 
-async def dispatch_metrics(core: Core, census: Census) -> list[Family]:
+async def dispatch_metrics(core: Core, counts: QueueCounts) -> list[Family]:
     views = core.pool.views()
     return [
-        *await _queue(core, census),
+        *await _queue(core, counts),
         *_scheduling(core),
         *_fleet(views, core.config().types),
         *_probes(views, core.pool.stats),
@@ -71,11 +71,11 @@ async def dispatch_metrics(core: Core, census: Census) -> list[Family]:
     ]
 
 
-async def _queue(core: Core, census: Census) -> list[Family]:
+async def _queue(core: Core, counts: QueueCounts) -> list[Family]:
     entries: Counter[tuple[str, ...]] = Counter()
-    oldest = census.oldest_waiting()
+    oldest = counts.oldest_waiting()
     running = 0
-    async for container, size in paced(census.groups()):
+    async for container, size in paced(counts.groups()):
         eligible = core.scheduler.eligible(container)
         entries[container.state, eligible[0].name if eligible else ""] += size
         running += size if container.state is State.RUNNING else 0

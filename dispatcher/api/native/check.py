@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from aiohttp import web
 
-from dispatcher.api.parts import PARTS, Parts
+from dispatcher.api.core import PARTS, Parts
 from dispatcher.model.errors import StorageError
 from dispatcher.scheduler import audit
 

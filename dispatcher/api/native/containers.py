@@ -6,18 +6,16 @@ from dataclasses import replace
 
 from aiohttp import web
 
-from dispatcher.api.auth import caller
+from dispatcher.api.auth import caller, known_owner
+from dispatcher.api.core import PARTS
 from dispatcher.api.intake import requests
+from dispatcher.api.intake.bodies import read_json
 from dispatcher.api.intake.rights import check_rights
 from dispatcher.api.intake.specs import parse_specs
-from dispatcher.api.lookups import LOOKUPS
-from dispatcher.api.native.owners import known_owner
+from dispatcher.api.lookups import LOOKUPS, WATCHES
 from dispatcher.api.native.placement import SubmitQuery, submit_planned
-from dispatcher.api.parts import PARTS
 from dispatcher.api.replies import container_reply
-from dispatcher.api.watches import WATCHES
-from dispatcher.api.wire.bodies import read_json
-from dispatcher.api.wire.streams import send_items
+from dispatcher.api.streams import send_items
 from dispatcher.model.container import Container
 from dispatcher.model.errors import InvalidInput
 

@@ -14,11 +14,11 @@ from typing import Annotated
 from aiohttp import web
 from pydantic import AfterValidator, PlainValidator
 
+from dispatcher.api.auth import known_owner
+from dispatcher.api.core import PARTS, Parts
 from dispatcher.api.intake import fields, requests
-from dispatcher.api.native.owners import known_owner
-from dispatcher.api.parts import PARTS, Parts
 from dispatcher.api.replies import Json, timestamp, vcpus
-from dispatcher.api.wire.streams import STREAMS
+from dispatcher.api.streams import STREAMS
 from dispatcher.cost import grouping
 from dispatcher.cost.billing import NANO, Overhead, Window
 from dispatcher.cost.report import Report, open_report

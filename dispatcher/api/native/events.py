@@ -8,11 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from aiohttp import web
 
 from dispatcher.api.auth import whose
+from dispatcher.api.core import PARTS
 from dispatcher.api.intake import requests
-from dispatcher.api.parts import PARTS
 from dispatcher.api.replies import container_reply, instance_reply
-from dispatcher.api.wire.pacing import paced
-from dispatcher.api.wire.streams import STREAMS, cut
+from dispatcher.api.streams import STREAMS, cut, paced
 from dispatcher.model.container import Container
 from dispatcher.scheduler.scheduler import Scheduler
 from dispatcher.worker.views import WorkerView

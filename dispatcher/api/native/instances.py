@@ -4,7 +4,7 @@ from aiohttp import web
 
 from dispatcher.api.core import CORE
 from dispatcher.api.replies import Json, instance_reply
-from dispatcher.api.wire.streams import send_items
+from dispatcher.api.streams import send_items
 from dispatcher.config.sections.cloud import LOOPBACK
 from dispatcher.model.errors import NotFound
 from dispatcher.worker.rollout import type_of

@@ -5,10 +5,10 @@ import asyncio
 from aiohttp import web
 
 from crunch_run.protocol import READ_LIMIT
+from dispatcher.api.core import PARTS, Parts
 from dispatcher.api.intake import requests
-from dispatcher.api.parts import PARTS, Parts
-from dispatcher.api.watches import WATCHES, Watch
-from dispatcher.api.wire.streams import STREAMS
+from dispatcher.api.lookups import WATCHES, Watch
+from dispatcher.api.streams import STREAMS
 from dispatcher.model.container import Container, Stream
 from dispatcher.model.errors import DispatchError, NotFound
 

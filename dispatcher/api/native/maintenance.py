@@ -7,8 +7,8 @@ from aiohttp import web
 from dispatcher.api.actions import DETAILS
 from dispatcher.api.core import CORE, Core
 from dispatcher.api.intake import fields, requests
+from dispatcher.api.intake.bodies import read_json
 from dispatcher.api.replies import Json, timestamp
-from dispatcher.api.wire.bodies import read_json
 from dispatcher.model.instance import Intent
 from dispatcher.model.maintenance import Mode
 from dispatcher.worker.states import SHUTDOWN, UNKNOWN

@@ -8,10 +8,10 @@ from aiohttp import web
 from pydantic import BeforeValidator
 
 from dispatcher.api.auth import caller, whose
+from dispatcher.api.core import PARTS, Parts
 from dispatcher.api.intake import fields, requests
 from dispatcher.api.intake.specs import NewContainer, spec_in
 from dispatcher.api.native.submissions import LimitsQuery
-from dispatcher.api.parts import PARTS, Parts
 from dispatcher.api.replies import Json
 from dispatcher.model.container import Container, Spec
 from dispatcher.model.errors import InvalidInput

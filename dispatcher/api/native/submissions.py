@@ -3,14 +3,13 @@
 from aiohttp import web
 from pydantic import Field
 
-from dispatcher.api.auth import caller
+from dispatcher.api.auth import caller, known_owner
+from dispatcher.api.core import PARTS
 from dispatcher.api.intake import fields, requests
+from dispatcher.api.intake.bodies import read_json
 from dispatcher.api.intake.rights import require_images
-from dispatcher.api.native.owners import known_owner
-from dispatcher.api.parts import PARTS
 from dispatcher.api.replies import Json, container_reply, timestamp
-from dispatcher.api.wire.bodies import read_json
-from dispatcher.api.wire.streams import send_items
+from dispatcher.api.streams import send_items
 from dispatcher.model.submission import Limits, Standing
 from dispatcher.queue.rerun import Amendment
 

@@ -18,11 +18,10 @@ from aiohttp.http import HttpProcessingError
 from crunch_run.protocol import Refused
 from crunch_run.staging import archive
 from dispatcher.api.auth import caller
+from dispatcher.api.core import PARTS, Parts
 from dispatcher.api.intake import fields, requests
-from dispatcher.api.parts import PARTS, Parts
-from dispatcher.api.wire.bodies import read_json
-from dispatcher.api.wire.pacing import paced
-from dispatcher.api.wire.streams import STREAMS
+from dispatcher.api.intake.bodies import read_json
+from dispatcher.api.streams import STREAMS, paced
 from dispatcher.model.errors import Conflict, DispatchError, InvalidInput, StorageFull
 from dispatcher.model.units import format_size
 from dispatcher.storage.errors import TransferFailed

@@ -2,13 +2,15 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from dispatcher.cost.budgets import Standing
+from dispatcher.model.container import Container, Outcome
 from dispatcher.model.problem import Problem, Trouble
 from dispatcher.model.units import format_price
+from dispatcher.queue.protocol import Queue
 from dispatcher.scheduler.waits import Wait, Why
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.states import BOOTING, SHUTDOWN
@@ -20,6 +22,9 @@ LOW_BELOW_BYTES = 1024 * MIB
 """Or a twentieth of the disk, if that is less."""
 SLOW_BOOT_S = 120.0
 """Or three usual boots, if that is more."""
+FAILED_PULL_SHOWN_S = 900.0
+FAILED_PULLS_MAX = 20
+_PULL_FAILURE_PREFIX = "cannot pull the image "
 
 
 def of_clouds(pool: Pool) -> Iterator[Problem]:
@@ -75,3 +80,37 @@ def of_disk(directory: Path) -> list[Problem]:
         return []
     kind = Trouble.DISK_FULL if free < FULL_BELOW_BYTES else Trouble.DISK_LOW
     return [Problem(kind, f"the disk that holds {directory} has {free / MIB:,.1f} MiB free")]
+
+
+class FailedPulls:
+    """The images that could not be pulled lately. Their containers have ended, so nothing waits."""
+
+    def __init__(self, queue: Queue) -> None:
+        self._failures: dict[tuple[str, str | None], tuple[float, str]] = {}
+        """By owner and image: when, and why. The newest is last."""
+        queue.subscribe(self._note)
+
+    def problems(self) -> list[Problem]:
+        fresh = now() - FAILED_PULL_SHOWN_S
+        self._failures = {key: seen for key, seen in self._failures.items() if seen[0] > fresh}
+        return [
+            Problem(Trouble.PULL_FAILED, cause, user=owner)
+            for (owner, _), (_, cause) in self._failures.items()
+        ]
+
+    def _note(self, containers: Sequence[Container]) -> None:
+        for container in containers:
+            if container.outcome is Outcome.START_FAILED:
+                self._failed(container)
+            elif self._failures and container.outcome is Outcome.EXITED:
+                for step in container.spec.steps:
+                    self._failures.pop((container.owner, step.image), None)
+
+    def _failed(self, container: Container) -> None:
+        for step in container.spec.steps:
+            if f"{_PULL_FAILURE_PREFIX}{step.image}: " in container.message:
+                key = container.owner, step.image
+                self._failures.pop(key, None)
+                self._failures[key] = now(), container.message
+        while len(self._failures) > FAILED_PULLS_MAX:
+            del self._failures[next(iter(self._failures))]

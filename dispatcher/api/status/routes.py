@@ -1,4 +1,4 @@
-"""The survey as each caller may see it: a route, and metrics."""
+"""The snapshot as each caller may see it: a route, and metrics."""
 
 import math
 from collections import Counter
@@ -12,7 +12,7 @@ from dispatcher.api.auth import whose
 from dispatcher.api.core import CORE, Core
 from dispatcher.api.replies import Json, timestamp, vcpus
 from dispatcher.api.status.remedies import FOR_A_USER, REMEDIES, WARNINGS
-from dispatcher.api.status.survey import SURVEYOR, Survey
+from dispatcher.api.status.snapshot import MONITOR, Snapshot
 from dispatcher.model.container import Container
 from dispatcher.model.problem import Problem, Trouble
 from dispatcher.model.resources import Resources
@@ -31,15 +31,15 @@ routes = web.RouteTableDef()
 
 @routes.get("/api/v1/status")
 async def show(request: web.Request) -> web.Response:
-    survey = await request.app[SURVEYOR].survey()
-    return web.json_response(reply(survey, request.app[CORE], whose(request)))
+    snapshot = await request.app[MONITOR].snapshot()
+    return web.json_response(reply(snapshot, request.app[CORE], whose(request)))
 
 
-def reply(survey: Survey, core: Core, user: str | None) -> Json:
-    owners = [owner for owner in survey.running if user in (None, owner)]
-    used = reduce(Resources.plus, (survey.used[owner] for owner in owners), Resources())
-    waits = [wait for wait in survey.waits if user in (None, wait.owner)]
-    found, price = survey.problems, survey.price_per_hour
+def reply(snapshot: Snapshot, core: Core, user: str | None) -> Json:
+    owners = [owner for owner in snapshot.running if user in (None, owner)]
+    used = reduce(Resources.plus, (snapshot.used[owner] for owner in owners), Resources())
+    waits = [wait for wait in snapshot.waits if user in (None, wait.owner)]
+    found, price = snapshot.problems, snapshot.price_per_hour
     if user:
         attempts = [a for c in _on_workers(core) if c.owner == user and (a := c.open_attempt)]
         price = math.fsum(attempt.price for attempt in attempts)
@@ -48,21 +48,21 @@ def reply(survey: Survey, core: Core, user: str | None) -> Json:
         "ok": all(problem.kind in WARNINGS for problem in found),
         "user": user,
         "running": {
-            "containers": sum(survey.running[owner] for owner in owners),
+            "containers": sum(snapshot.running[owner] for owner in owners),
             "vcpus": vcpus(used.centi_cpus),
             "ram": used.ram_bytes,
         },
         "waiting_containers": sum(wait.size for wait in waits),
         "waiting": _groups(waits, core),
-        "instances": None if user else survey.workers,
+        "instances": None if user else snapshot.workers,
         "price_per_hour": round(price, 9),
         "max_price_per_hour": None if user else core.pool.max_price_per_hour or None,
         "problems": _problems(found, user),
     }
 
 
-def families(survey: Survey) -> Iterator[Family]:
-    kinds = Counter(problem.kind for problem in survey.problems)
+def families(snapshot: Snapshot) -> Iterator[Family]:
+    kinds = Counter(problem.kind for problem in snapshot.problems)
     yield Family(
         "crunch_dispatch_problems",
         "gauge",
@@ -71,7 +71,7 @@ def families(survey: Survey) -> Iterator[Family]:
         {(kind, _severity(kind)): kinds[kind] for kind in Trouble},
     )
     waiting: dict[tuple[str, ...], float] = {(why,): 0 for why in Why}
-    for wait in survey.waits:
+    for wait in snapshot.waits:
         waiting[wait.why,] += wait.size
     text = "Containers that do not run yet, by why."
     yield Family("crunch_dispatch_waiting_containers", "gauge", text, ("kind",), waiting)

@@ -1,32 +1,120 @@
 """The TES routes."""
 
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
+from importlib import metadata
+from itertools import zip_longest
+from pathlib import Path
+from typing import Annotated
 
 from aiohttp import web
+from pydantic import AfterValidator, Field
 
-from dispatcher.api.auth import caller, whose
-from dispatcher.api.intake import requests
+from dispatcher.api.auth import TES_BASES, TES_OLD_BASE, caller, whose
+from dispatcher.api.core import PARTS
+from dispatcher.api.intake import fields, requests
+from dispatcher.api.intake.bodies import read_json
 from dispatcher.api.intake.rights import check_rights
 from dispatcher.api.lookups import LOOKUPS
 from dispatcher.api.native.containers import CANCELLED_BY_REQUEST
-from dispatcher.api.parts import PARTS
 from dispatcher.api.replies import Json
-from dispatcher.api.tes import service_info
+from dispatcher.api.streams import STREAMS, paced
 from dispatcher.api.tes.documents import NewTask
-from dispatcher.api.tes.paths import BASES, OLD_BASE
-from dispatcher.api.tes.queries import PAGE_SIZE, list_query, view_of
-from dispatcher.api.tes.specs import spec_of
+from dispatcher.api.tes.specs import Parameters, spec_of
 from dispatcher.api.tes.views import View, task_reply
-from dispatcher.api.wire.bodies import read_json
-from dispatcher.api.wire.pacing import paced
-from dispatcher.api.wire.streams import STREAMS
 from dispatcher.model.container import Container
 from dispatcher.model.errors import InvalidInput, NotFound
+from dispatcher.model.task_state import TaskState
+from dispatcher.queue.sql.task_search import Wanted
+from dispatcher.storage.roots import roots_for
 
+PAGE_SIZE = 256
+TAGS_MAX = 32
+_STATES = (*TaskState, "UNKNOWN", "PAUSED", "PREEMPTED", "CANCELING")
+_NAME = "crunch-dispatch"
+_DESCRIPTION = "Runs batch containers on cloud VMs that it buys and gives back"
 _TASKS_READ_AT_ONCE = 32
+
+
+def _state(text: str) -> str:
+    if text.upper() not in _STATES:
+        raise ValueError(f"must be one of {', '.join(_STATES)}")
+    return text.upper()
+
+
+def _token(text: str) -> str:
+    if not re.fullmatch(r"[0-9]{1,18}", text):
+        raise ValueError("must be the next_page_token of an earlier page")
+    return text
+
+
+class ListQuery(requests.Request):
+    name_prefix: fields.Text = ""
+    state: Annotated[fields.Text, AfterValidator(_state)] | None = None
+    tag_key: Annotated[list[fields.Text], Field(max_length=TAGS_MAX)]
+    tag_value: Annotated[list[fields.Text], Field(max_length=TAGS_MAX)]
+    page_size: Annotated[int, Field(ge=0, lt=2048)] = 0
+    page_token: Annotated[fields.Text, AfterValidator(_token)] | None = None
+    view: fields.Text | None = None
+
+    @property
+    def wanted(self) -> Wanted:
+        tags = zip_longest(self.tag_key, self.tag_value, fillvalue="")
+        return Wanted(self.name_prefix, self.state, list(tags))
+
+
+def _list_query(request: web.Request) -> ListQuery:
+    keys, values = request.query.getall("tag_key", []), request.query.getall("tag_value", [])
+    if len(values) > len(keys):
+        raise InvalidInput("tag_value: each needs a tag_key")
+    given = {key: text or None for key, text in request.query.items()}
+    return requests.parse(ListQuery, {**given, "tag_key": keys, "tag_value": values})
+
+
+def _view_of(request: web.Request) -> View:
+    try:
+        return View(request.query.get("view", "").upper() or View.MINIMAL)
+    except ValueError:
+        raise InvalidInput(f"view: must be one of {', '.join(View)}") from None
+
+
+async def show_service_info(request: web.Request) -> web.Response:
+    config = request.app[PARTS].config()
+    return web.json_response(
+        {
+            "id": f"{_NAME}.{config.cluster_id}",
+            "name": _NAME,
+            "description": _DESCRIPTION,
+            "version": _version(),
+            "type": {"group": "org.ga4gh", "artifact": "tes", "version": "1.1.0"},
+            "organization": {
+                "name": config.cluster_id,
+                "url": f"{request.scheme}://{request.host}",
+            },
+            "storage": _storage(request),
+            "tesResources_backend_parameters": list(Parameters.model_fields),
+        }
+    )
+
+
+async def show_draft_service_info(request: web.Request) -> web.Response:
+    """The drafts of TES had it at another path, with these fields and no others."""
+    return web.json_response({"name": _NAME, "doc": _DESCRIPTION, "storage": _storage(request)})
+
+
+def _storage(request: web.Request) -> list[str]:
+    config, user = request.app[PARTS].config(), caller(request)
+    urls = (root.url for root in roots_for(config, user) if root.is_open_to(user))
+    return [Path(url).as_uri() if url.startswith("/") else url for url in urls]
+
+
+@cache
+def _version() -> str:
+    return metadata.version(_NAME)
 
 
 async def create(request: web.Request) -> web.Response:
@@ -42,7 +130,7 @@ async def create(request: web.Request) -> web.Response:
 
 
 async def show(request: web.Request) -> web.Response:
-    view = view_of(request)
+    view = _view_of(request)
     return web.json_response(await _reply(request, await _named_task(request), view))
 
 
@@ -53,7 +141,7 @@ async def cancel(request: web.Request) -> web.Response:
 
 
 async def search(request: web.Request) -> web.StreamResponse:
-    query, view = list_query(request), view_of(request)
+    query, view = _list_query(request), _view_of(request)
     size = query.page_size or PAGE_SIZE
     before = int(query.page_token) if query.page_token else None
     wanted = replace(query.wanted, user=whose(request))
@@ -94,15 +182,15 @@ async def _named_task(request: web.Request) -> Container:
 
 
 async def _reply(request: web.Request, task: Container, view: View) -> Json:
-    return await task_reply(task, view, request.app[PARTS], request.path.startswith(OLD_BASE))
+    return await task_reply(task, view, request.app[PARTS], request.path.startswith(TES_OLD_BASE))
 
 
 routes = [
     route
-    for base in BASES
+    for base in TES_BASES
     for route in (
-        web.get(f"{base}/service-info", service_info.show),
-        web.get(f"{base}/tasks/service-info", service_info.show_as_before_1_0),
+        web.get(f"{base}/service-info", show_service_info),
+        web.get(f"{base}/tasks/service-info", show_draft_service_info),
         web.get(f"{base}/tasks", search, allow_head=False),
         web.post(f"{base}/tasks", create),
         web.get(f"{base}/tasks/{{uuid}}", show),

@@ -3,23 +3,59 @@
 import math
 from typing import Any
 
-from dispatcher.api.intake import requests
+from dispatcher.api.errors import ERRORS_MAX
+from dispatcher.api.intake import fields, requests
 from dispatcher.api.tes import documents
 from dispatcher.api.tes.documents import GB, NewTask, normal
-from dispatcher.api.tes.parameters import Parameters, sift
 from dispatcher.config.sections.tes import TesSettings
+from dispatcher.config.validation import suggestion
 from dispatcher.model.container import Spec, Step
+from dispatcher.model.errors import InvalidInput
 from dispatcher.model.files import Input, Output
 from dispatcher.model.resources import CENTI, Resources
 from dispatcher.model.tes import Task
 
+_PLACE = "resources.backend_parameters"
 _RAM_BYTES_LEAST = 64 * 2**20
 """With much less, an engine could not start the command."""
 
 
+class Parameters(requests.Request):
+    """Backend parameters: the fields of a container that TES has no word for."""
+
+    gpus: fields.Count = 0
+    timeout: fields.Timeout | None = None
+    ram_max: fields.RamBytes | None = None
+    priority: fields.Priority = 1
+    retries: fields.Count = 0
+    max_attempts: fields.Ordinal | None = None
+    requires: fields.RequirementsText | None = None
+
+
+def _supported_parameters(resources: documents.Resources) -> tuple[dict[str, str], list[str]]:
+    """Those that we support, as given, and warnings of the rest. A strict task is refused."""
+    supported: dict[str, str] = {}
+    problems: list[str] = []
+    for key, value in (resources.backend_parameters or {}).items():
+        if key.lower() in map(str.lower, supported):
+            raise InvalidInput(f"{_PLACE}: {key!r} is given twice, as letter case does not count")
+        if key.lower() in Parameters.model_fields:
+            try:
+                requests.parse(Parameters, {key.lower(): value}, _PLACE)
+                supported[key] = value
+            except InvalidInput as error:
+                problems += error.problems
+        elif len(problems) < ERRORS_MAX:
+            hint = suggestion(key, Parameters.model_fields)
+            problems.append(f"{_PLACE}: {key[:100]!r} is not supported{hint}")
+    if problems and resources.backend_parameters_strict:
+        raise InvalidInput(*problems)
+    return supported, [f"ignored {problem}" for problem in problems]
+
+
 def spec_of(task: NewTask, user: str, settings: TesSettings) -> Spec:
     asked = task.resources
-    supported, warnings = sift(asked)
+    supported, warnings = _supported_parameters(asked)
     if asked.zones:
         warnings.append("ignored resources.zones: the dispatcher chooses where a task runs")
     supplied = settings.supplied(user, task.name, task.tags)

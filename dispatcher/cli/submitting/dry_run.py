@@ -5,10 +5,10 @@ import sys
 
 import yaml
 
+from dispatcher.api.errors import ERRORS_MAX
 from dispatcher.api.intake.requests import parse
 from dispatcher.api.intake.specs import NewContainer
 from dispatcher.api.native.placement import SubmitQuery, check_plannable
-from dispatcher.api.wire.errors import ERRORS_MAX
 from dispatcher.cli import describe
 from dispatcher.cli.submitting.jobs import Job
 from dispatcher.cli.terminal import print_json, print_lines, tell

@@ -3,7 +3,7 @@ import time
 import aiohttp
 import pytest
 
-from dispatcher.api import tickets
+from dispatcher.api import auth
 from dispatcher.service import Service
 from test.api.conftest import CONTAINERS, DISPATCH, HELD, TOKEN, Api, make_config
 
@@ -77,7 +77,7 @@ async def test_a_cookie_ends_with_its_token_or_its_time_and_cannot_be_extended(
     api.service.reconfigure(make_config(tmp_path))
     await api.errors(401, "GET", CONTAINERS, **ann)
     assert await api.status("GET", CONTAINERS, **admin) == 200
-    monkeypatch.setattr(tickets, "LIFE_S", -1)
+    monkeypatch.setattr(auth, "COOKIE_LIFE_S", -1)
     old = await browser_of(api)
     await api.errors(401, "GET", CONTAINERS, **old)
     name, signature = old["headers"]["Cookie"].split("=")[0], old["headers"]["Cookie"][-64:]

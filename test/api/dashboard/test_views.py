@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from dispatcher.api.dashboard import routes, spend
+from dispatcher.api.dashboard import routes, timeline
 from dispatcher.cost.billing import NANO, Window, bill
 from dispatcher.model.instance import InstanceRecord
 from test.api.conftest import DISPATCH, make_config, serving
@@ -55,7 +55,7 @@ def test_the_area_under_the_price_is_the_bill():
         InstanceRecord("b", "c", "t", 0.7, 1501.1, "b", gone_at=2777.7),
         InstanceRecord("never made", "c", "t", 9.0, 1100),
     ]
-    prices = spend.prices(records, 1000, 4600)
+    prices = timeline.prices(records, 1000, 4600)
     assert (prices[0], prices[30], prices[-1]) == (1.0, 2.7, 2.0)
     billed = sum(bill(record, Window(4600, 1000)) for record in records) / NANO
     assert sum(prices) / len(prices) == pytest.approx(billed)

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from dispatcher.api.tes.task_logs import TAIL_BYTES
+from dispatcher.api.tes.views import TAIL_BYTES
 from dispatcher.model.container import Outcome, Result, StepResult, Stream
 from dispatcher.model.files import Collected
 from test.api.tes.conftest import BASE, TRUE

@@ -7,11 +7,10 @@ import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from dispatcher.api import tickets
-from dispatcher.api.auth import GATE, from_another_origin
+from dispatcher.api.auth import AUTHENTICATOR, COOKIE_LIFE_S, cookie_name, from_another_origin
 from dispatcher.api.core import CORE
-from dispatcher.api.wire.bodies import read_form
-from dispatcher.api.wire.errors import error_reply, errors_as_json
+from dispatcher.api.errors import error_reply, errors_as_json
+from dispatcher.api.intake.bodies import read_form
 from dispatcher.model.errors import Forbidden
 
 SESSION_PATH = "/dashboard/session"
@@ -27,8 +26,8 @@ log = structlog.get_logger()
 
 
 @web.middleware
-async def door(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """It stands before the gate, and apart from the router, whose every route needs a token."""
+async def serve_login(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Runs before authentication, and outside the router, where every route needs a token."""
     path = request.path
     if path == SESSION_PATH:
         return await errors_as_json(request, _session)
@@ -53,7 +52,7 @@ def _file(name: str) -> web.Response:
 
 async def _session(request: web.Request) -> web.Response:
     if request.method == "GET":
-        return _reply(request, request.app[GATE].ticket_holder(request))
+        return _reply(request, request.app[AUTHENTICATOR].cookie_user(request))
     if request.method not in ("POST", "DELETE"):
         raise web.HTTPMethodNotAllowed(request.method, ["GET", "POST", "DELETE"])
     if from_another_origin(request):
@@ -61,21 +60,21 @@ async def _session(request: web.Request) -> web.Response:
     if request.method == "POST":
         return await _log_in(request)
     reply = _reply(request, None)
-    reply.del_cookie(tickets.cookie_name(request))
+    reply.del_cookie(cookie_name(request))
     return reply
 
 
 async def _log_in(request: web.Request) -> web.Response:
-    traded = request.app[GATE].trade((await read_form(request)).get("token", "").strip())
-    if traded is None:
+    granted = request.app[AUTHENTICATOR].log_in((await read_form(request)).get("token", "").strip())
+    if granted is None:
         raise Forbidden("wrong token: give ManagementToken, or your Token in Dispatch.Users")
-    user, ticket = traded
+    user, cookie = granted
     log.info("logged in to the dashboard", user=user, address=request.remote)
     reply = _reply(request, user)
     reply.set_cookie(
-        tickets.cookie_name(request),
-        ticket,
-        max_age=tickets.LIFE_S,
+        cookie_name(request),
+        cookie,
+        max_age=COOKIE_LIFE_S,
         httponly=True,
         samesite="Strict",
         # Behind a proxy, only the browser knows that it speaks HTTPS.

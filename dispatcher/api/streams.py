@@ -1,17 +1,35 @@
-"""Replies that are sent piece by piece."""
+"""Long replies and long loops, which must not stall the scheduler on the same event loop."""
 
+import asyncio
 import json
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from itertools import islice
+from time import perf_counter
+from typing import TypeVar
 
 from aiohttp import web
 
-from dispatcher.api.wire.pacing import paced
 from dispatcher.model.errors import DispatchError
 
+_SHORTEST_TURN_S = 0.005
+_LONGEST_TURN_S = 0.1
+
+T = TypeVar("T")
 _PIECE_BYTES = 256 * 2**10
 _ITEMS_PER_ENCODING = 16
+
+
+async def paced(items: Iterable[T]) -> AsyncIterator[T]:
+    """Let other tasks run every few milliseconds. `items` must not change meanwhile."""
+    turn_ends = perf_counter() + _SHORTEST_TURN_S
+    for item in items:
+        yield item
+        if (paused_at := perf_counter()) > turn_ends:
+            await asyncio.sleep(0)
+            # A busy fleet makes the others' turn long, and a fixed one of ours would starve.
+            our_share_s = (perf_counter() - paused_at) / 4
+            turn_ends = perf_counter() + min(max(our_share_s, _SHORTEST_TURN_S), _LONGEST_TURN_S)
 
 
 class Streams:

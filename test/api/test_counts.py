@@ -1,16 +1,16 @@
 import random
 from collections import Counter
 
-from dispatcher.api.monitoring.census import Census
+from dispatcher.api.status.counts import QueueCounts
 from dispatcher.model.container import State
 from test.queue.support import Store, run, spec
 
 
-async def test_the_census_agrees_with_a_walk_of_the_queue(tmp_path):
+async def test_the_counts_agree_with_a_walk_of_the_queue(tmp_path):
     store, rng = await Store(tmp_path / "queue.db").open(), random.Random(1)
     queue = store.queue
     await queue.submit([spec(), spec()])
-    census = Census(queue)
+    counts = QueueCounts(queue)
     for _ in range(150):
         waiting = [c for c in queue.unfinished.values() if c.state is State.QUEUED]
         chosen = rng.choice(waiting) if waiting else None
@@ -26,10 +26,10 @@ async def test_the_census_agrees_with_a_walk_of_the_queue(tmp_path):
             case 4 if chosen.runnable:
                 await run(queue, chosen)
         counted = Counter()
-        for example, size in census.groups():
+        for example, size in counts.groups():
             counted[example.state, example.spec.resources] += size
         live = queue.unfinished.values()
         assert counted == Counter((c.state, c.spec.resources) for c in live)
         could_start = (c.created_at for c in live if c.runnable or c.state is State.LOCKED)
-        assert census.oldest_waiting() == min(could_start, default=None)
+        assert counts.oldest_waiting() == min(could_start, default=None)
     await store.close()

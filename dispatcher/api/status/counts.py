@@ -12,10 +12,10 @@ from dispatcher.model.gpu_request import GpuRequest
 from dispatcher.model.resources import Resources
 from dispatcher.queue.protocol import Queue
 
-_Likeness = tuple[State, Resources, bool, int, GpuRequest | None, tuple[tuple[str, str], ...]]
+_FitKey = tuple[State, Resources, bool, int, GpuRequest | None, tuple[tuple[str, str], ...]]
 
 
-class Stance(Enum):
+class Phase(Enum):
     RUNNING = auto()
     STARTING = auto()
     RUNNABLE = auto()
@@ -26,20 +26,20 @@ class Stance(Enum):
     __hash__ = object.__hash__  # Enum's own is slow, and each change of each container pays it.
 
 
-_Key = tuple[_Likeness, str, Stance]
+_Key = tuple[_FitKey, str, Phase]
 
 
 @dataclass(slots=True)
 class Group:
-    """One user's containers in one stance that fit the same instance types, whatever those are."""
+    """One user's containers in one phase that fit the same instance types, whatever those are."""
 
     key: _Key
-    stance: Stance
+    phase: Phase
     example: Container
     size: int = 0
 
 
-class Census:
+class QueueCounts:
     def __init__(self, queue: Queue) -> None:
         self._groups: dict[_Key, Group] = {}
         self._group_of: dict[str, Group] = {}
@@ -68,13 +68,13 @@ class Census:
                 self._add(container)
 
     def _add(self, container: Container) -> None:
-        stance = _stance_of(container)
-        key = likeness_of(container), container.owner, stance
+        phase = _phase_of(container)
+        key = fit_key(container), container.owner, phase
         if (group := self._groups.get(key)) is None:
-            group = self._groups[key] = Group(key, stance, container)
+            group = self._groups[key] = Group(key, phase, container)
         group.size += 1
         self._group_of[container.uuid] = group
-        if stance is Stance.RUNNABLE or stance is Stance.STARTING:
+        if phase is Phase.RUNNABLE or phase is Phase.STARTING:
             self._waiting_since[container.uuid] = container.created_at
             self._waiting_by_time[container.created_at] += 1
 
@@ -89,15 +89,15 @@ class Census:
                 del self._waiting_by_time[since]
 
 
-def _stance_of(container: Container) -> Stance:
+def _phase_of(container: Container) -> Phase:
     if container.state is not State.QUEUED:
-        return Stance.RUNNING if container.state is State.RUNNING else Stance.STARTING
+        return Phase.RUNNING if container.state is State.RUNNING else Phase.STARTING
     if container.ready:
-        return Stance.THROTTLED if container.throttle else Stance.RUNNABLE
-    return Stance.HELD if container.spec.priority <= 0 else Stance.DEPENDENT
+        return Phase.THROTTLED if container.throttle else Phase.RUNNABLE
+    return Phase.HELD if container.spec.priority <= 0 else Phase.DEPENDENT
 
 
-def likeness_of(container: Container) -> _Likeness:
+def fit_key(container: Container) -> _FitKey:
     """Its state, and all that `Menu.shape` reads."""
     spec, preemptions = container.spec, 0
     if spec.preemptible:
@@ -106,4 +106,4 @@ def likeness_of(container: Container) -> _Likeness:
     return container.state, spec.resources, spec.preemptible, preemptions, spec.gpu, spec.requires
 
 
-CENSUS = web.AppKey("census", Census)
+COUNTS = web.AppKey("counts", QueueCounts)

@@ -1,0 +1,240 @@
+"""The dashboard's timeline: a row for each VM, live or gone. Times are seconds since the epoch."""
+
+import asyncio
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import accumulate
+from typing import NamedTuple
+
+from dispatcher.api.core import Core
+from dispatcher.api.replies import Json
+from dispatcher.model.container import Attempt, Container, Outcome, State
+from dispatcher.model.errors import StorageError
+from dispatcher.model.instance import InstanceRecord
+from dispatcher.queue.sql.instances import SqlRecords
+from dispatcher.queue.sql.queue import SqlQueue
+from dispatcher.worker.states import BOOTING
+from dispatcher.worker.worker import Worker
+
+SPAN_S_MAX = 86400
+GONE_MAX = 2000
+SPANS_PER_VM_MAX = 100
+"""For each VM."""
+RECALLED_MAX = 2000
+_UNWATCHED_S = 600
+_REREAD_S = 2.0
+PRICE_STEPS = 120
+
+
+class AttemptSpan(NamedTuple):
+    """An attempt's time on a VM."""
+
+    start: float
+    end: float | None
+    uuid: str
+    name: str
+    ending: str
+
+    @classmethod
+    def of(cls, container: Container, attempt: Attempt) -> "AttemptSpan":
+        result, spec = attempt.result, container.spec
+        name = (f"{spec.name} [{spec.row}]".lstrip() if spec.row else spec.name)[:100]
+        ending = "running" if result is None else result.outcome.value
+        if result and result.outcome is Outcome.EXITED:
+            ending = "failed" if result.exit_code else "succeeded"
+        return cls(attempt.locked_at, attempt.finished_at, container.uuid, name, ending)
+
+
+class RecentHistory:
+    _recalling: asyncio.Task[None]
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self.gone: dict[str, InstanceRecord] = {}
+        """By token, in the order in which they went."""
+        self._spans: defaultdict[str, dict[str, AttemptSpan]] = defaultdict(dict)
+        self._reading = asyncio.Lock()
+        self._read_at = self._wanted_at = -float(_UNWATCHED_S)
+        self._unsubscribe: Callable[[], None] | None = None
+
+    @property
+    def records(self) -> SqlRecords:
+        records = self._core.pool.context.records
+        assert isinstance(records, SqlRecords)
+        return records
+
+    @property
+    def whole_since(self) -> float:
+        """No VM that went after this is missing from `gone`."""
+        return next(iter(self.gone.values())).gone_at or 0 if len(self.gone) >= GONE_MAX else 0
+
+    def spans_on(self, instance_id: str | None) -> Iterable[AttemptSpan]:
+        return self._spans.get(instance_id or "", {}).values()
+
+    async def refresh(self, patience_s: float) -> None:
+        """The first attempts may take longer than `patience_s` to read, and then come later."""
+        self._wanted_at = time.monotonic()
+        if self._unsubscribe is None:
+            self._unsubscribe = self._core.queue.subscribe(self._note)
+            self._recalling = self._core.pool.context.tasks.spawn(self._recall())
+            self._core.pool.context.tasks.spawn(self._keep_while_wanted())
+        async with self._reading:
+            if time.monotonic() - self._read_at > _REREAD_S:
+                # The living must be shown even when the database is in trouble.
+                with suppress(StorageError):
+                    await self._read_gone()
+                self._read_at = time.monotonic()
+        if not self._recalling.done():
+            await asyncio.wait([self._recalling], timeout=patience_s)
+
+    async def _read_gone(self) -> None:
+        oldest = time.time() - SPAN_S_MAX
+        last = next(reversed(self.gone.values()), None)
+        new = await self.records.gone_after((last and last.gone_at) or oldest, GONE_MAX)
+        self.gone.update((record.token, record) for record in reversed(new))
+        while first := next(iter(self.gone.values()), None):
+            if len(self.gone) <= GONE_MAX and (first.gone_at or 0) > oldest:
+                break
+            del self.gone[first.token]
+
+    async def _keep_while_wanted(self) -> None:
+        while time.monotonic() - self._wanted_at < _UNWATCHED_S:
+            await asyncio.sleep(_UNWATCHED_S)
+            records = *self.gone.values(), *(w.record for w in self._core.pool.workers())
+            for instance_id in self._spans.keys() - {record.instance_id for record in records}:
+                del self._spans[instance_id]
+        assert self._unsubscribe is not None
+        self._unsubscribe()
+        self._unsubscribe = None
+        self._spans.clear()
+        self.gone.clear()
+
+    async def _recall(self) -> None:
+        queue = self._core.queue
+        found = await _latest_finished(queue) if isinstance(queue, SqlQueue) else []
+        meanwhile, self._spans = self._spans, defaultdict(dict)
+        for container in reversed(found):
+            for attempt in container.attempts:
+                self._add(attempt.instance, attempt.id, AttemptSpan.of(container, attempt))
+        for instance_id, spans in meanwhile.items():
+            for attempt_id, span in spans.items():
+                self._add(instance_id, attempt_id, span)
+
+    def _note(self, containers: Iterable[Container]) -> None:
+        for container in containers:
+            if container.attempts and (attempt := container.attempts[-1]).result:
+                self._add(attempt.instance, attempt.id, AttemptSpan.of(container, attempt))
+
+    def _add(self, instance_id: str, attempt_id: str, span: AttemptSpan) -> None:
+        spans = self._spans[instance_id]
+        spans[attempt_id] = span
+        if len(spans) > SPANS_PER_VM_MAX:
+            del spans[next(iter(spans))]
+
+
+async def _latest_finished(queue: SqlQueue) -> list[Container]:
+    """In short transactions, so that the queue's commits go between them."""
+    found: list[Container] = []
+    states, cursor = [State.COMPLETE, State.CANCELLED], None
+    with suppress(StorageError):
+        while len(found) < RECALLED_MAX:
+            page = await queue.search(states=states, cursor=cursor, newest_first=True)
+            found += page.items
+            if (cursor := page.next) is None:
+                break
+    return found
+
+
+GONE = "gone"
+
+Vm = Worker | InstanceRecord
+Move = tuple[float, str, str]
+
+
+def record_of(vm: Vm) -> InstanceRecord:
+    return vm.record if isinstance(vm, Worker) else vm
+
+
+def problem_of(vm: Vm) -> str | None:
+    """A VM that boots is expected not to answer."""
+    return vm.problem or vm.low_disk if isinstance(vm, Worker) and vm.state is not BOOTING else None
+
+
+def words_of(vm: Vm) -> str:
+    """What a filter searches."""
+    record = record_of(vm)
+    state = f"{vm.state} {record.intent}" if isinstance(vm, Worker) else GONE
+    return f"{record.instance_id} {record.instance_type} {record.cloud} {state}".lower()
+
+
+def row(
+    vm: Vm,
+    recent: RecentHistory,
+    unfinished: Mapping[str, Container],
+    since: float,
+    pixel_s: float = 0,
+) -> Json:
+    record = record_of(vm)
+    # A static host keeps its id from one lease to the next.
+    begin, end = max(since, record.created_at), record.gone_at or math.inf
+    spans = [
+        s for s in recent.spans_on(record.instance_id) if (s.end or 0) >= begin and s.start < end
+    ]
+    if pixel_s:
+        # Those that would be drawn on top of each other count as one.
+        alike = {(s.start // pixel_s, (s.end or 0) // pixel_s, s.ending): s for s in spans}
+        spans = [s for s in spans if (s.end or 0) - s.start > pixel_s]
+        spans += (s for s in alike.values() if (s.end or 0) - s.start <= pixel_s)
+    if isinstance(vm, Worker):
+        for run in list(vm.runs.values())[:SPANS_PER_VM_MAX]:
+            container = unfinished.get(run.container_uuid)
+            if container and container.open_attempt:
+                spans.append(AttemptSpan.of(container, container.open_attempt))
+    return {
+        "id": record.instance_id,
+        "instance_type": record.instance_type,
+        "state": vm.state if isinstance(vm, Worker) else GONE,
+        "idle_behavior": record.intent,
+        "problem": problem_of(vm),
+        "gone_at": record.gone_at,
+        "moves": list(_moves(vm)),
+        "stays": sorted(spans, key=lambda span: span.start),
+    }
+
+
+def _moves(vm: Vm) -> Iterator[Move]:
+    """The record fills in what came before the moves that we still have."""
+    record = record_of(vm)
+    known = record.last_moves
+    if isinstance(vm, Worker):
+        known = tuple((move.at, move.state.value, move.reason) for move in vm.history)
+    first_at, first_state, _ = known[0] if known else (math.inf, "", "")
+    if first_state != BOOTING:
+        yield record.created_at, BOOTING, record.reason
+        if record.ready_at is not None and record.ready_at < first_at - 1:
+            yield record.ready_at, "ready", "its moves from here to the next are not kept"
+    yield from known
+    if record.gone_at is not None:
+        yield record.gone_at, GONE, record.shutdown_reason or ""
+
+
+def prices(records: Iterable[InstanceRecord], since: float, now: float) -> list[float]:
+    """The fleet's mean price per hour in each of PRICE_STEPS equal parts of the time."""
+    step_s, changes = (now - since) / PRICE_STEPS, [0.0] * (PRICE_STEPS + 2)
+
+    def change(at: float, by: float) -> None:
+        step, part = divmod(min(max((at - since) / step_s, 0), PRICE_STEPS), 1)
+        changes[int(step)] += by * (1 - part)
+        changes[int(step) + 1] += by * part
+
+    for record in records:
+        if record.instance_id is not None:
+            start = record.created_at
+            for end, price in (*record.earlier_prices, (record.gone_at or now, record.price)):
+                change(start, price)
+                change(end, -price)
+                start = end
+    return [max(0.0, round(price, 6)) for price in accumulate(changes[:PRICE_STEPS])]

@@ -1,1 +1,0 @@
-"""Bodies in, and replies and errors out, in bounded time and memory."""
