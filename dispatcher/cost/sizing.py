@@ -7,7 +7,7 @@ from typing import NamedTuple
 from dispatcher.config.schema import Config
 from dispatcher.model.container import Attempt, Outcome, Spec
 from dispatcher.model.resources import CENTI, Resources
-from dispatcher.scheduler.policy.offers.fit import eligible_types, shape_of
+from dispatcher.scheduler.policy.fit import eligible_types, shape_of
 
 HEADROOM = 1.25
 FAR = 2

@@ -6,12 +6,10 @@ from collections.abc import Iterable
 from dispatcher.config.schema import Config
 from dispatcher.model.container import Container, Outcome
 from dispatcher.model.instance_type import InstanceType
-from dispatcher.scheduler.policy.learning.horizons import Horizons
-from dispatcher.scheduler.policy.learning.idle import IdleTimes
-from dispatcher.scheduler.policy.learning.runtimes import Family, Runtimes, family_of
-from dispatcher.scheduler.policy.learning.spot import SpotRisk
+from dispatcher.scheduler.policy.learning import Horizons, IdleTimes, SpotRisk
 from dispatcher.scheduler.policy.plain import Plain
 from dispatcher.scheduler.policy.protocol import Policy
+from dispatcher.scheduler.policy.runtimes import Family, Runtimes, family_of
 from dispatcher.scheduler.policy.thrifty import Thrifty
 from dispatcher.worker.fleet import Fleet
 from dispatcher.worker.run import Run

@@ -6,11 +6,9 @@ from collections.abc import Callable, Iterable
 
 from dispatcher.scheduler.forecast import Forecast
 from dispatcher.scheduler.planned.seats import Seats
-from dispatcher.scheduler.policy.allowance import Allowance
 from dispatcher.scheduler.policy.backlog import Backlog, Lane
-from dispatcher.scheduler.policy.buy import Plan, plan
-from dispatcher.scheduler.policy.offers.market import Market
-from dispatcher.scheduler.policy.offers.purse import Purse
+from dispatcher.scheduler.policy.buy import PurchasePlan, plan
+from dispatcher.scheduler.policy.market import Allowance, Market, PriceHeadroom
 from dispatcher.scheduler.policy.place import Placement, place
 from dispatcher.scheduler.policy.plain import Plain
 from dispatcher.scheduler.policy.protocol import Policy
@@ -47,7 +45,7 @@ class Passes:
         warmth: Warmth,
     ) -> None:
         self.backlog = Backlog()
-        self.plan = Plan()
+        self.plan = PurchasePlan()
         self.policy = policy
         self.seats = Seats()
         # After a pass nothing in the backlog wants any room. So the next one need try only the
@@ -70,7 +68,7 @@ class Passes:
         self._stalled_until = -math.inf
 
     def start_over(self, policy: Policy) -> None:
-        self.backlog, self.plan, self.policy = Backlog(), Plan(), policy
+        self.backlog, self.plan, self.policy = Backlog(), PurchasePlan(), policy
         self._held, self._declined = None, []
         self._reservations.release_all()
         for room in self._bookings.values():
@@ -119,7 +117,7 @@ class Passes:
             self._stalled_until = -math.inf
         self._place()
         if not self.backlog:
-            self.plan, self._held = Plan(), None
+            self.plan, self._held = PurchasePlan(), None
             self._reservations.release_all()
             return math.inf
         due_at = max(self._plan_due_at, min(self._stalled_until, self._review_at))
@@ -171,13 +169,13 @@ class Passes:
             offers,
             lambda kind: fleets[kind.cloud].buyer.refusal(kind),
             allowance,
-            purse=self._purse(),
+            price_headroom=self._price_headroom(),
             standing=self._sharing.standing,
             isolates=self._sharing.isolates,
         )
 
-    def _purse(self) -> Purse:
-        return Purse.of(self._pool.price_per_hour, self._pool.max_price_per_hour)
+    def _price_headroom(self) -> PriceHeadroom:
+        return PriceHeadroom.of(self._pool.price_per_hour, self._pool.max_price_per_hour)
 
     def _place(self) -> None:
         candidates: Iterable[Worker] = self.changed_rooms
@@ -226,7 +224,7 @@ class Passes:
                 fleet.buyer.make_way(wanted)
         if self.plan.priced_out:
             spare = (worker for fleet in fleets.values() for worker in fleet.not_at_work())
-            give_back(spare, self.plan.priced_out - self._purse().left)
+            give_back(spare, self.plan.priced_out - self._price_headroom().left)
         if self._sharing.shares.users:
             self._reserve()
         else:

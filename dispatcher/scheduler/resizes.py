@@ -19,7 +19,7 @@ from dispatcher.model.resources import CENTI, Resources
 from dispatcher.model.units import format_size
 from dispatcher.queue.protocol import Queue
 from dispatcher.queue.resizing import ResizingQueue
-from dispatcher.scheduler.policy.fairness.quotas import Quota
+from dispatcher.scheduler.policy.fairness import Quota
 from dispatcher.scheduler.policy.room import Room
 from dispatcher.worker.context import Context
 from dispatcher.worker.node import NodeError, Verdict

@@ -18,11 +18,10 @@ from dispatcher.scheduler.misfits import Misfits
 from dispatcher.scheduler.passes import Passes
 from dispatcher.scheduler.planned.plans import Plans
 from dispatcher.scheduler.planned.seats import SEATED_IDLE_S
-from dispatcher.scheduler.policy.allowance import Allowance
-from dispatcher.scheduler.policy.learning.runtimes import family_of
-from dispatcher.scheduler.policy.offers.fit import Options
-from dispatcher.scheduler.policy.offers.menu import Menu
+from dispatcher.scheduler.policy.fit import EligibleTypes, Options
+from dispatcher.scheduler.policy.market import Allowance
 from dispatcher.scheduler.policy.place import Placement
+from dispatcher.scheduler.policy.runtimes import family_of
 from dispatcher.scheduler.recovery import Recovery
 from dispatcher.scheduler.resizes import Resizes
 from dispatcher.scheduler.shared_queue.inheritance import Inheritance
@@ -72,7 +71,7 @@ class Scheduler:
         )
         self.config = config
         self.maintenance = pool.context.records.maintenance
-        self._menu = Menu(config, list(config.types.values()), frozenset())
+        self._menu = EligibleTypes(config, list(config.types.values()), frozenset())
         self._seats = self._passes.seats
         self.plans = Plans(
             queue,
@@ -147,7 +146,7 @@ class Scheduler:
 
     def types_changed(self) -> None:
         types = [kind for fleet in self._pool.fleets.values() for kind in fleet.types]
-        self._menu = Menu(self.config, types, self._dry_types())
+        self._menu = EligibleTypes(self.config, types, self._dry_types())
         self.warmth.configure(self.config, self._menu)
         if why := self.maintenance.status:
             self.warmth.stand_down(why)
@@ -238,8 +237,10 @@ class Scheduler:
         ):
             options = instead
         entry = container.sequence, container.uuid
-        priority, youth = container.spec.priority, self.sharing.youth(container)
-        opened = passes.backlog.add(entry, priority, family, options, now(), container.owner, youth)
+        priority, aging_offset = container.spec.priority, self.sharing.aging_offset(container)
+        opened = passes.backlog.add(
+            entry, priority, family, options, now(), container.owner, aging_offset
+        )
         passes.try_all_rooms |= opened
 
     # Passes
@@ -248,7 +249,7 @@ class Scheduler:
         sleep_s = math.inf
         while True:
             await self._alarm.sleep(sleep_s)
-            if self._dry_types() != self._menu.dry:
+            if self._dry_types() != self._menu.out_of_capacity:
                 self.types_changed()
             review_in_s = self._limits.review() if self._limits else math.inf
             sleep_s = review_in_s

@@ -15,7 +15,7 @@ from dispatcher.drivers.static.parameters import read_parameters
 from dispatcher.model.container import Spec
 from dispatcher.model.errors import InvalidInput
 from dispatcher.model.units import format_duration
-from dispatcher.scheduler.policy.offers.fit import eligible_types, explain_misfit, shape_of
+from dispatcher.scheduler.policy.fit import eligible_types, explain_misfit, shape_of
 from dispatcher.worker.arvados.runner import check_runner
 
 _EXAMPLE = re.compile(rf"{PLACEHOLDER}|-0123456789abcdef\d|node1\.example\.org")

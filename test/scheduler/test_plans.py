@@ -10,7 +10,7 @@ from dispatcher.model.errors import Conflict, StorageError
 from dispatcher.model.instance import Intent
 from dispatcher.model.plan import Ask, Planned, Strategy
 from dispatcher.queue.sql import rows
-from dispatcher.scheduler.policy.offers import shopping
+from dispatcher.scheduler.policy import bulk
 from dispatcher.scheduler.policy.strategies import DoesNotFit
 from test.support.world import GIB, LARGE, SMALL, sleeper
 
@@ -232,7 +232,7 @@ def test_what_capacity_says_can_be_bought_is_what_a_plan_gets(world):
         cap, most = rng.choice([0, 0.1, 0.3, 0.75, 2.2]), rng.randint(1, 9)
         world.reconfigure(MaxInstances=most, dispatch={"MaxPricePerHour": cap})
         found = capacity(world)
-        lots = world.do(shopping.most, found.holds, found.market)
+        lots = world.do(bulk.most, found.holds, found.market)
         copies = sum(lot.copies for lot in lots)
         for asked in range(1, copies + 1):
             shares = world.do(found.plan, Ask(Strategy.DRAINED, asked))

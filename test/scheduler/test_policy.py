@@ -10,17 +10,17 @@ from dispatcher.model.instance_type import DEFAULT_CLOUD, Gpu, InstanceType
 from dispatcher.model.resources import Resources
 from dispatcher.scheduler.policy.backlog import Backlog
 from dispatcher.scheduler.policy.buy import plan
-from dispatcher.scheduler.policy.learning.runtimes import Family
-from dispatcher.scheduler.policy.offers.fit import (
+from dispatcher.scheduler.policy.fit import (
     eligible_types,
     explain_misfit,
     options_for,
     shape_of,
 )
-from dispatcher.scheduler.policy.offers.market import Market
+from dispatcher.scheduler.policy.market import Market
 from dispatcher.scheduler.policy.place import place
 from dispatcher.scheduler.policy.plain import Plain
 from dispatcher.scheduler.policy.room import Room
+from dispatcher.scheduler.policy.runtimes import Family
 from dispatcher.worker.buyer import Offer
 from dispatcher.worker.supply import Block
 from test.support.world import GIB, sleeper

@@ -7,8 +7,8 @@ import pytest
 
 from dispatcher.config.load import parse_config
 from dispatcher.model.resources import Resources
-from dispatcher.scheduler.policy.learning.idle import IdleTimes
-from dispatcher.scheduler.policy.learning.runtimes import Estimate, family_of
+from dispatcher.scheduler.policy.learning import IdleTimes
+from dispatcher.scheduler.policy.runtimes import Estimate, family_of
 from dispatcher.simulation.replay import Task, replay
 from test.support.world import GIB, LARGE, SMALL, sleeper
 
@@ -157,7 +157,7 @@ def test_each_choice_gives_its_reason(world):
     world.start(types={"small": SMALL, "large": LARGE})
     first, machine = world.running(1000, vcpus=3)
     second, _ = world.running(1)
-    assert f"for container {first}: the least rent" in world.view(machine).reason
+    assert f"for container {first}: of the types that fit" in world.view(machine).reason
     assert "on a new instance" in world.container(second).attempts[0].reason
 
 

@@ -18,7 +18,7 @@ from dispatcher.model.errors import InvalidInput
 from dispatcher.model.plan import CONTAINERS_MAX, Ask, Planned, Strategy
 from dispatcher.model.submission import Limits
 from dispatcher.scheduler.planned.capacity import Capacity, Share
-from dispatcher.scheduler.policy.offers import shopping
+from dispatcher.scheduler.policy import bulk
 from dispatcher.worker.worker import Worker
 
 routes = web.RouteTableDef()
@@ -144,8 +144,8 @@ def _share_reply(share: Share) -> Json:
 
 
 def _buyable_reply(found: Capacity) -> Json:
-    lots = shopping.most(found.holds, found.market)
-    endless = any(lot.instances == shopping.ENDLESS for lot in lots)
+    lots = bulk.most(found.holds, found.market)
+    endless = any(lot.instances == bulk.ENDLESS for lot in lots)
     return {
         "copies": None if endless else sum(lot.copies for lot in lots),
         "price": None if endless else round(sum(lot.price for lot in lots), 9),

@@ -10,9 +10,9 @@ from dispatcher.model.errors import Conflict
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.model.plan import Ask
 from dispatcher.model.resources import Resources
+from dispatcher.scheduler.policy import bulk
 from dispatcher.scheduler.policy.backlog import Lane
-from dispatcher.scheduler.policy.offers import shopping
-from dispatcher.scheduler.policy.offers.market import Market
+from dispatcher.scheduler.policy.market import Market
 from dispatcher.scheduler.policy.room import Room
 from dispatcher.scheduler.policy.strategies import DoesNotFit, Host, share_out, takes
 from dispatcher.worker.worker import Worker
@@ -40,11 +40,11 @@ class Capacity:
     def allowed(self) -> int | None:
         """By its owner's limits, if there are any."""
         left = self.market.allowance.left(self.lane)
-        return left if left < shopping.ENDLESS else None
+        return left if left < bulk.ENDLESS else None
 
     @property
     def buying_limit(self) -> str:
-        return self.closed or shopping.limits(self.holds, self.market)
+        return self.closed or bulk.limits(self.holds, self.market)
 
     def plan(self, ask: Ask) -> list[Share]:
         """The whole plan, or a Conflict. It buys only for what the workers cannot take."""
@@ -55,7 +55,7 @@ class Capacity:
             holds = {kind: takes(ask, copies) for kind, copies in self.holds.items()}
             at_hand = sum(takes(ask, host.capacity, host.present) for host in hosts)
             short = ask.copies - at_hand
-            lots = shopping.cheapest(short, holds, self.market) if short > 0 else []
+            lots = bulk.cheapest(short, holds, self.market) if short > 0 else []
             room = at_hand + sum(lot.copies for lot in lots)
             if allowed < min(room, ask.copies):
                 raise DoesNotFit(ask, allowed, self._owners_limit())
@@ -112,6 +112,6 @@ def capacity_of(
     if not on_sale:
         closed = "only our own machines suit it"
     elif len(holds) < len(on_sale):
-        limit = shopping.limits(dict.fromkeys(on_sale, 1), market)
+        limit = bulk.limits(dict.fromkeys(on_sale, 1), market)
         closed = f"waiting containers need all that can be bought: {limit}"
     return Capacity(lane, hosts, holds, market, closed)

@@ -13,8 +13,8 @@ from dispatcher.scheduler.passes import Passes
 from dispatcher.scheduler.planned.capacity import Capacity, capacity_of
 from dispatcher.scheduler.planned.seats import Purchase, Seat, line_up
 from dispatcher.scheduler.policy.backlog import Backlog
-from dispatcher.scheduler.policy.offers.market import Market
-from dispatcher.scheduler.policy.offers.menu import Menu
+from dispatcher.scheduler.policy.fit import EligibleTypes
+from dispatcher.scheduler.policy.market import Market
 from dispatcher.scheduler.tenancy.sharing import Sharing
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.run import Stage
@@ -31,7 +31,7 @@ class Plans:
         passes: Passes,
         sharing: Sharing,
         standstill: Callable[[], str | None],
-        menu: Callable[[], Menu],
+        menu: Callable[[], EligibleTypes],
         reconsider: Callable[[str], None],
         wake: Callable[[], None],
     ) -> None:

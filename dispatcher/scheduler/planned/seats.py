@@ -8,10 +8,10 @@ from typing import NamedTuple
 from dispatcher.model.container import Container
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.scheduler.policy.backlog import Backlog, Lane
-from dispatcher.scheduler.policy.learning.runtimes import family_of
-from dispatcher.scheduler.policy.offers.fit import Options
-from dispatcher.scheduler.policy.offers.market import Market
+from dispatcher.scheduler.policy.fit import Options
+from dispatcher.scheduler.policy.market import Market
 from dispatcher.scheduler.policy.room import Room
+from dispatcher.scheduler.policy.runtimes import family_of
 from dispatcher.worker.timing import now
 
 SEATED_IDLE_S = 86400.0

@@ -8,8 +8,8 @@ from sortedcontainers import SortedList
 
 from dispatcher.model.container import ADMIN
 from dispatcher.model.instance_type import InstanceType
-from dispatcher.scheduler.policy.learning.runtimes import Family
-from dispatcher.scheduler.policy.offers.fit import Options, Shape
+from dispatcher.scheduler.policy.fit import Options, Shape
+from dispatcher.scheduler.policy.runtimes import Family
 
 Entry = tuple[int, str]
 """A container's sequence number and uuid."""
@@ -104,12 +104,12 @@ class Backlog:
         options: Options,
         now: float,
         owner: str = ADMIN,
-        youth: float = 0.0,
+        aging_offset: float = 0.0,
     ) -> bool:
         """Returns whether this opened a new lane.
 
-        `youth` is taken off its priority. All that wait age alike, so to count against the time
-        of submission keeps them in the same order as to count up their waits.
+        `aging_offset` is taken off its priority. All containers age at the same rate, so an offset
+        that grows with the time of submission orders them as their waits would, and never changes.
         """
         self.discard(entry[1])
         key = owner, priority, options.shape, family
@@ -125,7 +125,7 @@ class Backlog:
         if leads and not opened:
             self._orders[owner].remove((lane.rank, lane))
         lane.entries.add(entry)
-        self._places[entry[1]] = lane, entry, now, youth
+        self._places[entry[1]] = lane, entry, now, aging_offset
         if leads:
             self._rank(lane)
         return opened

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field, replace
 
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.scheduler.policy.backlog import Lane
-from dispatcher.scheduler.policy.fairness.turns import Turns
-from dispatcher.scheduler.policy.learning.runtimes import Family
-from dispatcher.scheduler.policy.offers.market import Market
-from dispatcher.scheduler.policy.offers.purse import SAVES_UP_AFTER_S
+from dispatcher.scheduler.policy.fairness import Turns
+from dispatcher.scheduler.policy.market import SAVES_UP_AFTER_S, Market
 from dispatcher.scheduler.policy.protocol import Demand, Policy
 from dispatcher.scheduler.policy.room import Room
+from dispatcher.scheduler.policy.runtimes import Family
 
 
 @dataclass(slots=True)
@@ -32,7 +31,7 @@ class Prospect:
 
 
 @dataclass(slots=True)
-class Plan:
+class PurchasePlan:
     purchases: list[tuple[Room, str]] = field(default_factory=list)
     """Each with its reason."""
     crowded_out: Counter[InstanceType] = field(default_factory=Counter)
@@ -42,7 +41,9 @@ class Plan:
     prospects: dict[Lane, Prospect] = field(default_factory=dict)
 
 
-def plan(lanes: Iterable[Lane], coming: Iterable[Room], policy: Policy, market: Market) -> Plan:
+def plan(
+    lanes: Iterable[Lane], coming: Iterable[Room], policy: Policy, market: Market
+) -> PurchasePlan:
     """Book the instances that are on their way, then buy the best type that can be had.
 
     `coming` is in the order of purchase, so that this plan packs as the last one did.
@@ -67,7 +68,7 @@ _Booking = tuple[Lane, int]
 
 class _Planner:
     def __init__(self, rooms: list[Room], policy: Policy, market: Market) -> None:
-        self.plan = Plan()
+        self.plan = PurchasePlan()
         self._rooms = rooms
         self._policy = policy
         self._market = market
@@ -131,7 +132,7 @@ class _Planner:
             elif refusal := self._market.refusal(candidate):
                 obstacles[refusal.reason] = None
                 crowded = crowded or (candidate if refusal.scope else None)
-            elif not self._market.purse.affords(candidate):
+            elif not self._market.price_headroom.affords(candidate):
                 dear.append(candidate)
             elif offer.headroom <= 0:
                 obstacles[offer.limit] = None
@@ -143,13 +144,13 @@ class _Planner:
                 break
             else:
                 return candidate, reason
-        purse = self._market.purse
-        reasons = [purse.refusal(dear), *obstacles] if dear else list(obstacles)
+        price_headroom = self._market.price_headroom
+        reasons = [price_headroom.refusal(dear), *obstacles] if dear else list(obstacles)
         prospect.obstacle = "; ".join(reasons[:3])
         if crowded:
             prospect.at_limit = True
             self.plan.crowded_out[crowded] += self._needed(lane, crowded, wanted - prospect.covered)
-        elif within_reach := list(filter(purse.could_afford, dear)):
+        elif within_reach := list(filter(price_headroom.could_afford, dear)):
             self._price_out(lane, min(within_reach, key=lambda kind: kind.price), prospect, wanted)
         return None
 
@@ -157,7 +158,9 @@ class _Planner:
         prospect.at_limit = lane.priced_out = True
         self.plan.priced_out += kind.price * self._needed(lane, kind, wanted - prospect.covered)
         if not prospect.covered and self._market.now - lane.waiting_since >= SAVES_UP_AFTER_S:
-            self._market = replace(self._market, purse=self._market.purse.set_aside())
+            self._market = replace(
+                self._market, price_headroom=self._market.price_headroom.set_aside()
+            )
 
     def _needed(self, lane: Lane, kind: InstanceType, containers: int) -> int:
         slots = self._market.offers[kind.cloud].slots_per_instance
@@ -166,7 +169,7 @@ class _Planner:
     def _candidates(self, lane: Lane, demand: Demand) -> Iterable[tuple[InstanceType, str]]:
         offers = self._market.offers.values()
         is_open = any(not o.closed and min(o.headroom, o.turns) > 0 for o in offers)
-        if is_open and any(map(self._market.purse.affords, lane.types)):
+        if is_open and any(map(self._market.price_headroom.affords, lane.types)):
             return self._policy.order_types(lane, demand, self._market)
         # Nothing can be bought, and a long backlog must not pay for weighing types in vain.
         return ((kind, "") for kind in dict.fromkeys((lane.types[0], *lane.worthwhile_types)))

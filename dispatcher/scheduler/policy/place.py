@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from dispatcher.model.cores import Cores
 from dispatcher.scheduler.policy.backlog import Backlog, Lane
-from dispatcher.scheduler.policy.fairness.turns import Turns
-from dispatcher.scheduler.policy.offers.market import Market
+from dispatcher.scheduler.policy.fairness import Turns
+from dispatcher.scheduler.policy.market import Market
 from dispatcher.scheduler.policy.protocol import Policy
 from dispatcher.scheduler.policy.room import Room
 

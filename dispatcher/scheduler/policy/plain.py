@@ -4,13 +4,10 @@ from collections.abc import Iterable, Sequence
 
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.scheduler.policy.backlog import Lane
-from dispatcher.scheduler.policy.learning.runtimes import Family
-from dispatcher.scheduler.policy.offers.market import Market
+from dispatcher.scheduler.policy.market import Market
 from dispatcher.scheduler.policy.protocol import Demand
 from dispatcher.scheduler.policy.room import Room
-
-PRICE_FACTOR = 1.5
-"""Its `MaximumPriceFactor`, unless one is set."""
+from dispatcher.scheduler.policy.runtimes import Family
 
 
 def fullest_first(room: Room) -> tuple[bool, int, float, str]:

@@ -5,9 +5,9 @@ from typing import NamedTuple, Protocol
 
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.scheduler.policy.backlog import Lane
-from dispatcher.scheduler.policy.learning.runtimes import Family
-from dispatcher.scheduler.policy.offers.market import Market
+from dispatcher.scheduler.policy.market import Market
 from dispatcher.scheduler.policy.room import Room
+from dispatcher.scheduler.policy.runtimes import Family
 
 
 class Demand(NamedTuple):

@@ -6,7 +6,7 @@ from dispatcher.model import cores
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.model.resources import Resources
 from dispatcher.scheduler.policy.backlog import Lane
-from dispatcher.scheduler.policy.learning.runtimes import Family
+from dispatcher.scheduler.policy.runtimes import Family
 
 
 @dataclass(slots=True, eq=False)

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Mapping
 
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.scheduler.policy.backlog import Lane
-from dispatcher.scheduler.policy.buy import Plan
+from dispatcher.scheduler.policy.buy import PurchasePlan
 
 STARVED_AFTER_S = 300.0
 
 
-def blocked(plan: Plan) -> Iterator[Lane]:
+def blocked(plan: PurchasePlan) -> Iterator[Lane]:
     """The lanes of which some or all can be helped only by the end of our own work."""
     for lane, prospect in plan.prospects.items():
         if (
@@ -20,7 +20,7 @@ def blocked(plan: Plan) -> Iterator[Lane]:
             yield lane
 
 
-def first_blocked(plan: Plan) -> Lane | None:
+def first_blocked(plan: PurchasePlan) -> Lane | None:
     return next((lane for lane in blocked(plan) if not plan.prospects[lane].covered), None)
 
 

@@ -1,4 +1,4 @@
-"""The default policy: each choice goes by the rent that it is expected to add.
+"""The default policy: each choice goes by what it is expected to add to the bill.
 
 Its times are multiples of the boot time, which is what a new instance costs before it does any
 work, and what a container waits for one.
@@ -12,13 +12,12 @@ from dispatcher.model.instance_type import InstanceType
 from dispatcher.model.resources import CENTI
 from dispatcher.model.units import format_duration, format_price
 from dispatcher.scheduler.policy.backlog import Lane
-from dispatcher.scheduler.policy.learning.horizons import Horizons
-from dispatcher.scheduler.policy.learning.runtimes import UNKNOWN_SPREAD, Estimate, Family, Runtimes
-from dispatcher.scheduler.policy.learning.spot import SpotRisk
-from dispatcher.scheduler.policy.offers.market import Market
+from dispatcher.scheduler.policy.learning import Horizons, SpotRisk
+from dispatcher.scheduler.policy.market import Market
 from dispatcher.scheduler.policy.plain import fullest_first
 from dispatcher.scheduler.policy.protocol import Demand
 from dispatcher.scheduler.policy.room import Room
+from dispatcher.scheduler.policy.runtimes import UNKNOWN_SPREAD, Estimate, Family, Runtimes
 
 UNKNOWN_RUNTIME_BOOTS = 2.0
 FIRST_STEP_SLOTS = 64
@@ -30,13 +29,19 @@ CLEARING_BOOTS = 2.5
 """New slots are enough to clear a family's backlog in this time."""
 LONGEST_WAIT_BOOTS = 5.0
 DEAREST_NEAR_THE_LIMIT = 4.0
-"""Times the least rent: what a type may cost that gets more work into `MaxInstances`."""
+"""Times the least cost: what a type may cost that gets more work into `MaxInstances`."""
 NEAR_ENOUGH = 1.01
 """A tie with a new instance goes to the one that is ready."""
 SAMPLE = 64
 
 
 class Thrifty:
+    """Places a container where it adds least to the bill, and buys only what a backlog needs.
+
+    It goes by the runtimes that it has learnt. `patience` scales how long work may wait for a
+    slot before more is bought; at 0, nothing waits.
+    """
+
     def __init__(
         self, runtimes: Runtimes, horizons: Horizons, spot: SpotRisk, patience: float
     ) -> None:
@@ -51,7 +56,7 @@ class Thrifty:
         rooms = sorted(rooms, key=fullest_first)
         if len(rooms) > 1:
             estimate = self._estimate(lane, market)
-            rooms.sort(key=lambda room: self._added_rent(lane, room, estimate, market))
+            rooms.sort(key=lambda room: self._added_cost(lane, room, estimate, market))
         return rooms
 
     def accept(self, lane: Lane, room: Room, market: Market) -> str | None:
@@ -62,19 +67,19 @@ class Thrifty:
         if not any(map(market.sells, lane.types)):
             return f"it had room, and no other could be bought: {market.why_not(lane.types[-1])}"
         estimate = self._estimate(lane, market)
-        added = self._added_rent(lane, room, estimate, market)
+        added = self._added_cost(lane, room, estimate, market)
         demand = Demand(lane.family_size)
-        rent = partial(self._rent, lane, demand=demand, estimate=estimate, market=market)
-        best = min(lane.worthwhile_types, key=rent)
-        own = rent(best) if market.sells(best) else min(map(rent, filter(market.sells, lane.types)))
+        cost = partial(self._cost, lane, demand=demand, estimate=estimate, market=market)
+        best = min(lane.worthwhile_types, key=cost)
+        own = cost(best) if market.sells(best) else min(map(cost, filter(market.sells, lane.types)))
         if added > own * NEAR_ENOUGH:
             return None
         return (
-            f"it was expected to add {format_price(added, 2)} to the rent, "
-            f"against {format_price(own, 2)} on a new instance"
+            f"it was expected to cost {format_price(added, 2)} on this instance, "
+            f"and {format_price(own, 2)} on a new instance"
         )
 
-    def _added_rent(self, lane: Lane, room: Room, estimate: Estimate, market: Market) -> float:
+    def _added_cost(self, lane: Lane, room: Room, estimate: Estimate, market: Market) -> float:
         """For each container, if as many of its family as there are come here too."""
         kind = room.instance_type
         if kind.owned:
@@ -128,7 +133,7 @@ class Thrifty:
             return kind in lane.worthwhile_types
         estimate = self._estimate(lane, market)
         beyond_s = estimate.beyond_s(self._estimate(room.booked[0], market).median_s)
-        alone = self._rent(lane, lane.worthwhile_types[0], Demand(1), estimate, market)
+        alone = self._cost(lane, lane.worthwhile_types[0], Demand(1), estimate, market)
         return kind.price / 3600 * beyond_s <= alone
 
     def order_types(
@@ -136,12 +141,12 @@ class Thrifty:
     ) -> Iterator[tuple[InstanceType, str]]:
         estimate = self._estimate(lane, market)
         yield from ((kind, "") for kind in lane.types if kind.owned)
-        best = self._by_rent(lane, lane.worthwhile_types, demand, estimate, market)[:1]
+        best = self._by_cost(lane, lane.worthwhile_types, demand, estimate, market)[:1]
         for kind in best:
             yield kind, self._why(lane, kind, demand, estimate, market)
         # The others matter only when the best is refused, so they are seldom weighed at all.
         rest = (kind for kind in lane.types if not kind.owned and kind not in best)
-        for kind in self._by_rent(lane, rest, demand, estimate, market):
+        for kind in self._by_cost(lane, rest, demand, estimate, market):
             yield kind, self._why(lane, kind, demand, estimate, market)
 
     def _why(
@@ -151,9 +156,9 @@ class Thrifty:
         basis = "an unknown time"
         if self._runtimes.has_seen_one_end(lane.family):
             basis = f"about {format_duration(float(f'{estimate.median_s:.2g}'))} each"
-        return f"the least rent of the types that fit, to run {held} for {basis}"
+        return f"of the types that fit, it costs least to run {held} for {basis}"
 
-    def _by_rent(
+    def _by_cost(
         self,
         lane: Lane,
         kinds: Iterable[InstanceType],
@@ -161,18 +166,18 @@ class Thrifty:
         estimate: Estimate,
         market: Market,
     ) -> list[InstanceType]:
-        rents = {kind: self._rent(lane, kind, demand, estimate, market) for kind in kinds}
-        affordable = DEAREST_NEAR_THE_LIMIT * min(rents.values(), default=0)
+        costs = {kind: self._cost(lane, kind, demand, estimate, market) for kind in kinds}
+        affordable = DEAREST_NEAR_THE_LIMIT * min(costs.values(), default=0)
 
         def rank(kind: InstanceType) -> tuple[float, float]:
             # Near MaxInstances, small instances would use up the count and leave work waiting.
             headroom = market.offers[kind.cloud].headroom or demand.slots
             short = max(0, demand.slots - headroom * self._copies(lane, kind, market))
-            return short if rents[kind] <= affordable else math.inf, rents[kind]
+            return short if costs[kind] <= affordable else math.inf, costs[kind]
 
-        return sorted(rents, key=rank)
+        return sorted(costs, key=rank)
 
-    def _rent(
+    def _cost(
         self, lane: Lane, kind: InstanceType, demand: Demand, estimate: Estimate, market: Market
     ) -> float:
         """For each container on a new instance, which is paid for until its slowest has ended."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.model.resources import Resources
 from dispatcher.scheduler.policy.backlog import Lane
-from dispatcher.scheduler.policy.offers.market import Market
+from dispatcher.scheduler.policy.market import Market
 from dispatcher.scheduler.policy.plain import Plain
 from dispatcher.scheduler.policy.room import Room
 
@@ -63,7 +63,7 @@ class Want:
         on_sale = (
             price
             for t, price in prices.items()
-            if market.purse.could_afford(t)
+            if market.price_headroom.could_afford(t)
             and not (market.offers[t.cloud].closed or market.refusal(t))
         )
         ceiling = DEAREST_HOME * min(on_sale, default=math.inf)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 
 from dispatcher.config.schema import Config
 from dispatcher.queue.protocol import SharedQueue
-from dispatcher.scheduler.policy.allowance import Allowance
+from dispatcher.scheduler.policy.market import Allowance
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.timing import now
 

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from dispatcher.scheduler.policy.backlog import Lane
-from dispatcher.scheduler.policy.buy import Plan
-from dispatcher.scheduler.policy.fairness.shares import Shares
+from dispatcher.scheduler.policy.buy import PurchasePlan
+from dispatcher.scheduler.policy.fairness import Shares
 from dispatcher.worker.timing import now
 from dispatcher.worker.worker import Worker
 
@@ -25,7 +25,9 @@ def user_of(worker: Worker) -> str | None:
 class HandOvers:
     """How the fleet will be split once the instances that are changing hands have done so."""
 
-    def __init__(self, shares: Shares, plan: Plan, under_way: Mapping[Worker, Lane]) -> None:
+    def __init__(
+        self, shares: Shares, plan: PurchasePlan, under_way: Mapping[Worker, Lane]
+    ) -> None:
         self._shares = shares
         self._gained: Counter[str | None] = Counter()
         self._served: Counter[Lane] = Counter()

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Collection, Iterable
 
 from dispatcher.scheduler.policy.backlog import Lane
-from dispatcher.scheduler.policy.buy import Plan
-from dispatcher.scheduler.policy.fairness.shares import Shares
-from dispatcher.scheduler.policy.learning.horizons import Horizons
+from dispatcher.scheduler.policy.buy import PurchasePlan
+from dispatcher.scheduler.policy.fairness import Shares
+from dispatcher.scheduler.policy.learning import Horizons
 from dispatcher.scheduler.policy.starvation import STARVED_AFTER_S, blocked, worker_to_hold
 from dispatcher.scheduler.tenancy.isolation import HandOvers, user_of
 from dispatcher.worker.states import SHUTDOWN
@@ -39,7 +39,7 @@ class Reservations:
         return released
 
     def review(
-        self, plan: Plan, workers: Collection[Worker], isolates: bool
+        self, plan: PurchasePlan, workers: Collection[Worker], isolates: bool
     ) -> tuple[list[Worker], float]:
         """Returns the workers that are no longer held as they were, and when to look again."""
         before = self._for_size | self._for_isolation
@@ -73,7 +73,9 @@ class Reservations:
                     held[worker] = lane
         return due_at
 
-    def _hand_over(self, plan: Plan, lanes: Collection[Lane], workers: Collection[Worker]) -> None:
+    def _hand_over(
+        self, plan: PurchasePlan, lanes: Collection[Lane], workers: Collection[Worker]
+    ) -> None:
         wanted = set(lanes)
         # One that is being destroyed still counts, or a second would be given up in its place.
         held = self._for_isolation = {

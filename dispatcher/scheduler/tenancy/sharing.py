@@ -3,8 +3,7 @@
 from dispatcher.config.schema import Config
 from dispatcher.model.container import Container
 from dispatcher.scheduler.policy.backlog import Backlog
-from dispatcher.scheduler.policy.fairness.quotas import Quota
-from dispatcher.scheduler.policy.fairness.shares import Shares, Standing
+from dispatcher.scheduler.policy.fairness import Quota, Shares, Standing
 from dispatcher.scheduler.tenancy import isolation
 from dispatcher.worker.run import Run, Stage
 from dispatcher.worker.timing import now
@@ -43,7 +42,7 @@ class Sharing:
             self.holds[user] = reason
         return reason != before
 
-    def youth(self, container: Container) -> float:
+    def aging_offset(self, container: Container) -> float:
         return container.created_at / self._aging_s if self._aging_s else 0.0
 
     def quota(self, user: str) -> Quota | None:

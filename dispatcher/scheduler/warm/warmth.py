@@ -8,9 +8,9 @@ from dispatcher.config.schema import Config
 from dispatcher.model.container import Container, Spec, Step
 from dispatcher.model.resources import Resources
 from dispatcher.scheduler.policy.backlog import Lane
-from dispatcher.scheduler.policy.buy import Plan
-from dispatcher.scheduler.policy.offers.market import Market
-from dispatcher.scheduler.policy.offers.menu import Menu
+from dispatcher.scheduler.policy.buy import PurchasePlan
+from dispatcher.scheduler.policy.fit import EligibleTypes
+from dispatcher.scheduler.policy.market import Market
 from dispatcher.scheduler.policy.room import Room
 from dispatcher.scheduler.policy.starvation import STARVED_AFTER_S, blocked
 from dispatcher.scheduler.policy.warm import Claims, Site, Want, claim
@@ -42,7 +42,7 @@ class Warmth:
         self._reviewed = False
         self._reconfigured = False
 
-    def configure(self, config: Config, menu: Menu) -> None:
+    def configure(self, config: Config, menu: EligibleTypes) -> None:
         before, self.pools = self.pools, {}
         images = {name: pool.image for name, pool in before.items() if pool.image}
         environments = config.dispatch.environments.items()
@@ -151,7 +151,7 @@ class Warmth:
 
     def review(
         self,
-        plan: Plan,
+        plan: PurchasePlan,
         market: Market,
         booked: Collection[str],
         room_of: Callable[[Worker], Room],
@@ -201,7 +201,7 @@ class Warmth:
 
     # Buying and yielding
 
-    def refill(self, plan: Plan, market: Callable[[], Market]) -> float:
+    def refill(self, plan: PurchasePlan, market: Callable[[], Market]) -> float:
         """Real work has had its turn to buy. Returns how long the next pass can wait."""
         reviewed, self._reviewed = self._reviewed, False
         changed = self._lend(plan)
@@ -215,7 +215,7 @@ class Warmth:
         wait_s = math.inf if reviewed else self._review_at - now()
         return min([wait_s, *map(self._resync, self.pools.values())])
 
-    def _buy_for(self, pool: WarmPool, plan: Plan, look: Callable[[], Market]) -> bool:
+    def _buy_for(self, pool: WarmPool, plan: PurchasePlan, look: Callable[[], Market]) -> bool:
         missing, bought = pool.target - sum(pool.claims.homes.values()), False
         pool.obstacle = None
         if missing <= 0 or pool.misfit:
@@ -239,7 +239,7 @@ class Warmth:
             market, bought = market.after_buying(kind), True
         return bought
 
-    def _lend(self, plan: Plan) -> bool:
+    def _lend(self, plan: PurchasePlan) -> bool:
         """Give up one worker to a lane that could otherwise never run."""
         ended = [
             lane

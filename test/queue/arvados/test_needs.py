@@ -3,7 +3,7 @@ import pytest
 from dispatcher.model.instance_type import Gpu, InstanceType
 from dispatcher.queue.arvados.containers import Record
 from dispatcher.queue.arvados.needs import spec_of
-from dispatcher.scheduler.policy.offers.fit import eligible_types, explain_misfit, shape_of
+from dispatcher.scheduler.policy.fit import eligible_types, explain_misfit, shape_of
 from test.support.arvados_api import FakeArvados
 
 MIB, GIB = 2**20, 2**30

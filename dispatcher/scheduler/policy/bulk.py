@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from dispatcher.model.instance_type import InstanceType
-from dispatcher.scheduler.policy.offers.market import Market
-from dispatcher.scheduler.policy.offers.purse import SLACK
+from dispatcher.scheduler.policy.market import SLACK, Market
 
 ENDLESS = sys.maxsize // 2
 """A count of instances that no limit bounds."""
@@ -67,7 +66,9 @@ def _on_sale(holds: Mapping[InstanceType, int], market: Market, taken: list[Lot]
         market = market.after_buying(lot.kind, lot.instances)
     lots = []
     for kind in filter(market.sells, holds):
-        affordable = (max(market.purse.left, 0) + SLACK) / kind.price if kind.price else math.inf
+        affordable = (
+            (max(market.price_headroom.left, 0) + SLACK) / kind.price if kind.price else math.inf
+        )
         count = min(market.offers[kind.cloud].headroom, affordable, ENDLESS)
         lots.append(Lot(kind, max(1, math.floor(count)), holds[kind]))
     return lots

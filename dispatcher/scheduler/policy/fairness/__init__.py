@@ -1,1 +1,0 @@
-"""Each user's share, quota and turn."""

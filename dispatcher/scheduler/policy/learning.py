@@ -1,0 +1,115 @@
+"""What the past says of when a worker empties, how long to keep it idle, and preemptions."""
+
+import math
+from collections import Counter, defaultdict, deque
+
+from dispatcher.model.instance_type import InstanceType
+from dispatcher.scheduler.policy.runtimes import Family, Runtimes
+
+
+class Horizons:
+    def __init__(self, runtimes: Runtimes) -> None:
+        self._runtimes = runtimes
+        self._running: dict[str, dict[str, tuple[Family, float]]] = {}
+        self._known: dict[str, tuple[float, float]] = {}
+        """By worker: when it will be empty, and until when that guess will do."""
+
+    def started(self, worker: str, attempt_id: str, family: Family, at: float) -> None:
+        self._runtimes.started(family, attempt_id, at)
+        self._running.setdefault(worker, {})[attempt_id] = family, at
+        self._known.pop(worker, None)
+
+    def stopped(self, worker: str, attempt_id: str, now: float, ran_its_course: bool) -> None:
+        running = self._running.get(worker, {})
+        if attempt_id not in running:
+            return
+        family, started_at = running.pop(attempt_id)
+        if not running:
+            del self._running[worker]
+        self._known.pop(worker, None)
+        self._runtimes.stopped(family, attempt_id)
+        if ran_its_course:
+            self._runtimes.learn(family, now - started_at)
+
+    def left_s(self, worker: str, now: float) -> float:
+        if worker not in self._running:
+            return 0.0
+        empty_at, fresh_until = self._known.get(worker, (now, now - 1))
+        if now > fresh_until:
+            oldest: dict[Family, float] = {}
+            newest: dict[Family, float] = {}
+            for family, started_at in self._running[worker].values():
+                oldest.setdefault(family, started_at)
+                newest[family] = started_at
+            empty_at = now
+            for family in newest:
+                if estimate := self._runtimes.estimate(family, now):
+                    ages = (now - oldest[family], now - newest[family])
+                    empty_at = max(empty_at, now + max(map(estimate.left_s, ages)))
+            self._known[worker] = empty_at, now + (now - max(newest.values())) / 10
+        return max(0.0, empty_at - now)
+
+
+REMEMBERED = 32
+LEAST_EVIDENCE = 4
+
+
+class IdleTimes:
+    def __init__(self) -> None:
+        self._emptied_at: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=1000))
+        self._gaps_s: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=REMEMBERED))
+
+    def emptied(self, type_name: str, now: float) -> None:
+        self._emptied_at[type_name].append(now)
+
+    def wanted(self, type_name: str, now: float) -> None:
+        """An empty instance was used again, or a new one was bought."""
+        if emptied_at := self._emptied_at[type_name]:
+            self._gaps_s[type_name].append(now - emptied_at.pop())
+
+    def best_s(self, type_name: str, now: float, miss_s: float) -> float:
+        """The idle time that would have cost least, if a new instance costs `miss_s` of idling."""
+        emptied_at, gaps_s = self._emptied_at[type_name], self._gaps_s[type_name]
+        while emptied_at and now - emptied_at[0] > miss_s:
+            emptied_at.popleft()
+            gaps_s.append(math.inf)
+        if len(gaps_s) < LEAST_EVIDENCE:
+            return 0.0
+        # Those that stand empty now are first in line, and count as misses until they are wanted.
+        gaps = [*sorted(gaps_s), *[math.inf] * max(0, len(emptied_at) - 1)]
+        best_s, least_cost_s, paid_s = 0.0, len(gaps) * miss_s, 0.0
+        for served, gap_s in enumerate(gaps, 1):
+            if gap_s > miss_s:
+                break
+            paid_s += gap_s
+            cost_s = paid_s + (len(gaps) - served) * (gap_s + miss_s)
+            if cost_s < least_cost_s:
+                best_s, least_cost_s = gap_s, cost_s
+        return best_s
+
+
+USUAL_LIFE_S = 20 * 3600
+"""Before we know better, a spot instance is taken back after this long, on average."""
+CROWDING = 0.15
+"""The surcharge on a type that all our spot instances have: they would all go together."""
+
+
+class SpotRisk:
+    def __init__(self) -> None:
+        self._lived_s: defaultdict[str, float] = defaultdict(float)
+        self._taken: Counter[str] = Counter()
+        self.held: Counter[str] = Counter()
+        """Our spot instances, by type."""
+
+    def ended(self, kind: InstanceType, life_s: float, taken: bool) -> None:
+        self._lived_s[kind.name] += life_s
+        self._taken[kind.name] += taken
+
+    def price(self, kind: InstanceType, runtime_s: float) -> float:
+        """For each hour of finished work, when a preemption makes a container start over."""
+        if not kind.preemptible:
+            return kind.price
+        life_s = (USUAL_LIFE_S + self._lived_s[kind.name]) / (1 + self._taken[kind.name])
+        exposure = min(max(runtime_s / life_s, 1e-9), 50)
+        share = self.held[kind.name] / (self.held.total() + 1)
+        return kind.price * math.expm1(exposure) / exposure * (1 + CROWDING * share)

@@ -1,1 +1,0 @@
-"""What the past says of runtimes, idle time and preemptions."""

@@ -1,0 +1,134 @@
+"""What one pass may start and buy: the clouds' offers, and the limits on both."""
+
+import math
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from dispatcher.model.instance_type import InstanceType
+from dispatcher.model.units import format_price
+from dispatcher.scheduler.policy.backlog import Lane
+from dispatcher.scheduler.policy.fairness import Quota, Standing
+from dispatcher.worker.buyer import Offer
+from dispatcher.worker.supply import Block
+
+
+@dataclass(slots=True)
+class Allowance:
+    containers: int = sys.maxsize
+    supervisors: int = sys.maxsize
+    quota_of: Callable[[str], Quota | None] = lambda user: None
+    _quotas: dict[str, Quota | None] = field(default_factory=dict)
+
+    @property
+    def used_up(self) -> bool:
+        return min(self.containers, self.supervisors) <= 0
+
+    def left(self, lane: Lane) -> int:
+        left = min(self.containers, self.supervisors) if lane.shape.supervisor else self.containers
+        quota = self._quota(lane)
+        return max(0, min(left, quota.left(lane.shape.need)) if quota else left)
+
+    def take(self, lane: Lane, count: int) -> None:
+        self.containers -= count
+        self.supervisors -= count * lane.shape.supervisor
+        if quota := self._quota(lane):
+            quota.take(lane.shape.need, count)
+
+    def is_by_owner(self, lane: Lane) -> bool:
+        return self._quota(lane) is not None
+
+    def hold_back(self, lane: Lane) -> str | None:
+        """For a lane that has none `left`. Returns the reason, if it lies with its owner."""
+        if not (quota := self._quota(lane)):
+            return None
+        reason = quota.refusal(lane.shape.need)
+        quota.wait_for(lane.shape.need)
+        return reason
+
+    def obstacle(self, lane: Lane) -> str:
+        if lane.shape.supervisor and self.supervisors <= 0:
+            return "the limit on workflow supervisors (SupervisorFraction) is reached"
+        return "the queue's server was overloaded, so fewer containers run at once"
+
+    def _quota(self, lane: Lane) -> Quota | None:
+        if lane.owner not in self._quotas:
+            self._quotas[lane.owner] = self.quota_of(lane.owner)
+        return self._quotas[lane.owner]
+
+
+SLACK = 1e-10
+"""Three instances at 0.1 fit under 0.3."""
+SAVES_UP_AFTER_S = 300.0
+"""A container that the cap has kept waiting so long lets none behind it spend what comes free."""
+
+
+@dataclass(frozen=True, slots=True)
+class PriceHeadroom:
+    cap: float = math.inf
+    left: float = math.inf
+
+    @staticmethod
+    def of(fleet_price: Callable[[], float], cap: float) -> "PriceHeadroom":
+        """With no cap, which is 0, nothing is added up."""
+        return PriceHeadroom(cap, cap - fleet_price()) if cap else NO_CAP
+
+    def affords(self, kind: InstanceType) -> bool:
+        return kind.price <= max(self.left, 0) + SLACK or kind.owned
+
+    def could_afford(self, kind: InstanceType) -> bool:
+        """If there were no other instance."""
+        return kind.price <= self.cap + SLACK
+
+    def after_buying(self, kind: InstanceType, count: int = 1) -> "PriceHeadroom":
+        return replace(self, left=self.left - kind.price * count)
+
+    def set_aside(self) -> "PriceHeadroom":
+        return replace(self, left=0.0)
+
+    def refusal(self, kinds: Iterable[InstanceType]) -> str:
+        """Why none of these can be bought."""
+        cheapest = min(kinds, key=lambda kind: kind.price)
+        limit = f"MaxPricePerHour ({format_price(self.cap)})"
+        cost = f"{cheapest.name} costs {format_price(cheapest.price)}"
+        if self.could_afford(cheapest):
+            left = format_price(round(max(self.left, 0), 9))
+            return f"{limit} is reached: {cost}, and {left} is left"
+        return f"{limit} must be raised: {cost}, and nothing cheaper can be had that fits"
+
+
+NO_CAP = PriceHeadroom()
+
+
+@dataclass(frozen=True, slots=True)
+class Market:
+    now: float
+    offers: Mapping[str, Offer]
+    """By cloud."""
+    refusal: Callable[[InstanceType], Block | None]
+    """Why a type cannot be had just now."""
+    allowance: Allowance = field(default_factory=Allowance)
+    """A pass uses it up."""
+    price_headroom: PriceHeadroom = NO_CAP
+    standing: Callable[[str], Standing] = lambda user: Standing()
+    isolates: bool = False
+
+    def sells(self, kind: InstanceType) -> bool:
+        return self.why_not(kind) is None
+
+    def why_not(self, kind: InstanceType) -> str | None:
+        offer = self.offers[kind.cloud]
+        if offer.closed or offer.headroom <= 0:
+            return offer.closed or offer.limit
+        if not self.price_headroom.affords(kind):
+            return self.price_headroom.refusal([kind])
+        refusal = self.refusal(kind)
+        return refusal.reason if refusal else None
+
+    def after_buying(self, kind: InstanceType, count: int = 1) -> "Market":
+        offer = self.offers[kind.cloud]
+        rest = replace(offer, headroom=offer.headroom - count, turns=offer.turns - count)
+        offers = {**self.offers, kind.cloud: rest}
+        return replace(
+            self, offers=offers, price_headroom=self.price_headroom.after_buying(kind, count)
+        )

@@ -1,1 +1,0 @@
-"""Which types fit a container, and which of them can be had."""
