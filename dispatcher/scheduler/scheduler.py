@@ -26,12 +26,13 @@ from dispatcher.scheduler.recovery import Recovery
 from dispatcher.scheduler.resizes import Resizes
 from dispatcher.scheduler.shared_queue.inheritance import Inheritance
 from dispatcher.scheduler.shared_queue.limits import Limits
-from dispatcher.scheduler.staging.means import Means
 from dispatcher.scheduler.staging.stager import Stager
 from dispatcher.scheduler.tenancy.sharing import Sharing
 from dispatcher.scheduler.waits import Wait, waits
 from dispatcher.scheduler.warm.warmth import Warmth
 from dispatcher.storage.logs import Logs
+from dispatcher.storage.protocol import Storage
+from dispatcher.storage.stores import Stores
 from dispatcher.worker.node import NodeError
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.run import Run, Stage
@@ -41,11 +42,20 @@ from dispatcher.worker.worker import Worker
 
 
 class Scheduler:
-    def __init__(self, config: Config, *, queue: Queue, pool: Pool, logs: Logs) -> None:
+    def __init__(
+        self,
+        config: Config,
+        *,
+        queue: Queue,
+        pool: Pool,
+        logs: Logs,
+        storage: Storage | None = None,
+    ) -> None:
         self._queue = queue
         self._pool = pool
         self._context = pool.context
-        self._stager = Stager(Means(lambda: self.config, pool.context.require_lead))
+        self._storage = storage or Stores(lambda: self.config, pool.context.require_lead)
+        self._stager = Stager(self._storage, lambda: self.config)
         self._attempts = Attempts(queue, logs, self._stager, pool.context, self._settled)
         self._recovery = Recovery(queue, pool, logs, self._attempts, self.need)
         self.failure = pool.context.tasks.failure
@@ -110,7 +120,7 @@ class Scheduler:
         unsubscribe, self._unsubscribe = self._unsubscribe, lambda: None
         unsubscribe()
         await self._pool.stop()
-        self._stager.means.close()
+        self._storage.close()
 
     def reconfigure(self, config: Config) -> None:
         self.config = config

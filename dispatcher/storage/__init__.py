@@ -1,1 +1,1 @@
-"""Where logs are kept."""
+"""Where data is kept: the places that hold inputs and outputs, uploaded files, and logs."""

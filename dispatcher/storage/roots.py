@@ -24,7 +24,7 @@ NO_BOTO3 = "s3: URLs need boto3 on the dispatcher: pip install 'crunch-dispatch[
 
 @dataclass(frozen=True)
 class LocalPath:
-    """Neither holds a symlink, as of the check."""
+    """Both paths were free of symlinks when they were checked."""
 
     path: Path
     root: Path
@@ -64,7 +64,7 @@ def area_name(transfer_id: str, user: str) -> str:
 
 
 def roots_for(config: Config, user: str) -> list[StorageRoot]:
-    """Closed ones too. Of the entries for one URL, those that name the user count."""
+    """Includes roots that are closed to the user. If a URL has several, one naming them wins."""
     roots = config.dispatch.storage_roots
 
     def rank(root: StorageRoot) -> tuple[bool, bool]:
@@ -75,6 +75,12 @@ def roots_for(config: Config, user: str) -> list[StorageRoot]:
 
 
 class Roots:
+    """Checks URLs against the storage roots that are open to one user.
+
+    A URL is checked at submission and again at each transfer, after `..` and symlinks are resolved.
+    The innermost root decides, and the state directory is refused even below a root.
+    """
+
     def __init__(self, config: Config, user: str = ADMIN) -> None:
         roots = roots_for(config, user)
         self._user = user

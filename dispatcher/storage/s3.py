@@ -1,14 +1,25 @@
-"""Lists and signs for S3. The bytes themselves go between the node and the bucket."""
+"""Places in S3. We list and sign; the bytes themselves go between the node and the bucket."""
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
+from crunch_run.staging import patterns
 from dispatcher.config.schema import Config
-from dispatcher.storage.errors import TransferFailed
+from dispatcher.storage.protocol import (
+    DEFAULT_MODE,
+    Download,
+    Draft,
+    InputSink,
+    OutputSource,
+    Parcel,
+    TransferFailed,
+    key_of,
+)
 from dispatcher.storage.roots import S3Location, key_problem
 from dispatcher.storage.s3_calls import THREADS, Calls, Denied, Missing
 
@@ -20,7 +31,6 @@ OBJECTS_MAX = 100_000
 PARTS_AT_ONCE = 4
 RETRY_PAUSES_S = (0.0, 0.5, 2.0, 8.0)
 MODE_KEY = "crunch-mode"
-DEFAULT_MODE = 0o644
 
 Put = Callable[[str, dict[str, str], int, int], Awaitable[str]]
 """`put(url, headers, offset, length)` gives the ETag, or raises TransferFailed.
@@ -39,8 +49,73 @@ class S3Object:
     mode: int
 
 
+class S3Place:
+    """An object, else a prefix, else a glob. Each object is a parcel, whose version is its ETag."""
+
+    def __init__(self, client: Callable[[], "S3"], location: S3Location) -> None:
+        self._client = client
+        self._location = location
+
+    async def parcels(self, scope: str) -> Sequence[Parcel]:
+        return [
+            Parcel(key_of(str(one.location), one.etag or scope, one.size), partial(self._send, one))
+            for one in await self._objects()
+        ]
+
+    def draft(self, label: str) -> Draft:
+        return _S3Draft(self._client, self._location)
+
+    async def _objects(self) -> list[S3Object]:
+        try:
+            return await self._client().objects(self._location)
+        except Missing:
+            wild = patterns.split(self._location.key)
+        if wild is None:
+            return []
+        prefix, glob = wild
+        try:
+            below = await self._client().objects(replace(self._location, key=prefix).child(""))
+        except Missing:
+            return []
+        return [found for found in below if glob.selects(found.name)]
+
+    async def _send(self, found: S3Object, sink: InputSink) -> None:
+        url = await self._client().sign_get(found)
+        await sink.download(Download(url, found.name, found.size, found.mode, found.etag, True))
+
+
+class _S3Draft:
+    """S3 has no rename, so each object goes straight to its key, and nothing is left to publish."""
+
+    def __init__(self, client: Callable[[], "S3"], location: S3Location) -> None:
+        self._client = client
+        self._location = location
+
+    async def fill(self, source: OutputSource) -> int:
+        if source.count > OBJECTS_MAX:
+            raise TransferFailed(f"an output to S3 may hold at most {OBJECTS_MAX:,} files")
+        files, top = await source.files(), self._location
+        targets = [top.child(file.name) if file.name else top for file in files]
+        for target in targets:
+            if problem := key_problem(target.key):
+                raise TransferFailed(f"{str(target)!r}: {problem}")
+        for file, target in zip(files, targets, strict=True):
+            put = partial(source.put, file.name)
+            await self._client().upload(target, file.size, file.mode, put)
+        return len(files)
+
+    async def publish(self) -> None:
+        return
+
+    async def discard(self) -> None:
+        return
+
+
 class S3:
-    """Every method raises TransferFailed. Making one costs no import, thread or connection."""
+    """Lists, signs and uploads with one set of credentials.
+
+    Every method raises TransferFailed. Making one costs no import, thread or connection.
+    """
 
     def __init__(self, config: Config) -> None:
         self._settings = config.dispatch.s3

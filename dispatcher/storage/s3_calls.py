@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from dispatcher.config.sections.storage import S3Settings
-from dispatcher.storage.errors import TransferFailed
+from dispatcher.storage.protocol import TransferFailed
 from dispatcher.storage.roots import NO_BOTO3, S3Location
 
 T = TypeVar("T")

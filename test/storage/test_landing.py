@@ -5,7 +5,7 @@ import pytest
 
 from crunch_run import frames
 from crunch_run.protocol import Refused
-from dispatcher.storage.errors import TransferFailed
+from dispatcher.storage.protocol import TransferFailed
 from dispatcher.storage.transfers.landing import Expected, Landing
 
 FILE, FOLDER, LINK = stat.S_IFREG | 0o644, stat.S_IFDIR | 0o755, stat.S_IFLNK | 0o777

@@ -2,9 +2,9 @@ import pytest
 
 from dispatcher.config.load import parse_config
 from dispatcher.model.errors import InvalidInput
-from dispatcher.storage import local_inputs
-from dispatcher.storage.errors import TransferFailed
+from dispatcher.storage.protocol import TransferFailed
 from dispatcher.storage.roots import Roots
+from dispatcher.storage.stores import Stores
 
 
 @pytest.fixture
@@ -57,14 +57,14 @@ def test_who_may_use_a_url(config, tmp_path, url, writing, allowed):
 
 
 @pytest.mark.parametrize("path", ["data/*/x", "data/open"])
-def test_no_wildcard_or_link_in_a_folder_reaches_a_closed_root(config, tmp_path, path):
-    def parcels(user):
-        roots, url = Roots(config, user), f"{tmp_path}/{path}"
-        return local_inputs.parcels(roots, url, roots.check(url, False))
+async def test_no_wildcard_or_link_in_a_folder_reaches_a_closed_root(config, tmp_path, path):
+    async def parcels(user):
+        place = await Stores(lambda: config).locate(f"{tmp_path}/{path}", user, writing=False)
+        return await place.parcels("")
 
-    assert parcels("ann")
+    assert await parcels("ann")
     with pytest.raises((InvalidInput, TransferFailed)):
-        parcels("bob")
+        await parcels("bob")
 
 
 def test_a_misspelt_user_is_warned_of(config):

@@ -24,11 +24,10 @@ from dispatcher.api.intake.bodies import read_json
 from dispatcher.api.streams import STREAMS, paced
 from dispatcher.model.errors import Conflict, DispatchError, InvalidInput, StorageFull
 from dispatcher.model.units import format_size
-from dispatcher.storage.errors import TransferFailed
+from dispatcher.storage.protocol import TransferFailed
 from dispatcher.storage.roots import TRANSFER_ID, Roots, area_name, roots_for
-from dispatcher.storage.sharing import shared_mark
 from dispatcher.storage.transfers.areas import Areas
-from dispatcher.storage.transfers.landing import Expected, Landing, packed
+from dispatcher.storage.transfers.landing import Expected, Landing, packed, shared_mark
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")

@@ -23,8 +23,7 @@ from dispatcher.client.api import ApiClient
 from dispatcher.client.errors import Unreachable
 from dispatcher.model.errors import DispatchError, InvalidInput, NotFound
 from dispatcher.model.files import with_own_paths
-from dispatcher.storage.sharing import shared_mark
-from dispatcher.storage.transfers.landing import Expected, Landing, packed
+from dispatcher.storage.transfers.landing import Expected, Landing, packed, shared_mark
 
 TRANSFERS = "/api/v1/transfers"
 

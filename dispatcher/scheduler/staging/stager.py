@@ -5,18 +5,19 @@ from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
 from typing import Any
 
+from dispatcher.config.schema import Config
 from dispatcher.model.container import Container, Outcome, Result
-from dispatcher.scheduler.staging.inputs import Delivery
-from dispatcher.scheduler.staging.means import Means
-from dispatcher.scheduler.staging.outputs import Harvest
-from dispatcher.scheduler.staging.talk import NodeUnfit, NoRoom, Talk
-from dispatcher.storage.errors import TransferFailed
+from dispatcher.scheduler.staging.inputs import InputStager
+from dispatcher.scheduler.staging.outputs import OutputCollector
+from dispatcher.scheduler.staging.stream import NodeUnfit, NoRoom, TransferStream
+from dispatcher.storage.protocol import Storage, TransferFailed
 from dispatcher.worker.node import NodeError
 from dispatcher.worker.run import Run
 from dispatcher.worker.states import SHUTDOWN
 from dispatcher.worker.timing import backoff_s
 
 TRIES_MAX = 4
+PATIENCE_MIN_S = 60.0
 OUTAGE_S = 900.0
 """An output that is given up is lost with its node, so a store that is down is waited for."""
 PROBLEMS_SHOWN = 10
@@ -24,32 +25,40 @@ RAN_TO_AN_END = (Outcome.EXITED, Outcome.TIMEOUT, Outcome.OOM)
 
 
 class Stager:
-    def __init__(self, means: Means) -> None:
-        self.means = means
+    """Moves an attempt's inputs and outputs, tries again when that fails, and decides the outcome.
+
+    Inputs go between the lock and the start, so a crash or a cancel then costs no attempt. Outputs
+    are fetched after the exit and before the result is stored, so the node keeps them until they
+    are safe. Only an attempt that will not be tried again has its outputs collected.
+    """
+
+    def __init__(self, storage: Storage, config: Callable[[], Config]) -> None:
+        self._storage = storage
+        self._config = config
 
     async def start_with_inputs(
         self, run: Run, container: Container, start: Callable[[], Awaitable[None]]
     ) -> None:
-        """Until `start`, the node has no attempt: whatever ends the run now costs it nothing."""
-        talks: list[Talk] = []
+        """Send the inputs and call `start`. If they cannot be sent, end the run instead."""
+        streams: list[TransferStream] = []
         try:
-            if await _unless(run.wait(), self._deliver(run, container, talks)):
+            if await _unless(run.wait(), self._send_inputs(run, container, streams)):
                 run.activity = ""
                 await start()
         finally:
             run.activity = ""
-            for talk in talks:
-                talk.close()
+            for stream in streams:
+                stream.close()
 
     async def with_outputs(self, run: Run, container: Container, result: Result) -> Result:
         """Publish the outputs of a final attempt, and say how that leaves its result."""
         if not (result.outcome in RAN_TO_AN_END or result.inactive) or result.node_fault:
             return result
-        harvest = Harvest(self.means, run.attempt_id, container.spec, container.owner)
+        collector = OutputCollector(self._storage, run.attempt_id, container.spec, container.owner)
         try:
-            if not await _unless(run.unwanted.wait(), self._fetch(run, harvest)):
+            if not await _unless(run.unwanted.wait(), self._fetch_outputs(run, collector)):
                 return _noting(result, Outcome.CANCELLED, ["its outputs were not collected"])
-            collected = await harvest.publish()
+            collected = await collector.publish()
         except NodeError as error:
             note = f"its outputs could not be fetched: {error}"
             if run.worker.state is SHUTDOWN and run.worker.was_preempted:
@@ -58,21 +67,25 @@ class Stager:
             return replace(_noting(result, Outcome.LOST, [note]), node_fault=True)
         finally:
             run.activity = ""
-            await harvest.discard_drafts()
+            await collector.discard_drafts()
         succeeded = result.outcome is Outcome.EXITED and result.exit_code == 0
-        outcome = Outcome.STAGING_FAILED if succeeded and harvest.problems else result.outcome
-        result = _noting(result, outcome, harvest.problems + harvest.notes)
+        outcome = Outcome.STAGING_FAILED if succeeded and collector.problems else result.outcome
+        result = _noting(result, outcome, collector.problems + collector.notes)
         return replace(result, collected=collected)
 
     async def discard_drafts(self, run: Run, container: Container) -> None:
-        harvest = Harvest(self.means, run.attempt_id, container.spec, container.owner)
-        await harvest.discard_older_drafts()
+        """Call it for an adopted attempt: the last dispatcher may have died while collecting."""
+        collector = OutputCollector(self._storage, run.attempt_id, container.spec, container.owner)
+        await collector.discard_older_drafts()
 
-    async def _open(self, run: Run, role: str) -> Talk:
-        return Talk(await run.worker.node.open_stream(role), self.means.patience_s)
+    async def _open(self, run: Run, role: str) -> TransferStream:
+        patience_s = max(PATIENCE_MIN_S, self._config().dispatch.timeout_request_s)
+        return TransferStream(await run.worker.node.open_stream(role), patience_s)
 
-    async def _deliver(self, run: Run, container: Container, talks: list[Talk]) -> None:
-        """Ends the run if it fails. The stream must outlast the start, so it is left in `talks`."""
+    async def _send_inputs(
+        self, run: Run, container: Container, streams: list[TransferStream]
+    ) -> None:
+        """Ends the run if it fails. Otherwise it leaves its stream open, in `streams`."""
         worker = run.worker
 
         def tell(step: str) -> None:
@@ -81,8 +94,8 @@ class Stager:
         for tries in range(1, TRIES_MAX + 1):
             tell("waiting for its turn to stage inputs")
             try:
-                talks.append(await self._open(run, "stage"))
-                await Delivery(self.means, talks[0], container).deliver(run.attempt_id, tell)
+                streams.append(await self._open(run, "stage"))
+                await InputStager(self._storage, streams[0], container).stage(run.attempt_id, tell)
                 return
             except TransferFailed as error:
                 if not error.transient or tries == TRIES_MAX:
@@ -98,26 +111,26 @@ class Stager:
                     worker.fault(message)
                     return run.end(Result(Outcome.LOST, message=message, node_fault=True))
                 worker.probe_soon()
-            if talks:
-                talks.pop().close()
+            if streams:
+                streams.pop().close()
             await asyncio.sleep(backoff_s(tries, 0.5, 5))
 
-    async def _fetch(self, run: Run, harvest: Harvest) -> None:
+    async def _fetch_outputs(self, run: Run, collector: OutputCollector) -> None:
         """A silent node is waited for until it is given up, and a full disk until it has room."""
-        worker, total = run.worker, len(harvest.pending)
+        worker, total = run.worker, len(collector.pending)
         instance = f"instance {worker.record.instance_id}"
         clock = asyncio.get_running_loop().time
         tries = waits = 0
         down_since: float | None = None
-        while harvest.pending:
-            talk = None
+        while collector.pending:
+            stream = None
             try:
-                talk = await self._open(run, "collect")
-                while harvest.pending:
-                    number = total - len(harvest.pending) + 1
+                stream = await self._open(run, "collect")
+                while collector.pending:
+                    number = total - len(collector.pending) + 1
                     if not waits:
                         run.activity = f"staging output {number} of {total} from {instance}"
-                    await harvest.fetch_next(talk)
+                    await collector.fetch_next(stream)
                     tries, waits, down_since = 0, 0, None
             except NoRoom as error:
                 waits += 1
@@ -131,20 +144,20 @@ class Stager:
                 if error.transient and down_since is None:
                     down_since = clock()
                 if not error.transient or clock() - (down_since or 0) >= OUTAGE_S:
-                    harvest.give_up_next(error)
+                    collector.give_up_next(error)
                     tries = waits = 0
                     continue
                 waits += 1
                 run.activity = f"waiting to try again to store {error.message}"
             finally:
-                if talk:
-                    talk.close()
-            if harvest.pending:
+                if stream:
+                    stream.close()
+            if collector.pending:
                 await asyncio.sleep(backoff_s(tries + waits, 0.5, 30))
 
 
 async def _unless(interruption: Coroutine[Any, Any, object], work: Awaitable[None]) -> bool:
-    """Whether the work came to its end."""
+    """Do the work, unless the interruption comes first. Returns whether the work was finished."""
     working, watching = asyncio.ensure_future(work), asyncio.ensure_future(interruption)
     try:
         await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)

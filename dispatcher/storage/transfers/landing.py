@@ -1,5 +1,6 @@
 """A file or a directory as the body of a request or a reply: its totals, and then an archive."""
 
+import os
 import secrets
 import stat
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -9,13 +10,25 @@ from crunch_run import frames
 from crunch_run.staging import archive, patterns
 from crunch_run.staging.archive import Malformed
 from crunch_run.staging.listing import ENTRIES_MAX, Item
-from dispatcher.storage.local_outputs import Draft
+from dispatcher.storage.draft_tree import DraftTree
 
 
 def packed(items: Sequence[Item]) -> Iterator[bytes]:
     yield frames.pack({"count": len(items), "size": sum(item.size for item in items)})
     for frame in archive.pack(items):
         yield frames.pack(*frame)
+
+
+def shared_mark(path: str) -> str | None:
+    """If a client and a server get the same mark for a directory, nothing there needs copying.
+
+    It leaves out the device's number, which differs between the hosts of a network file system.
+    """
+    try:
+        info = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return f"{info.st_ino}:{info.st_ctime_ns}"
 
 
 class Expected:
@@ -55,7 +68,7 @@ class Landing:
         expected: Expected | None = None,
         check_size: Callable[[int], None] = lambda size_bytes: None,
     ) -> None:
-        self._draft = Draft(destination, secrets.token_hex(8))
+        self._draft = DraftTree(destination, secrets.token_hex(8))
         self._expected = expected or Expected()
         self._check_size = check_size
         self._decoder = frames.Decoder()

@@ -6,9 +6,9 @@ import pytest
 from crunch_run import frames
 from dispatcher.config.load import parse_config
 from dispatcher.model.files import Output
-from dispatcher.scheduler.staging.means import Means
-from dispatcher.scheduler.staging.outputs import Harvest
-from dispatcher.scheduler.staging.talk import Talk
+from dispatcher.scheduler.staging.outputs import OutputCollector
+from dispatcher.scheduler.staging.stream import TransferStream
+from dispatcher.storage.stores import Stores
 from dispatcher.worker.node import NodeError
 from test.support.world import sleeper
 
@@ -26,18 +26,20 @@ class Script:
         pass
 
 
-async def harvest(root, entry, body, size=1):
+async def collect(root, entry, body, size=1):
     config = parse_config({"Dispatch": {"StorageRoots": [str(root)]}}, Path("/"))
     found = {"count": 2, "size": size, "skipped": [], "skipped_count": 0}
     sent = frames.pack({"entries": [TOP, entry]}, body)
     node = Script(frames.pack(found), sent, frames.pack({"end": True}))
-    work = Harvest(Means(lambda: config), "a1", sleeper(0, outputs=(Output("d", f"{root}/out"),)))
-    await work.fetch_next(Talk(node, 60))
+    work = OutputCollector(
+        Stores(lambda: config), "a1", sleeper(0, outputs=(Output("d", f"{root}/out"),))
+    )
+    await work.fetch_next(TransferStream(node, 60))
     await work.publish()
 
 
 async def test_an_honest_archive_is_stored_without_its_setuid_bit(tmp_path):
-    await harvest(tmp_path, ["f", 0o104755, 1, 0], b"x")
+    await collect(tmp_path, ["f", 0o104755, 1, 0], b"x")
     assert (tmp_path / "out/f").stat().st_mode == 0o100755
 
 
@@ -59,5 +61,5 @@ async def test_an_honest_archive_is_stored_without_its_setuid_bit(tmp_path):
 )
 async def test_a_bad_archive_leaves_nothing(tmp_path, entry, body):
     with pytest.raises(NodeError, match="bad archive"):
-        await harvest(tmp_path, entry, body)
+        await collect(tmp_path, entry, body)
     assert not os.listdir(tmp_path)

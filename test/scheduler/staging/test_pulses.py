@@ -4,7 +4,7 @@ import pytest
 
 from crunch_run import frames
 from crunch_run.staging.conversation import PULSE_S
-from dispatcher.scheduler.staging.talk import Talk
+from dispatcher.scheduler.staging.stream import TransferStream
 from dispatcher.simulation.loop import VirtualLoop
 from dispatcher.worker.node import NodeError
 
@@ -23,27 +23,27 @@ class Pulsing:
 
 def hear(node, listen, after_s=0):
     async def main():
-        talk = Talk(node, 60)
+        stream = TransferStream(node, 60)
         await asyncio.sleep(after_s)
-        return await listen(talk)
+        return await listen(stream)
 
     with asyncio.Runner(loop_factory=VirtualLoop) as runner:
         return runner.run(main())
 
 
 def test_slow_work_may_pulse_for_an_hour():
-    assert hear(Pulsing(PULSE_S, 1800), Talk.receive).header == {"end": True}
+    assert hear(Pulsing(PULSE_S, 1800), TransferStream.receive).header == {"end": True}
 
 
 def test_the_pulses_of_an_hour_that_we_waited_may_come_at_once():
-    assert hear(Pulsing(0, 1800), Talk.receive, after_s=3600).header == {"end": True}
+    assert hear(Pulsing(0, 1800), TransferStream.receive, after_s=3600).header == {"end": True}
 
 
 def test_a_flood_of_pulses_is_cut_off():
     with pytest.raises(NodeError, match="flood of pulses"):
-        hear(Pulsing(0, 1800), Talk.receive)
+        hear(Pulsing(0, 1800), TransferStream.receive)
 
 
 def test_pulses_do_not_keep_a_shared_flow_for_ever():
     with pytest.raises(NodeError, match="stood still for 600s"):
-        hear(Pulsing(PULSE_S, 1800), lambda talk: anext(talk.series()))
+        hear(Pulsing(PULSE_S, 1800), lambda stream: anext(stream.series()))

@@ -2,7 +2,7 @@
 
 import asyncio
 import errno
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from crunch_run.frames import Frame
@@ -12,7 +12,7 @@ from crunch_run.staging.conversation import PULSE_S
 from crunch_run.staging.listing import Changed
 from dispatcher.model.errors import InvalidInput
 from dispatcher.model.files import with_own_paths
-from dispatcher.storage.errors import TransferFailed
+from dispatcher.storage.protocol import Frames, TransferFailed
 from dispatcher.worker.framed import Framed
 from dispatcher.worker.node import Duplex, NodeError
 from dispatcher.worker.ssh.wire import printable
@@ -22,7 +22,8 @@ PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE, errno.ETI
 PULSES_PER_S_MAX = 2 / PULSE_S
 PULSES_SLACK = 100
 STALL_IN_PATIENCES = 10
-"""Pulses excuse a gap in a series only for so long, since it holds a flow that all nodes share."""
+"""Between two frames of an output, pulses keep us waiting for only this many times `patience_s`.
+Few outputs may pass through the dispatcher at once, so a stalled one holds up other nodes."""
 
 
 class NoRoom(TransferFailed):
@@ -33,7 +34,14 @@ class NodeUnfit(TransferFailed):
     """The node works, but cannot do this: another may."""
 
 
-class Talk:
+class TransferStream:
+    """Requests to one process of the runner's, and its replies.
+
+    A node that is busy sends a pulse every few seconds. One that sends nothing for `patience_s`,
+    or far too many pulses, is given up with a NodeError. An error that the runner reports is
+    raised as TransferFailed, or as NodeUnfit if it blames the node.
+    """
+
     def __init__(self, duplex: Duplex, patience_s: float) -> None:
         self._framed = Framed(duplex)
         self._patience_s = patience_s
@@ -51,7 +59,7 @@ class Talk:
         except TimeoutError:
             raise NodeError(f"a transfer stood still for {self._patience_s:g}s") from None
         except NodeError:
-            await self.receive()  # The runner's last words say more than a broken pipe.
+            await self.receive()  # The runner may have said why it hung up.
             raise
 
     async def receive(self) -> Frame:
@@ -78,7 +86,7 @@ class Talk:
                 raise NodeError("the runner sent a flood of pulses")
             await asyncio.sleep(0)
 
-    async def series(self) -> AsyncIterator[Frame]:
+    async def series(self) -> Frames:
         while "end" not in (frame := await self._next_of_series()).header:
             if not frame.body and not frame.header.get("entries"):
                 raise NodeError("the runner sent an empty frame")
@@ -98,7 +106,7 @@ class Talk:
 
 @contextmanager
 def naming(subject: str) -> Iterator[None]:
-    """Gives every failure of one input or output its name. A NodeError stays one."""
+    """Turns each failure into a TransferFailed or a NodeError that names this input or output."""
     try:
         yield
     except TransferFailed as error:

@@ -1,4 +1,4 @@
-"""Stores an output on the dispatcher's own disks: as a draft, and then by a rename. It all blocks.
+"""Writes an archive to a local disk, so that no half-written file is ever seen. It all blocks.
 
 Every step goes by descriptors and follows no symlink, so a destination that was checked against the
 roots cannot be swapped for another.
@@ -16,16 +16,17 @@ from crunch_run.frames import Frame
 from crunch_run.staging.archive import Malformed, Unpacker
 from crunch_run.staging.listing import DRAFT_PREFIX, open_directory, sync_directory
 from crunch_run.state.trash import remove_tree
-from dispatcher.storage.errors import TransferFailed
+from dispatcher.storage.protocol import TransferFailed
 
 FEW_FILES = 16
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _LIBC = ctypes.CDLL(None, use_errno=True)
 
 
-class Draft:
-    """Its place follows from `destination` and `label`, so another dispatcher can find it.
+class DraftTree:
+    """A file or a directory that is written under a hidden name, and then renamed into place.
 
+    That name follows from `destination` and `label`, so another process can find and remove it.
     It holds no descriptor between `seal` and `publish`: a container may have thousands of outputs.
     """
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from crunch_run.frames import Frame
-from dispatcher.storage.errors import TransferFailed
-from dispatcher.storage.local_outputs import Draft
+from dispatcher.storage.draft_tree import DraftTree
+from dispatcher.storage.protocol import TransferFailed
 
 FILE, FOLDER, LOCKED = stat.S_IFREG | 0o644, stat.S_IFDIR | 0o755, stat.S_IFDIR | 0o555
 NOBODY = 65534
@@ -28,7 +28,7 @@ def results():
 
 def publish(destination, modes):
     entries = [[name, mode, 0, 0] for name, mode in {"": FOLDER, **modes}.items()]
-    draft = Draft(destination, "a")
+    draft = DraftTree(destination, "a")
     try:
         draft.begin(len(entries), 0)
         draft.take(Frame({"entries": entries}, b""))

@@ -1,0 +1,123 @@
+"""What staging needs of a place that holds files, and what it offers to that place.
+
+A place decides how its bytes travel. They pass through the dispatcher as frames, or the node moves
+them itself with a URL. Staging offers both ways, so it never asks what kind of place it has.
+"""
+
+import hashlib
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from crunch_run.frames import Frame
+from crunch_run.staging.archive import Entry
+from dispatcher.model.errors import DispatchError
+
+DEFAULT_MODE = 0o644
+"""For a file from a place that keeps no mode."""
+
+Frames = AsyncGenerator[Frame, None]
+
+
+class TransferFailed(DispatchError):
+    """`transient` says that another try may pass. The message never holds a signed URL."""
+
+    def __init__(self, message: str, transient: bool = False) -> None:
+        super().__init__(message)
+        self.message = message
+        self.transient = transient
+
+
+class Download(NamedTuple):
+    """A file that the node fetches by itself."""
+
+    url: str
+    name: str = ""
+    """A safe relative path below the input. It is empty if the input is this very file."""
+    size: int | None = None
+    mode: int = DEFAULT_MODE
+    etag: str | None = None
+    signed: bool = False
+
+
+class InputSink(Protocol):
+    """The ways to put one parcel on a node. Frames are read only if its cache lacks the parcel."""
+
+    async def archive(self, frames: Frames, disk_bytes: int, is_directory: bool) -> None:
+        """Send the whole input, or all but its large files, in the format of `archive.pack`."""
+
+    async def file(self, frames: Frames, entry: Entry) -> None:
+        """Send one file, as the bodies of the frames."""
+
+    async def download(self, download: Download) -> None: ...
+
+
+class Parcel(NamedTuple):
+    """A part of an input that a node caches as one."""
+
+    key: str
+    """Identifies this version of it: if the contents change, so does the key."""
+    send: Callable[[InputSink], Awaitable[None]]
+
+
+class OutputSource(Protocol):
+    """The ways to take one output from a node. What the node sends is only its word."""
+
+    count: int
+    """How many files and directories the node has announced."""
+    size: int
+
+    async def archive(self, take: Callable[[Frame], Awaitable[None]]) -> None:
+        """Have it sent to the dispatcher, in the format of `archive.pack`."""
+
+    async def files(self) -> list[Entry]:
+        """Its regular files, without their contents."""
+
+    async def put(
+        self, name: str, url: str, headers: dict[str, str], offset: int, length: int
+    ) -> str:
+        """Have the node upload a range of one file, and return the ETag. Calls may overlap."""
+
+
+class Draft(Protocol):
+    """One output on its way to a place."""
+
+    async def fill(self, source: OutputSource) -> int:
+        """Take the whole output durably, and return its number of files."""
+
+    async def publish(self) -> None:
+        """Put it at its destination. Each file there is at all times whole, old or new."""
+
+    async def discard(self) -> None:
+        """Remove what is unpublished under this label, also if another process wrote it."""
+
+
+class Place(Protocol):
+    """A file, a tree or a glob, at a URL that has been checked against the storage roots.
+
+    Its methods, and those of its parcels and drafts, raise TransferFailed, OSError or Refused.
+    """
+
+    async def parcels(self, scope: str) -> Sequence[Parcel]:
+        """What is there now; nothing if it does not exist. No contents are read.
+
+        Where the store cannot tell versions apart, a key holds only within one `scope`.
+        """
+
+    def draft(self, label: str) -> Draft:
+        """The label alone finds the draft again, so a later dispatcher can discard it."""
+
+
+class Storage(Protocol):
+    """Every place that a URL can name."""
+
+    async def locate(self, url: str, user: str, writing: bool) -> Place:
+        """Raises InvalidInput if this user may not read or write there."""
+
+    def hides_drafts(self, url: str) -> bool:
+        """If not, each file appears as its draft is filled, and cannot be taken back."""
+
+    def close(self) -> None: ...
+
+
+def key_of(*identity: object) -> str:
+    return hashlib.sha256(ascii(identity).encode()).hexdigest()
