@@ -13,7 +13,7 @@ import aiohttp
 from bench.backlog import READS, Dispatcher, running, show, site
 from bench.harness import cpu_s
 from dispatcher.client.api import CONTAINERS
-from dispatcher.queue.sql.task_terms import BLOCK
+from dispatcher.queue.sql.task_index import BLOCK
 
 TASKS = "/ga4gh/tes/v1/tasks"
 ORIGINALS = 200

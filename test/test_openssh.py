@@ -114,7 +114,7 @@ def script(text, *args, **fields):
 
 async def reaches(queue, container, state):
     async with asyncio.timeout(60):
-        while (container := await queue.get(container.uuid)).state is not state:
+        while (container := await queue.reader.get(container.uuid)).state is not state:
             assert not container.state.final, container
             await asyncio.sleep(0.02)
     return container
@@ -159,5 +159,5 @@ async def test_a_host_with_the_wrong_secret_gets_no_runner_and_no_work(cloud):
         await eventually(
             lambda: any("wrong secret" in (view.problem or "") for view in pool.views())
         )
-        assert not (await queue.get(container.uuid)).attempts
+        assert not (await queue.reader.get(container.uuid)).attempts
         assert not cloud.hosts["vm-0"].runner_directory.exists()

@@ -128,7 +128,7 @@ async def test_every_container_finishes_once_and_no_vm_is_left(seed, tmp_path, f
         submitted = await queue.submit(specs)
         await fall_to_zero(lambda: len(queue.unfinished), scheduler, cloud)
         await fall_to_zero(lambda: len(cloud.live) + len(pool.views()), scheduler, cloud)
-        containers = [await queue.get(container.uuid) for container in submitted]
+        containers = [await queue.reader.get(container.uuid) for container in submitted]
 
     cloud.truth.check_all_returned()
     for container in containers:

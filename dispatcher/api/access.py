@@ -45,7 +45,7 @@ async def own_container(request: web.Request, user: str) -> None:
 
 
 async def own_submission(request: web.Request, user: str) -> None:
-    await request.app[PARTS].queue.submission(request.match_info["id"], owner=user)
+    await request.app[PARTS].queue.reader.submission(request.match_info["id"], owner=user)
 
 
 FOR_USERS: dict[Handler, Rule] = {

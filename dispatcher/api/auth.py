@@ -123,7 +123,7 @@ def known_owner(request: web.Request, asked: str | None) -> str | None:
     """As `whose`, but a misspelt name is refused. A removed user may still have work here."""
     owner, parts = whose(request, asked), request.app[PARTS]
     known = (None, ADMIN, *parts.config().dispatch.users)
-    if owner in known or (owner and parts.queue.has_work_of(owner)):
+    if owner in known or (owner and parts.queue.reader.has_work_of(owner)):
         return owner
     raise InvalidInput(f"user: {owner!r} is not in Dispatch.Users, and has no containers")
 

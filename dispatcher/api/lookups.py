@@ -21,10 +21,10 @@ class Lookups:
             stored: Container | None = await self._batcher.enqueue(uuid)
             if stored and stored.state.final:
                 return stored
-        return await self._queue.get(uuid)
+        return await self._queue.reader.get(uuid)
 
     async def _read(self, uuids: Sequence[str]) -> list[Container | None]:
-        found = await self._queue.history.by_uuid(uuids)
+        found = await self._queue.reader.history.by_uuid(uuids)
         return [found.get(uuid) for uuid in uuids]
 
 
@@ -64,7 +64,7 @@ class Watches:
             self._unsubscribe = self._queue.subscribe(self._on_commit)
         self._by_uuid.setdefault(uuid, set()).add(watch)
         try:
-            container = await self._queue.get(uuid)
+            container = await self._queue.reader.get(uuid)
             # A commit that was heard during the read is at least as new as the read.
             if not hasattr(watch, "container"):
                 watch.container = container

@@ -4,9 +4,8 @@ import time
 from datetime import UTC, datetime
 from functools import lru_cache
 
-from dispatcher.model.container import Attempt, Container
+from dispatcher.model.container import Attempt, Container, Hook, Hooks
 from dispatcher.model.files import Input
-from dispatcher.model.hooks import Hook, Hooks
 from dispatcher.model.resources import CENTI
 from dispatcher.model.type_labels import labels_of
 from dispatcher.scheduler.scheduler import Scheduler

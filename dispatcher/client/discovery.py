@@ -8,9 +8,8 @@ from urllib.parse import urlsplit
 from dispatcher.client.errors import Denied, Unreachable
 from dispatcher.client.leader import Role, ask_roles, await_leader
 from dispatcher.client.transport import Server
-from dispatcher.config.advice import ADD_A_TOKEN
 from dispatcher.config.paths import ArvadosFile, default_state_dir, overlooked, read_config
-from dispatcher.model.errors import InvalidInput
+from dispatcher.model.errors import ADD_A_TOKEN, InvalidInput
 
 URL_VARIABLE = "CRUNCH_DISPATCH_URL"
 TOKEN_VARIABLE = "CRUNCH_DISPATCH_TOKEN"

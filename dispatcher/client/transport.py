@@ -14,8 +14,14 @@ from urllib.parse import urlencode, urlsplit
 from dispatcher.client.errors import Denied, Unreachable
 from dispatcher.client.leader import cut_off_when
 from dispatcher.client.replies import Json, parse
-from dispatcher.config.advice import ADD_A_TOKEN
-from dispatcher.model.errors import Conflict, DispatchError, Forbidden, InvalidInput, NotFound
+from dispatcher.model.errors import (
+    ADD_A_TOKEN,
+    Conflict,
+    DispatchError,
+    Forbidden,
+    InvalidInput,
+    NotFound,
+)
 
 Query = Mapping[str, object]
 

@@ -9,7 +9,7 @@ from dispatcher.config.paths import default_state_dir
 from dispatcher.config.schema import ClusterSettings
 from dispatcher.config.sections.cloud import LOOPBACK, STATIC
 from dispatcher.config.sections.queue import ARVADOS
-from dispatcher.config.validation import KeyPath, Problem
+from dispatcher.config.validation import FieldProblem, KeyPath
 
 OWN_URL_VARIABLE = "ARVADOS_SERVICE_INTERNAL_URL"
 
@@ -29,8 +29,41 @@ _CLOUD_DEFAULTS = {
     "MaxConcurrentInstanceCreateOps": 1,
 }
 
+EC2_KEYS = (
+    "AccessKeyID",
+    "SecretAccessKey",
+    "Region",
+    "SecurityGroupIDs",
+    "SubnetID",
+    "EBSVolumeType",
+    "EBSPrice",
+    "IAMInstanceProfile",
+    "SpotPriceUpdateInterval",
+    "InstanceTypeQuotaGroups",
+)
+_AZURE_KEYS = (
+    "SubscriptionID",
+    "ClientID",
+    "ClientSecret",
+    "TenantID",
+    "CloudEnvironment",
+    "Location",
+    "ResourceGroup",
+    "NetworkResourceGroup",
+    "Network",
+    "Subnet",
+    "ImageResourceGroup",
+    "SharedImageGalleryName",
+    "SharedImageGalleryImageVersion",
+    "StorageAccount",
+    "BlobContainer",
+    "DeleteDanglingResourcesAfter",
+)
+_CLOUD = ("Containers", "CloudVMs")
+_FOREIGN = {"ec2": _AZURE_KEYS, "azure": EC2_KEYS}
 
-class Endpoint(NamedTuple):
+
+class ListenAddress(NamedTuple):
     host: str
     port: int
     https: bool
@@ -56,7 +89,7 @@ def with_defaults(data: Any, cluster_id: str) -> Any:
     return merged
 
 
-def endpoints(settings: ClusterSettings) -> list[Endpoint]:
+def endpoints(settings: ClusterSettings) -> list[ListenAddress]:
     """Where we may listen, by InternalURLs. The first that is on this host is ours."""
     if "listen" in settings.dispatch.model_fields_set:
         return []
@@ -67,31 +100,35 @@ def endpoints(settings: ClusterSettings) -> list[Endpoint]:
     return [endpoint for endpoint in found if endpoint]
 
 
-def errors_in(settings: ClusterSettings) -> Iterator[Problem]:
+def errors_in(settings: ClusterSettings) -> Iterator[FieldProblem]:
     cause = "must be a URL, such as https://host:443"
     if settings.controller_url and not _endpoint(settings.controller_url):
-        yield Problem(_CONTROLLER_URL, cause)
+        yield FieldProblem(_CONTROLLER_URL, cause)
     for url, entry in settings.services.dispatch_cloud.internal_urls.items():
         if not _endpoint(entry.listen_url or url):
-            yield Problem((*_INTERNAL_URLS, url), cause)
+            yield FieldProblem((*_INTERNAL_URLS, url), cause)
     if (own := os.environ.get(OWN_URL_VARIABLE)) and not _endpoint(own):
-        yield Problem((), f"{OWN_URL_VARIABLE}: {cause}")
+        yield FieldProblem((), f"{OWN_URL_VARIABLE}: {cause}")
     if not settings.tls.certificate and any(endpoint.https for endpoint in endpoints(settings)):
-        yield Problem(_INTERNAL_URLS, "https needs TLS.Certificate and TLS.Key, or a ListenURL")
+        yield FieldProblem(
+            _INTERNAL_URLS, "https needs TLS.Certificate and TLS.Key, or a ListenURL"
+        )
     if not all(" " < letter <= "~" for letter in settings.system_root_token):
-        yield Problem(("SystemRootToken",), "may hold only ASCII, with no spaces or line breaks")
+        yield FieldProblem(
+            ("SystemRootToken",), "may hold only ASCII, with no spaces or line breaks"
+        )
     if settings.dispatch.environments:
         cause = "cannot be used with the Arvados queue, whose containers name none"
-        yield Problem(("Dispatch", "Environments"), cause)
+        yield FieldProblem(("Dispatch", "Environments"), cause)
 
 
-def gaps_in(settings: ClusterSettings) -> Iterator[Problem]:
+def gaps_in(settings: ClusterSettings) -> Iterator[FieldProblem]:
     """What Arvados's own defaults leave open. Such a file is valid, but cannot be served."""
     cause = "is unset, and `serve` needs it for the Arvados queue"
     if not settings.system_root_token:
-        yield Problem(("SystemRootToken",), cause)
+        yield FieldProblem(("SystemRootToken",), cause)
     if not settings.controller_url:
-        yield Problem(_CONTROLLER_URL, cause)
+        yield FieldProblem(_CONTROLLER_URL, cause)
 
 
 def value_at(data: Any, *path: str) -> Any:
@@ -120,7 +157,7 @@ def _serves_https(data: Any) -> bool:
     return any(str(url).lower().startswith("https:") for url in urls)
 
 
-def _endpoint(url: str) -> Endpoint | None:
+def _endpoint(url: str) -> ListenAddress | None:
     try:
         parts = urlsplit(url)
         port = parts.port
@@ -130,4 +167,15 @@ def _endpoint(url: str) -> Endpoint | None:
     if parts.scheme not in ("http", "https") or not parts.netloc:
         return None
     https = parts.scheme == "https"
-    return Endpoint(host or "0.0.0.0", (443 if https else 80) if port is None else port, https)
+    return ListenAddress(host or "0.0.0.0", (443 if https else 80) if port is None else port, https)
+
+
+def keys_of_other_drivers(cluster: Any) -> list[FieldProblem]:
+    """Arvados's default file has the parameters of both of its drivers in one map."""
+    driver = str(value_at(cluster, *_CLOUD, "Driver")).lower()
+    parameters = value_at(cluster, *_CLOUD, "DriverParameters")
+    return [
+        FieldProblem((*_CLOUD, "DriverParameters", key), "is another driver's")
+        for key in _FOREIGN.get(driver, ())
+        if isinstance(parameters, Mapping) and key in parameters
+    ]

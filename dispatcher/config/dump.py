@@ -1,8 +1,10 @@
-"""From a Config back to plain data."""
+"""From a Config back to plain data, with its secrets masked."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import Any, get_args
+
+from pydantic import BaseModel, SecretBytes, SecretStr
 
 from dispatcher.config.clouds import is_ignored_by, is_inert
 from dispatcher.config.fields import ESTIMATED, Mark, Section
@@ -13,6 +15,8 @@ from dispatcher.model.instance_type import DEFAULT_CLOUD, USABLE_RAM_PERCENT, In
 from dispatcher.model.units import format_size
 
 MASK = "(not shown)"
+
+_SECRET_ANNOTATIONS = (Mark.SECRET, SecretStr, SecretBytes)
 
 
 def dump_config(
@@ -76,3 +80,26 @@ def _dump_type(kind: InstanceType) -> dict[str, Any]:
     else:
         dump["UsableRAM"] = format_size(kind.usable_ram_bytes, exact=True)
     return dump
+
+
+def public_keys(model: type[BaseModel], data: Mapping[str, Any]) -> set[str]:
+    """A misspelt key may hold a secret, so only those that the model knows are public."""
+    return {
+        key
+        for name, field in model.model_fields.items()
+        if (key := field.alias or name) in data
+        and field.repr
+        and not any(_is_secret(part, data[key]) for part in (field.annotation, *field.metadata))
+    }
+
+
+def _is_secret(annotation: Any, value: Any) -> bool:
+    if isinstance(annotation, type(BaseModel)):
+        items = value if isinstance(value, list) else [value]
+        return not all(
+            isinstance(item, Mapping) and item.keys() <= public_keys(annotation, item)
+            for item in items
+        )
+    if any(annotation is secret for secret in _SECRET_ANNOTATIONS):
+        return True
+    return any(_is_secret(part, value) for part in get_args(annotation))

@@ -11,18 +11,16 @@ from typing import Any
 from pydantic import ValidationError
 
 from dispatcher.config import arvados
-from dispatcher.config.advice import ADD_A_TOKEN
+from dispatcher.config.arvados import keys_of_other_drivers
 from dispatcher.config.checks import NO_EFFECT, errors_in, warnings_in
-from dispatcher.config.clouds import clouds_in
-from dispatcher.config.driver_keys import keys_of_other_drivers
+from dispatcher.config.clouds import clouds_in, instance_types
 from dispatcher.config.dump import MASK
-from dispatcher.config.instance_types import instance_types
 from dispatcher.config.paths import ArvadosFile, read_config
 from dispatcher.config.schema import LOCAL_CLUSTER, ClusterSettings, Config, Stamp
 from dispatcher.config.sections.queue import ARVADOS
-from dispatcher.config.validation import PROBLEMS_MAX, KeyPath, Problem, keys_of, problems_in
+from dispatcher.config.validation import PROBLEMS_MAX, FieldProblem, KeyPath, keys_of, problems_in
 from dispatcher.config.yaml_text import load_text_scalars
-from dispatcher.model.errors import InvalidConfig
+from dispatcher.model.errors import ADD_A_TOKEN, InvalidConfig
 
 _SHARED_SECTIONS = ("Services", "API", "PostgreSQL")
 # Keys of older Arvados files. The nearest name to Scratch, AddedScratch, would buy a disk.
@@ -61,7 +59,9 @@ class _Parser:
         cluster_id, beside, warnings = LOCAL_CLUSTER, [], []
         if isinstance(data, Mapping) and "Clusters" in data:
             cluster_id = self._only_cluster(data)
-            beside = [Problem((key,), "unknown key", True) for key in data if key != "Clusters"]
+            beside = [
+                FieldProblem((key,), "unknown key", True) for key in data if key != "Clusters"
+            ]
             warnings += self._texts(beside)
             self.above = ("Clusters", cluster_id)
             data = data["Clusters"][cluster_id] or {}
@@ -80,12 +80,12 @@ class _Parser:
         ignored = sorted(problem.place() for problem in (*unknown, *foreign, *inert, *beside))
         if on_arvados:
             warnings.clear()  # What stands beside Clusters is Arvados's own.
-            unknown = [problem for problem in unknown if _looks_like_a_slip(problem)]
+            unknown = [problem for problem in unknown if _looks_like_a_typo(problem)]
             remarks = [problem for problem in remarks if problem not in inert]
         warnings += self._texts([*unknown, *remarks])
         if self.source and not settings.management_token:
             cause = f"is unset, so nobody gets in. {ADD_A_TOKEN}"
-            warnings += self._texts([Problem(("ManagementToken",), cause)])
+            warnings += self._texts([FieldProblem(("ManagementToken",), cause)])
         return Config.model_construct(
             **dict(settings),
             _fields_set=settings.model_fields_set,
@@ -106,7 +106,9 @@ class _Parser:
         if not isinstance(self.source, ArvadosFile):
             return named
         if queue is not None and not named:
-            self._refuse([Problem(("Dispatch", "Queue"), "names another queue than --arvados")])
+            self._refuse(
+                [FieldProblem(("Dispatch", "Queue"), "names another queue than --arvados")]
+            )
         return True
 
     def _locate(self, problem: str) -> str:
@@ -118,23 +120,25 @@ class _Parser:
 
     def _only_cluster(self, data: Mapping[str, Any]) -> str:
         misplaced = [key for key in data if key in keys_of(ClusterSettings)]
-        self._refuse([Problem((key,), "belongs under the cluster's id") for key in misplaced])
+        self._refuse([FieldProblem((key,), "belongs under the cluster's id") for key in misplaced])
         clusters = data["Clusters"]
         if not isinstance(clusters, Mapping) or len(clusters) != 1:
-            self._refuse([Problem(("Clusters",), "must hold exactly one cluster, under its id")])
+            self._refuse(
+                [FieldProblem(("Clusters",), "must hold exactly one cluster, under its id")]
+            )
         cluster_id = str(next(iter(clusters)))
         if not re.fullmatch(r"[a-z0-9]{5}", cluster_id):
             cause = "a cluster's id must be five lower-case letters or digits"
-            self._refuse([Problem(("Clusters", cluster_id), cause)])
+            self._refuse([FieldProblem(("Clusters", cluster_id), cause)])
         return cluster_id
 
-    def _validate(self, data: Any) -> tuple[ClusterSettings, list[Problem]]:
+    def _validate(self, data: Any) -> tuple[ClusterSettings, list[FieldProblem]]:
         context = {"base_dir": self.base_dir}
         try:
             return ClusterSettings.model_validate(data, context=context), []
         except UnicodeEncodeError as error:
             # pydantic cannot carry a complaint that quotes a lone surrogate.
-            problems = [Problem((), ascii(error.object)[1:-1])]
+            problems = [FieldProblem((), ascii(error.object)[1:-1])]
         except ValidationError as error:
             problems = [_with_hint(found) for found in problems_in(error, ClusterSettings)]
         others = [problem for problem in problems if self._is_for_others(problem)]
@@ -144,21 +148,21 @@ class _Parser:
         # Checks on a whole section run only once its keys have passed, so this too may fail.
         return self._validate(data)[0], problems
 
-    def _is_for_others(self, problem: Problem) -> bool:
+    def _is_for_others(self, problem: FieldProblem) -> bool:
         """Every Arvados service reads the same file, so most of its keys are not ours."""
         if not problem.unknown_key or problem.path[0] == "Dispatch":
             return False
         return bool(self.above) or problem.path[0] in _SHARED_SECTIONS
 
-    def _refuse(self, problems: list[Problem], unknown: Sequence[Problem] = ()) -> None:
+    def _refuse(self, problems: list[FieldProblem], unknown: Sequence[FieldProblem] = ()) -> None:
         if problems:
             texts = self._texts(problems[:PROBLEMS_MAX])
             if len(problems) > PROBLEMS_MAX:
                 texts.append(f"and {len(problems) - PROBLEMS_MAX} more problems")
-            slips = [problem for problem in unknown if _looks_like_a_slip(problem)]
-            raise InvalidConfig(texts, self._texts(slips[:PROBLEMS_MAX]))
+            typos = [problem for problem in unknown if _looks_like_a_typo(problem)]
+            raise InvalidConfig(texts, self._texts(typos[:PROBLEMS_MAX]))
 
-    def _texts(self, problems: list[Problem]) -> list[str]:
+    def _texts(self, problems: list[FieldProblem]) -> list[str]:
         placed = [problem._replace(path=self.above + problem.path) for problem in problems]
         if self.source is None:
             return [problem.text() for problem in placed]
@@ -168,20 +172,20 @@ class _Parser:
         ]
 
 
-def _masks_in(data: object, path: KeyPath = ()) -> Iterator[Problem]:
+def _masks_in(data: object, path: KeyPath = ()) -> Iterator[FieldProblem]:
     if data == MASK:
-        yield Problem(path, "was masked by `config dump`; put the value back")
+        yield FieldProblem(path, "was masked by `config dump`; put the value back")
     elif isinstance(data, Mapping):
         for key, value in data.items():
             yield from _masks_in(value, (*path, str(key)))
 
 
-def _looks_like_a_slip(unknown: Problem) -> bool:
+def _looks_like_a_typo(unknown: FieldProblem) -> bool:
     wrong_case = unknown.cause.lower().endswith(f"did you mean {unknown.path[-1]}?".lower())
     return wrong_case or arvados.is_only_ours(unknown.path)
 
 
-def _with_hint(problem: Problem) -> Problem:
+def _with_hint(problem: FieldProblem) -> FieldProblem:
     if len(problem.path) == 1 and str(problem.path[0]).lower() in ("cluster", "clusters"):
         return problem._replace(cause="unknown key; did you mean Clusters?")
     in_type = len(problem.path) == 3 and problem.path[0] == "InstanceTypes"

@@ -1,13 +1,15 @@
-"""The config as a whole. `sections` has the keys below its top level."""
+"""The config as a whole, with `SystemLogs` and `TLS`. `sections` has the other keys."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from dispatcher.config.fields import (
+    AnyCase,
     Mark,
+    PemFile,
     Section,
     Token,
     without_sample,
@@ -18,10 +20,42 @@ from dispatcher.config.sections.containers import ContainerSettings
 from dispatcher.config.sections.dispatch import DispatchSettings
 from dispatcher.config.sections.instance_types import TypeSettings
 from dispatcher.config.sections.queue import ARVADOS
-from dispatcher.config.sections.server import LogSettings, TlsSettings
 from dispatcher.model.instance_type import InstanceType
 
+LogLevel = Literal["trace", "debug", "info", "warn", "warning", "error", "fatal", "panic"]
+
 LOCAL_CLUSTER = "local"
+
+
+class LogSettings(Section):
+    log_level: Annotated[LogLevel, AnyCase] = Field(
+        default="info", alias="LogLevel", description="The least level that is logged."
+    )
+    format: Annotated[Literal["json", "text", "plain"], AnyCase] = Field(
+        default="json", alias="Format", description="The form of log lines, on stderr."
+    )
+
+
+class TlsSettings(Section):
+    certificate: PemFile = Field(
+        default=None,
+        alias="Certificate",
+        description="A PEM file with the certificate chain. With `Key`, it turns on HTTPS.",
+    )
+    key: PemFile = Field(
+        default=None, alias="Key", description="A PEM file with the certificate's private key."
+    )
+    insecure: Annotated[bool, Mark.ARVADOS_ONLY] = Field(
+        default=False,
+        alias="Insecure",
+        description="Do not check the certificate of Arvados's API.",
+    )
+
+    @model_validator(mode="after")
+    def _both_or_neither(self) -> Self:
+        if (self.certificate is None) != (self.key is None):
+            raise ValueError("set both Certificate and Key, or neither")
+        return self
 
 
 class ClusterSettings(Section):

@@ -46,7 +46,7 @@ _CAUSES = {
 }
 
 
-class Problem(NamedTuple):
+class FieldProblem(NamedTuple):
     path: KeyPath
     cause: str
     unknown_key: bool = False
@@ -79,7 +79,7 @@ def validate(model: type[Model], data: object, place: str = "", base_dir: Path =
 
 def problems_in(
     error: ValidationError, model: type[BaseModel], limit: int | None = None
-) -> list[Problem]:
+) -> list[FieldProblem]:
     details = error.errors(include_url=False, include_input=False)
     return [_problem(detail, model) for detail in details[:limit]]
 
@@ -98,16 +98,16 @@ def keys_of(model: type[BaseModel]) -> dict[str, Any]:
     return {field.alias or name: field.annotation for name, field in model.model_fields.items()}
 
 
-def _problem(detail: ErrorDetails, model: type[BaseModel]) -> Problem:
+def _problem(detail: ErrorDetails, model: type[BaseModel]) -> FieldProblem:
     path = detail["loc"]
     if detail["type"] == "extra_forbidden":
-        return Problem(path, "unknown key" + _hint(model, path), unknown_key=True)
+        return FieldProblem(path, "unknown key" + _hint(model, path), unknown_key=True)
     cause = _CAUSES.get(detail["type"]) or detail["msg"].removeprefix("Value error, ")
     cause = re.sub(r"^(Input|String|List|Tuple|Dictionary|Value) should", "must", cause)
     cause = cause.replace(" after validation", "")
     if path[-1:] == ("[key]",):
-        return Problem(path[:-1], f"the key {cause}")
-    return Problem(path, cause)
+        return FieldProblem(path[:-1], f"the key {cause}")
+    return FieldProblem(path, cause)
 
 
 def _hint(model: type[BaseModel], path: KeyPath) -> str:
@@ -127,7 +127,7 @@ def _hint(model: type[BaseModel], path: KeyPath) -> str:
     for name, annotation in keys.items():
         entry: Any = _type_below(annotation, "") if get_origin(annotation) is dict else None
         if _is_model(entry) and key in keys_of(entry):
-            return f"; did you mean {Problem((*path[:-1], name, 'NAME', key), '').place()}?"
+            return f"; did you mean {FieldProblem((*path[:-1], name, 'NAME', key), '').place()}?"
     return suggestion(key, keys)
 
 

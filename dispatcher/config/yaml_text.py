@@ -30,7 +30,7 @@ _TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool",
 _MERGE = object()
 
 
-class Document:
+class YamlDocument:
     def __init__(self, data: Any, raw: bytes, warnings: Sequence[str] = ()) -> None:
         self.warnings = warnings
         self.data = data
@@ -57,7 +57,7 @@ class Document:
         return None
 
 
-def load_text_scalars(raw: bytes, source: str, *, verbatim: Collection[str] = ()) -> Document:
+def load_text_scalars(raw: bytes, source: str, *, verbatim: Collection[str] = ()) -> YamlDocument:
     """Raises InvalidInput. Below the keys in `verbatim`, YAML's `~` and `null` are text too."""
     if len(raw) > FILE_MAX_BYTES:
         raise InvalidInput(f"{source}: larger than {FILE_MAX_BYTES // 2**20}MiB")
@@ -66,9 +66,9 @@ def load_text_scalars(raw: bytes, source: str, *, verbatim: Collection[str] = ()
         data = json.loads(
             raw, parse_int=str, parse_float=str, parse_constant=str, object_pairs_hook=_unique
         )
-        return Document(_with_text_booleans(data, DEPTH_MAX), raw)
+        return YamlDocument(_with_text_booleans(data, DEPTH_MAX), raw)
     built = _Builder(raw, source, verbatim).build()
-    return Document(built.data, raw, built.warnings)
+    return YamlDocument(built.data, raw, built.warnings)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

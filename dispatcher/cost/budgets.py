@@ -20,7 +20,7 @@ from dispatcher.model.units import format_price
 from dispatcher.queue.sql import rows, spending
 from dispatcher.queue.sql.database import Database
 from dispatcher.queue.sql.queue import SqlQueue
-from dispatcher.queue.sql.spending import Spending, UnsettledHistory
+from dispatcher.queue.sql.spending import StoredSpending, UnsettledHistory
 from dispatcher.scheduler.scheduler import Scheduler
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.timing import Alarm
@@ -116,11 +116,11 @@ class Budgets:
             unsubscribe()
 
     async def _read(
-        self, stored: Spending, unfinished: Mapping[str, Container], now: float
+        self, stored: StoredSpending, unfinished: Mapping[str, Container], now: float
     ) -> Counter[str]:
         month = Month.of(now)
         if stored.until >= month.end:
-            stored = Spending()  # The clock was wrong.
+            stored = StoredSpending()  # The clock was wrong.
         spent = Counter(stored.by_user if stored.until >= month.start else {})
         history = UnsettledHistory(self._database, stored.unsettled, unfinished)
         window = Window(now, max(stored.until, month.start))
@@ -158,11 +158,13 @@ class Budgets:
             self._scheduler.hold(standing.user, _why_held(standing, resumes))
         return self._tally is not None
 
-    def _sums(self, tally: Tally) -> Spending:
+    def _sums(self, tally: Tally) -> StoredSpending:
         unfinished = (container.sequence for container in self._queue.unfinished.values())
-        return Spending(tally.until, dict(tally.spent), spending.spans_of(unfinished, self._newest))
+        return StoredSpending(
+            tally.until, dict(tally.spent), spending.spans_of(unfinished, self._newest)
+        )
 
-    async def _store(self, sums: Spending) -> None:
+    async def _store(self, sums: StoredSpending) -> None:
         # If it fails, a restart only has more to read.
         with suppress(StorageError):
             await self._database.transact(partial(spending.save, sums))

@@ -5,8 +5,8 @@ from importlib.util import find_spec
 from typing import cast
 
 from dispatcher.config.clouds import place_of
+from dispatcher.config.dump import public_keys
 from dispatcher.config.schema import LOCAL_CLUSTER, Config
-from dispatcher.config.secrets import public_keys
 from dispatcher.config.sections.cloud import CloudSettings
 from dispatcher.config.validation import suggestion
 from dispatcher.drivers.protocol import Driver, Plugin, Setup, Tags

@@ -4,16 +4,21 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dispatcher.model.cores import Cores
 from dispatcher.model.files import Collected, Input, Output
-from dispatcher.model.gpu_request import GpuRequest
-from dispatcher.model.hooks import Hooks
+from dispatcher.model.instance_type import GpuRequest
 from dispatcher.model.resources import Resources
-from dispatcher.model.tes import Task
 
 ADMIN = "admin"
+
+HOOK_TIMEOUT_S = 30.0
+
+# What a sandbox gets unless it says otherwise. Its command is a shell, since a bare `sleep` as
+# PID 1 would not reap what an exec leaves behind.
+INACTIVITY_S = 900.0
+KEEP_UP = ("sh", "-c", "trap 'exit 143' TERM; sleep 2147483647 & wait $!")
 
 
 class State(StrEnum):
@@ -63,6 +68,30 @@ class Step:
 
 
 @dataclass(frozen=True, slots=True)
+class Hook:
+    """A command that runs inside a container, beside its own."""
+
+    command: tuple[str, ...]
+    mandatory: bool = False
+    timeout_s: float = HOOK_TIMEOUT_S
+
+
+@dataclass(frozen=True, slots=True)
+class Hooks:
+    after_start: tuple[Hook, ...] = ()
+    before_stop: tuple[Hook, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class TesTask:
+    """What a GA4GH TES task says that a container has no other place for."""
+
+    document: Mapping[str, Any]
+    """As it was submitted, less the contents of inputs, which the spec holds in the same order."""
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Spec:
     """What a user asked for."""
 
@@ -100,7 +129,7 @@ class Spec:
     """By name: soft and hard, with -1 for no limit."""
     volumes: tuple[str, ...] = ()
     """Absolute paths of directories that start empty, and that all steps share."""
-    tes: Task | None = None
+    tes: TesTask | None = None
     supervisor: bool = False
     """It submits other containers, and waits for them."""
     gpu: GpuRequest | None = None
@@ -176,6 +205,8 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
+    """One try to run a container on one instance. It is open until it has a `result`."""
+
     id: str
     cloud: str
     instance: str
@@ -211,6 +242,12 @@ class Attempt:
 
 @dataclass(frozen=True, slots=True)
 class Container:
+    """One piece of work as the queue has it: what was asked for, its state, and its attempts.
+
+    It is immutable. `queue.lifecycle` makes each next version. Only the last attempt can be open,
+    and a container in a final state never changes again.
+    """
+
     uuid: str
     sequence: int
     """Rises in the order of submission."""

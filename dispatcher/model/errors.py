@@ -2,6 +2,12 @@
 
 from collections.abc import Sequence
 
+ADD_A_TOKEN = (
+    "Put `ManagementToken: TOKEN` in the server's config, with a TOKEN from "
+    "`openssl rand -hex 24`, restart `serve`, and give other commands the same --config."
+)
+"""Advice that both the service and its clients give."""
+
 
 class DispatchError(Exception):
     """Carries one message for each problem."""

@@ -41,5 +41,5 @@ class Collected:
 
 
 def with_own_paths(text: str) -> str:
-    """A carried file keeps its user's path below its transfer, in a URL and on our disk."""
+    """Replace the server's name for each uploaded file with the path that its user knows."""
     return _TRANSFER.sub("", text)

@@ -45,7 +45,7 @@ class InstanceRecord:
     earlier_prices: tuple[tuple[float, float], ...] = ()
     """Until when each was paid, and the price; oldest first."""
     warm_changes: tuple[float, ...] = ()
-    """When it began and ceased to be kept for a warm pool, by turns."""
+    """The times at which a warm pool took it and released it, alternately."""
     pins: Mapping[str, str] = field(default_factory=dict)
     """While it is kept so: each pool's image with its digest, by environment."""
     user: str | None = None
@@ -66,7 +66,7 @@ class InstanceRecord:
         return replace(self, warm_changes=tuple(changes))
 
     def repriced(self, price: float, at: float) -> "InstanceRecord":
-        """The cloud's first word counts from the start, since the config's was only a guess."""
+        """The first price from the cloud applies from the start: the config's was a guess."""
         if not self.price_stated:
             return replace(self, price=price, price_stated=True)
         if price == self.price:

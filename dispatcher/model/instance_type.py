@@ -1,14 +1,18 @@
-"""What can be bought."""
+"""What can be bought, and which GPUs meet a request."""
 
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from dispatcher.model.resources import CENTI, Resources
+from dispatcher.model.units import format_size
 
 DEFAULT_CLOUD = "default"
 USABLE_RAM_PERCENT = 95
 """Our estimate of what the kernel leaves of the RAM that a cloud advertises."""
+
+_VERSION = re.compile(r"[0-9]{1,9}(\.[0-9]{1,9})*")
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +23,47 @@ class Gpu:
     device_count: int = 0
     vram_bytes: int = 0
     model: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class GpuRequest:
+    """What kind of GPU a container needs. Only the Arvados queue asks for one.
+
+    Arvados's runner picks no devices, so two such containers never share an instance.
+    """
+
+    stack: str
+    driver_version: str
+    hardware_targets: tuple[str, ...]
+    """Any will do. A lone CUDA target is the least that will."""
+    vram_bytes: int
+    """Of each GPU. A type that states none is taken to have enough."""
+
+    def met_by(self, gpu: Gpu) -> bool:
+        if self.stack == "cuda" and len(self.hardware_targets) == 1:
+            on_target = _at_least(gpu.hardware_target, self.hardware_targets[0])
+        else:
+            on_target = not self.stack or gpu.hardware_target in self.hardware_targets
+        return (
+            on_target
+            and gpu.stack == self.stack
+            and _at_least(gpu.driver_version, self.driver_version)
+            and not 0 < gpu.vram_bytes < self.vram_bytes
+        )
+
+    def __str__(self) -> str:
+        return (
+            f"stack {self.stack!r}, driver version {self.driver_version!r}, hardware target "
+            f"{' or '.join(self.hardware_targets)!r} and {format_size(self.vram_bytes)} of VRAM"
+        )
+
+
+def _at_least(have: str, want: str) -> bool:
+    """Part by part, so that 12.10 is later than 12.9."""
+    if not (_VERSION.fullmatch(have) and _VERSION.fullmatch(want)):
+        return False
+    had, wanted = ([int(part) for part in text.split(".")] for text in (have, want))
+    return had + [0] * len(wanted) >= wanted
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
+class SubmissionLimits:
     max_running: int | None = None
     max_failures: int | None = None
 
 
-NO_LIMITS = Limits()
+NO_LIMITS = SubmissionLimits()
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,12 +22,12 @@ class Submission:
     name: str
     """The first few names of its containers."""
     size: int
-    limits: Limits = NO_LIMITS
+    limits: SubmissionLimits = NO_LIMITS
     rerun_of: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Standing:
+class SubmissionProgress:
     """How far a submission has come. The counts add up to its size."""
 
     submission: Submission

@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from sortedcontainers import SortedList
 
 from dispatcher.model.container import Container
-from dispatcher.model.submission import Limits
+from dispatcher.model.submission import SubmissionLimits
 
 _Rank = tuple[int, int, str]
 
 
-class Limited:
+class LimitTracker:
     """Hands out `max_running` turns, by priority and then in order.
 
     A container keeps its turn through its retries. Each change costs O(log n), however many wait.
     """
 
-    def __init__(self, limits: Limits, failed: int = 0) -> None:
+    def __init__(self, limits: SubmissionLimits, failed: int = 0) -> None:
         self.limits = limits
         self.failed = failed
         self.unfinished: dict[str, None] = {}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from dispatcher.model.container import Container, Spec
 from dispatcher.model.errors import Conflict
 from dispatcher.queue import dependencies
-from dispatcher.queue.ledger import RequestKey
+from dispatcher.queue.state import RequestKey
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,10 +7,9 @@ from contextlib import AsyncExitStack, suppress
 
 from dispatcher.api.app import make_management_app
 from dispatcher.model.errors import StorageError
-from dispatcher.queue.arvados.client import Client
+from dispatcher.queue.arvados.client import ArvadosClient, HttpTransport
+from dispatcher.queue.arvados.poller import PollSettings
 from dispatcher.queue.arvados.queue import ArvadosQueue
-from dispatcher.queue.arvados.settings import Settings
-from dispatcher.queue.arvados.transport import HttpTransport
 from dispatcher.queue.sql.database import Database
 from dispatcher.service import succession
 from dispatcher.service.base import BaseService
@@ -64,11 +63,11 @@ class ArvadosService(BaseService):
         transport = HttpTransport(config.controller_url, config.tls.insecure)
         stack.push_async_callback(transport.close)
         most_at_once = math.ceil(config.api.max_concurrent_requests / 4)
-        settings = Settings(
+        settings = PollSettings(
             poll_interval_s=config.containers.cloud_vms.poll_interval_s,
             keep_buffers_per_vcpu=config.containers.local_keep_blob_buffers_per_vcpu,
         )
-        client = Client(transport.send, config.system_root_token, most_at_once)
+        client = ArvadosClient(transport.send, config.system_root_token, most_at_once)
         queue = ArvadosQueue(client, settings, time.time, lead.require_lead)
         await queue.start(self._on_delay)
         return queue

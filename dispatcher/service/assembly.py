@@ -77,7 +77,9 @@ class Service(BaseService):
         )
         budgets = Budgets(config, database, self.queue, self.pool, self.scheduler, thread)
         self.app[BUDGETS] = budgets
-        history = await self.queue.search(states=[State.COMPLETE], limit=1000, newest_first=True)
+        history = await self.queue.reader.search(
+            states=[State.COMPLETE], limit=1000, newest_first=True
+        )
         await self.scheduler.start(reversed(history.items))
         self.pool.context.tasks.spawn(budgets.run())
         self._retention = Retention(

@@ -13,11 +13,10 @@ from typing import Any
 import structlog
 
 from dispatcher.api.status.snapshot import MONITOR
-from dispatcher.config.advice import ADD_A_TOKEN
 from dispatcher.config.load import load_config
 from dispatcher.config.schema import Config
 from dispatcher.config.sections.queue import ARVADOS
-from dispatcher.model.errors import Deposed, DispatchError, Occupied, StorageError
+from dispatcher.model.errors import ADD_A_TOKEN, Deposed, DispatchError, Occupied, StorageError
 from dispatcher.service import state_dir, systemd
 from dispatcher.service.assembly import Service
 from dispatcher.service.base import BaseService

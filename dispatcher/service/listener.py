@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
-from dispatcher.config.arvados import Endpoint, endpoints
+from dispatcher.config.arvados import ListenAddress, endpoints
 from dispatcher.config.schema import Config
 from dispatcher.config.sections.queue import ARVADOS
 from dispatcher.model.errors import InvalidInput
@@ -35,9 +35,9 @@ async def listen(app: web.Application, config: Config) -> AsyncIterator[str]:
         await runner.cleanup()
 
 
-async def _bind(runner: web.AppRunner, config: Config) -> Endpoint:
+async def _bind(runner: web.AppRunner, config: Config) -> ListenAddress:
     """Of several InternalURLs, ours is the first whose address this host has."""
-    own = Endpoint(*config.dispatch.listen, https=config.tls.certificate is not None)
+    own = ListenAddress(*config.dispatch.listen, https=config.tls.certificate is not None)
     internal = endpoints(config) if config.dispatch.queue == ARVADOS else []
     place = "Services.DispatchCloud.InternalURLs" if internal else "Dispatch.Listen"
     problems = []

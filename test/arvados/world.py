@@ -6,9 +6,9 @@ import itertools
 from dispatcher.drivers.protocol import Order
 from dispatcher.model.container import Outcome
 from dispatcher.model.instance_type import DEFAULT_CLOUD
-from dispatcher.queue.arvados.client import Client
+from dispatcher.queue.arvados.client import ArvadosClient
+from dispatcher.queue.arvados.poller import PollSettings
 from dispatcher.queue.arvados.queue import ArvadosQueue
-from dispatcher.queue.arvados.settings import Settings
 from dispatcher.queue.sql.instances import SqlRecords
 from dispatcher.scheduler.scheduler import Scheduler
 from dispatcher.simulation.link import after
@@ -100,7 +100,7 @@ class ArvadosWorld(World):
         def clock():
             return EPOCH + self.now
 
-        self.queue = ArvadosQueue(Client(self.api.send, ROOT_TOKEN), Settings(10), clock)
+        self.queue = ArvadosQueue(ArvadosClient(self.api.send, ROOT_TOKEN), PollSettings(10), clock)
         await self.queue.start()
         self.pool = Pool(
             self.config,

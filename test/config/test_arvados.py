@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from dispatcher.cli.main import cli
 from dispatcher.client.discovery import locator
 from dispatcher.client.errors import Unreachable
-from dispatcher.config.arvados import Endpoint, endpoints
+from dispatcher.config.arvados import ListenAddress, endpoints
 from dispatcher.config.dump import dump_config
 from dispatcher.config.load import load_config
 from dispatcher.config.paths import ArvadosFile
@@ -232,10 +232,10 @@ def test_the_dump_holds_no_secret(write):
 def test_internal_urls_name_the_listener_and_lead_clients_to_it(write, monkeypatch):
     proxied = {"https://localhost:444": {"ListenURL": "http://127.0.0.1:9007"}}
     path = write(site(urls=proxied, TLS={"Certificate": "file:///absent", "Key": "file:///absent"}))
-    assert endpoints(load_config(path)) == [Endpoint("127.0.0.1", 9007, False)]
+    assert endpoints(load_config(path)) == [ListenAddress("127.0.0.1", 9007, False)]
     assert locator(path)().url == "https://localhost:444"
     monkeypatch.setenv("ARVADOS_SERVICE_INTERNAL_URL", "http://127.0.0.2:9008/")
-    assert endpoints(load_config(path)) == [Endpoint("127.0.0.2", 9008, False)]
+    assert endpoints(load_config(path)) == [ListenAddress("127.0.0.2", 9008, False)]
 
 
 async def test_it_listens_at_the_internal_url(write):

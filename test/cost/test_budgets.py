@@ -51,7 +51,7 @@ class Lab(World):
     def reported(self):
         async def read():
             window = Window(EPOCH + self.now, Month.of(EPOCH + self.now).start)
-            arguments = self.queue.history, self.config, "user", window, InlineExecutor()
+            arguments = self.queue.reader.history, self.config, "user", window, InlineExecutor()
             async with open_report(*arguments) as report:
                 return {i.key: i.amount / NANO async for page in report.pages for i in page}
 
@@ -113,7 +113,7 @@ def test_the_first_budget_counts_the_month_so_far(lab):
     lab.start(**settings())
     lab.work("ann", 30)
     lab.finish()
-    assert lab.run(lab._database.transact(spending.load)) == spending.Spending()
+    assert lab.run(lab._database.transact(spending.load)) == spending.StoredSpending()
     lab.reconfigure(**settings(ann=0.02))
     held = lab.work("ann", 1)
     lab.advance(100)
@@ -225,7 +225,7 @@ def test_sums_from_a_clock_that_was_ahead_are_read_again(lab):
     lab.start(**settings())
     lab.work("ann", 30)
     lab.finish()
-    wrong = spending.Spending(EPOCH + 365 * 86400, {}, ((10, 20),))
+    wrong = spending.StoredSpending(EPOCH + 365 * 86400, {}, ((10, 20),))
     lab.run(lab._database.transact(lambda connection: spending.save(wrong, connection)))
     lab.restart(**settings(ann=1))
     lab.advance(1)

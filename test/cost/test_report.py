@@ -28,7 +28,9 @@ def world(monkeypatch):
 
 async def read(world, by, since=-math.inf, until=math.inf, owner=None):
     window = Window(EPOCH + world.now, EPOCH + since, EPOCH + until)
-    opened = open_report(world.queue.history, world.config, by, window, InlineExecutor(), owner)
+    opened = open_report(
+        world.queue.reader.history, world.config, by, window, InlineExecutor(), owner
+    )
     async with opened as found:
         items = {item.key: item async for page in found.pages for item in page}
     assert sum(item.amount for item in items.values()) == found.containers

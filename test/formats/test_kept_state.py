@@ -146,7 +146,7 @@ async def test_a_static_lease_still_holds_its_host(kept, tmp_path):
 async def test_a_backup_is_restored(kept, tmp_path):
     restore(static_config(tmp_path), kept / "backup.zip", overwrite=False)
     store = await Store(tmp_path / "state/queue.db").open()
-    states = sorted(container.state for container in (await store.queue.search()).items)
+    states = sorted(container.state for container in (await store.queue.reader.search()).items)
     await store.close()
     added = [] if kept.name == "v1" else ["Cancelled", "Complete"]
     assert states == [*added, "Complete", "Queued", "Running", "Running", "Running"]

@@ -113,4 +113,4 @@ async def start(queue, container):
 async def run(queue, container, result=SUCCESS):
     attempt = await start(queue, container)
     await queue.finish(container.uuid, replace(attempt, result=result))
-    return await queue.get(container.uuid)
+    return await queue.reader.get(container.uuid)

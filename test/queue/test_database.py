@@ -143,7 +143,7 @@ async def test_any_text_is_stored_unchanged(store, queue):
     odd = replace(spec(text, labels={text: text}), steps=(Step((text, ""), {text: text}),))
     [container] = await queue.submit([odd], owner=text, idempotency_key=text)
     await run(queue, container, Result(Outcome.START_FAILED, message=text))
-    [stored] = (await (await store.restart()).search(name=text)).items
+    [stored] = (await (await store.restart()).reader.search(name=text)).items
     assert (stored.spec, stored.owner, stored.message) == (odd, text, text)
 
 

@@ -14,7 +14,7 @@ async def test_a_name_means_every_container_that_has_it(store, queue):
     await run(queue, first)
     queue = await store.restart()
     await run(queue, second, LOST)
-    assert (await queue.search(name="merge")).items[0].unmet_dependencies == 1
+    assert (await queue.reader.search(name="merge")).items[0].unmet_dependencies == 1
     await run(queue, second)
     assert [c.uuid for c in store.commits[-1] if c.runnable] == [merge.uuid]
 
@@ -47,7 +47,7 @@ async def test_a_failure_ends_a_long_chain_in_one_commit(store, queue):
     queue = await store.restart()
     assert not queue.unfinished
     assert f"'0' ({chain[0].uuid}), which ended as cancelled" in (
-        (await queue.get(chain[-1].uuid)).message
+        (await queue.reader.get(chain[-1].uuid)).message
     )
 
 
@@ -87,4 +87,4 @@ async def test_a_bad_request_stores_nothing(store, queue, specs, problem):
     with pytest.raises(InvalidInput, match=problem):
         await queue.submit(specs)
     assert not store.commits
-    assert (await queue.count_by_state())[State.QUEUED] == 0
+    assert (await queue.reader.count_by_state())[State.QUEUED] == 0

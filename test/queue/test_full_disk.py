@@ -22,11 +22,11 @@ async def fill_and_free_the_disk(directory):
     with pytest.raises(StorageFull):
         await Store(directory / "new.db").open()
     assert queue.unfinished == before
-    assert (await queue.search()).items == list(before.values())
+    assert (await queue.reader.search()).items == list(before.values())
 
     (directory / "ballast").unlink()
     await queue.finish(container.uuid, attempt)
-    assert [c.state for c in (await (await store.restart()).search()).items] == ["Complete"]
+    assert [c.state for c in (await (await store.restart()).reader.search()).items] == ["Complete"]
     await Store(directory / "new.db").open()
 
 

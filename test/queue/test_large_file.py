@@ -18,7 +18,7 @@ async def path(store, monkeypatch):
     """A closed database of 300 finished containers, which counts as large."""
     made = await store.queue.submit([spec(f"job-{number}") for number in range(300)])
     await store.queue.cancel_submission(made[0].submission, "over")
-    assert await store.queue.history.damage() is None
+    assert await store.queue.reader.history.damage() is None
     await store.close()
     with closing(sqlite3.connect(store.path)) as connection:
         connection.execute("VACUUM")
@@ -39,9 +39,9 @@ async def test_damage_deep_in_the_history_is_left_to_the_full_scan(store, path):
     with pytest.raises(StorageError, match="damaged"), sqlite.storage_errors("it"):
         sqlite.open_engine(path, "it")
     await store.open()
-    assert "is damaged" in await store.queue.history.damage()
+    assert "is damaged" in await store.queue.reader.history.damage()
     with pytest.raises(StorageError, match="damaged"):
-        await store.queue.search(name="job-150")
+        await store.queue.reader.search(name="job-150")
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ async def test_a_start_and_a_run_take_no_more_steps_with_a_longer_history(store,
         steps.clear()
         queue = await store.restart()
         await run(queue, *await queue.submit([spec()]))
-        await queue.search(limit=5)
+        await queue.reader.search(limit=5)
         return len(steps)
 
     monkeypatch.setattr(sqlite3, "connect", counting)

@@ -19,7 +19,7 @@ async def test_a_container_goes_from_queued_to_complete(store, queue):
 
     assert [c.state for [c] in store.commits] == ["Queued", "Locked", "Running", "Complete"]
     assert not queue.unfinished
-    done = await queue.get(container.uuid)
+    done = await queue.reader.get(container.uuid)
     assert (done.exit_code, done.finished_at, done.attempts[0].started_at) == (3, 1005, 1001)
     assert done == store.commits[-1][0]
 
@@ -40,13 +40,13 @@ async def test_a_fault_of_the_node_is_retried_up_to_the_limit(queue, result, own
     [container] = await queue.submit([spec(max_attempts=own_limit)])
     states = [(await run(queue, container, result)).state for _ in range(attempts)]
     assert states == [State.QUEUED] * (attempts - 1) + [State.CANCELLED]
-    assert (await queue.get(container.uuid)).outcome is result.outcome
+    assert (await queue.reader.get(container.uuid)).outcome is result.outcome
 
 
 async def test_an_unlocked_attempt_leaves_no_trace(queue):
     [container] = await queue.submit([spec(max_attempts=1)])
     await queue.unlock(container.uuid, (await start(queue, container)).id)
-    assert await queue.get(container.uuid) == container
+    assert await queue.reader.get(container.uuid) == container
 
 
 async def test_writes_about_an_old_attempt_do_nothing(store, queue):
@@ -69,9 +69,9 @@ async def test_a_decision_about_an_old_spec_is_dropped(queue):
     assert new.spec.resources == (100, 5, 0, 1)
     assert not await queue.lock(old, next_attempt(old))
     await queue.reject(old, Outcome.UNSATISFIABLE, "too large")
-    assert await queue.get(old.uuid) == new
+    assert await queue.reader.get(old.uuid) == new
     await queue.reject(new, Outcome.UNSATISFIABLE, "no GPU")
-    assert (await queue.get(old.uuid)).message == "no GPU"
+    assert (await queue.reader.get(old.uuid)).message == "no GPU"
 
 
 @pytest.mark.parametrize("result", [LOST, NODE_FAULT, Result(Outcome.CANCELLED), None])
@@ -85,7 +85,7 @@ async def test_a_cancel_waits_for_the_attempt_and_forbids_a_retry(store, queue, 
         await queue.finish(container.uuid, replace(attempt, result=result))
     else:
         await queue.unlock(container.uuid, attempt.id)
-    done = await queue.get(container.uuid)
+    done = await queue.reader.get(container.uuid)
     assert (done.state, done.outcome, done.message) == ("Cancelled", "cancelled", "first")
 
 
@@ -104,7 +104,7 @@ async def test_a_sandboxs_expiry_beats_a_cancel(queue):
     await queue.cancel(container.uuid, "stop")
     expiry = Result(Outcome.CANCELLED, message="it had no exec", inactive=True)
     await queue.finish(container.uuid, replace(attempt, result=expiry))
-    done = await queue.get(container.uuid)
+    done = await queue.reader.get(container.uuid)
     assert (done.state, done.message) == (State.CANCELLED, "it had no exec")
 
 
@@ -131,6 +131,10 @@ async def test_updates_that_the_state_forbids(queue):
 
 @pytest.mark.parametrize("uuid", ["", "nothing", "\udcff\0"])
 async def test_an_unknown_uuid_is_not_found(queue, uuid):
-    for call in (queue.get(uuid), queue.cancel(uuid, "stop"), queue.update(uuid, priority=1)):
+    for call in (
+        queue.reader.get(uuid),
+        queue.cancel(uuid, "stop"),
+        queue.update(uuid, priority=1),
+    ):
         with pytest.raises(NotFound):
             await call

@@ -11,7 +11,7 @@ async def fill(queue, size):
     await run(queue, containers[0])
     await start(queue, containers[1])
     await queue.cancel(containers[4].uuid, "stop")
-    return [await queue.get(container.uuid) for container in containers]
+    return [await queue.reader.get(container.uuid) for container in containers]
 
 
 @pytest.mark.parametrize("newest_first", [False, True])
@@ -31,7 +31,9 @@ async def test_pages_hold_each_match_once(queue, newest_first, states, name, one
     wanted = {"states": states, "name": name, "submission": submission}
     cursor = None
     for offset in range(0, len(expected) or 1, 3):
-        page = await queue.search(**wanted, limit=3, cursor=cursor, newest_first=newest_first)
+        page = await queue.reader.search(
+            **wanted, limit=3, cursor=cursor, newest_first=newest_first
+        )
         assert (page.items, page.total) == (expected[offset : offset + 3], len(expected))
         cursor = page.next
     assert cursor is None
@@ -40,13 +42,15 @@ async def test_pages_hold_each_match_once(queue, newest_first, states, name, one
 async def test_counts_of_one_submission(queue):
     await fill(queue, 5)
     submission = (await fill(queue, 6))[0].submission
-    assert await queue.count_by_state(submission) == dict(zip(State, [3, 1, 0, 1, 1], strict=True))
+    assert await queue.reader.count_by_state(submission) == dict(
+        zip(State, [3, 1, 0, 1, 1], strict=True)
+    )
 
 
 @pytest.mark.parametrize("cursor", ["", "x", "-1", "9" * 30, "²"])
 async def test_a_made_up_cursor_is_refused(queue, cursor):
     with pytest.raises(InvalidInput, match=r"^cursor:"):
-        await queue.search(cursor=cursor)
+        await queue.reader.search(cursor=cursor)
 
 
 @sqlite_only
@@ -64,11 +68,11 @@ async def test_finished_rows_add_no_work_to_a_start_or_a_page(store, queue):
         raw.set_progress_handler(lambda: steps.append(None), 1)
         reopened = await store.second_queue()
         for wanted in ({}, {"states": [State.QUEUED]}, {"name": "a"}, {"cursor": "20"}):
-            await reopened.search(limit=5, **wanted)
-            await reopened.search(limit=5, newest_first=True, **wanted)
-        await reopened.search(submission=first.submission)
-        await reopened.search(submission=first.submission, name="a")
-        await reopened.get(first.uuid)
+            await reopened.reader.search(limit=5, **wanted)
+            await reopened.reader.search(limit=5, newest_first=True, **wanted)
+        await reopened.reader.search(submission=first.submission)
+        await reopened.reader.search(submission=first.submission, name="a")
+        await reopened.reader.get(first.uuid)
         raw.set_progress_handler(None, 1)
         return len(steps)
 

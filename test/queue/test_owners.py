@@ -14,7 +14,7 @@ async def totals(queue):
         (owner, state.value): page.total
         for owner in ("admin", "ann", "bob")
         for state in State
-        if (page := await queue.search(owner=owner, states=[state])).total or page.items
+        if (page := await queue.reader.search(owner=owner, states=[state])).total or page.items
         if len(page.items) == page.total
     }
 
@@ -29,8 +29,8 @@ async def test_each_owners_totals_hold_through_a_restart(store):
     assert await totals(queue) == expected
     queue = await store.restart()
     assert await totals(queue) == expected
-    assert (await queue.search(owner="ann", name="x")).total == 3
-    assert [s.submission.size for s in (await queue.submissions(owner="ann")).items] == [3]
+    assert (await queue.reader.search(owner="ann", name="x")).total == 3
+    assert [s.submission.size for s in (await queue.reader.submissions(owner="ann")).items] == [3]
 
 
 @sqlite_only
@@ -48,9 +48,9 @@ async def test_a_users_listing_reads_no_row_of_another(store):
 
     engine = await store.database.transact(lambda connection: connection)
     sa.event.listen(engine, "before_cursor_execute", note)
-    await store.queue.search(owner="ann")
-    await store.queue.search(owner="ann", name="x")
-    await store.queue.submissions(owner="ann")
+    await store.queue.reader.search(owner="ann")
+    await store.queue.reader.search(owner="ann", name="x")
+    await store.queue.reader.submissions(owner="ann")
     sa.event.remove(engine, "before_cursor_execute", note)
     assert {plan.partition("INDEX ")[2] for plan in await store.database.transact(plans)} == {
         "containers_by_owner (owner=? AND state=?)",
@@ -71,7 +71,7 @@ async def test_the_admins_rows_are_found_among_others(queue, monkeypatch, name, 
     found, asked = [], {"owner": "admin", "name": name, "newest_first": newest_first, "limit": 2}
     page = None
     while page is None or page.next:
-        page = await queue.search(cursor=page and page.next, **asked)
+        page = await queue.reader.search(cursor=page and page.next, **asked)
         assert page.total == len(own)
         found += [container.uuid for container in page.items]
     assert found == (own[::-1] if newest_first else own)
@@ -81,7 +81,7 @@ async def test_commits_go_on_while_the_admins_rows_are_sought(queue, monkeypatch
     monkeypatch.setattr(listing, "STRETCH", 1)
     await queue.submit([spec("x")] * 200, owner="ann")
     [own] = await queue.submit([spec("x")])
-    search = asyncio.create_task(queue.search(owner="admin"))
+    search = asyncio.create_task(queue.reader.search(owner="admin"))
     await asyncio.sleep(0)
     await queue.submit([spec("x")], owner="ann")
     assert not search.done()

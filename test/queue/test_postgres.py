@@ -167,4 +167,4 @@ async def test_the_longest_name_fits_an_index(queue):
     rng = random.Random(1)
     text = "".join(chr(rng.randrange(0x10000, 0x110000)) for _ in range(4096))
     await queue.submit([spec(text), spec(text[:-1])])
-    assert (await queue.search(name=text)).total == 1
+    assert (await queue.reader.search(name=text)).total == 1

@@ -34,7 +34,7 @@ async def test_only_the_last_result_is_final_and_will_retry_foretells_it(queue, 
         await queue.finish(container.uuid, replace(attempt, result=result))
         requeued.append(container.uuid in queue.unfinished)
     assert foretold == requeued == [True] * (len(results) - 1) + [False]
-    assert (await queue.get(container.uuid)).outcome is results[-1].outcome
+    assert (await queue.reader.get(container.uuid)).outcome is results[-1].outcome
 
 
 @pytest.mark.parametrize(
@@ -57,4 +57,4 @@ async def test_a_cancel_forbids_a_retry_though_the_callers_copy_is_stale(queue):
     await queue.cancel(container.uuid, "stop")
     assert not queue.will_retry(container, FAILURE)
     await queue.finish(container.uuid, replace(attempt, result=FAILURE))
-    assert (await queue.get(container.uuid)).state is State.COMPLETE
+    assert (await queue.reader.get(container.uuid)).state is State.COMPLETE

@@ -6,7 +6,7 @@ import pytest
 
 from dispatcher.model.container import Outcome, Result
 from dispatcher.model.errors import Conflict, InvalidInput, NotFound
-from dispatcher.model.submission import Limits
+from dispatcher.model.submission import SubmissionLimits
 from dispatcher.queue.rerun import Amendment
 from test.queue.support import LOST, SUCCESS, next_attempt, run, spec, start
 
@@ -19,7 +19,7 @@ def runnable(queue):
 
 
 async def counts(queue, container):
-    s = await queue.submission(container.submission)
+    s = await queue.reader.submission(container.submission)
     return s.queued, s.running, s.succeeded, s.failed, s.cancelled
 
 
@@ -40,7 +40,7 @@ async def test_after_any_waits_for_every_end_and_needs_no_success(store, queue):
     await queue.cancel(c.uuid, "stop")
     await queue.submit([spec("late", after_any=(a.uuid,))])
     assert runnable(queue) == ["report", "late"]
-    assert (await queue.get(both.uuid)).outcome == "dependency_failed"
+    assert (await queue.reader.get(both.uuid)).outcome == "dependency_failed"
 
 
 async def test_between_copies_a_name_means_the_same_row(queue):
@@ -67,7 +67,7 @@ async def test_a_cycle_is_one_of_containers_and_not_of_names(queue):
 
 async def test_max_running_gives_turns_by_priority_and_survives_a_restart(store, queue):
     specs = [spec("merge", "a"), spec("a"), spec("b"), spec("c"), spec("urgent", priority=9)]
-    _, a, b, c, urgent = await queue.submit(specs, limits=Limits(max_running=2))
+    _, a, b, c, urgent = await queue.submit(specs, limits=SubmissionLimits(max_running=2))
     assert runnable(queue) == ["a", "urgent"]
     assert not await queue.lock(b, next_attempt(b))
     await start(queue, urgent)
@@ -82,7 +82,7 @@ async def test_max_running_gives_turns_by_priority_and_survives_a_restart(store,
 
 
 async def test_an_exit_touches_one_waiting_container(store, queue):
-    first, second, *_ = await queue.submit([spec()] * 500, limits=Limits(max_running=1))
+    first, second, *_ = await queue.submit([spec()] * 500, limits=SubmissionLimits(max_running=1))
     await run(queue, first)
     assert [(c.uuid, c.runnable) for c in store.commits[-1]] == [
         (first.uuid, False),
@@ -94,7 +94,7 @@ async def test_an_exit_touches_one_waiting_container(store, queue):
 async def test_max_running_is_reached_and_never_passed(store, queue, seed):
     rng = random.Random(seed)
     specs = [spec(str(i), *[str(i // 2)] * (i % 3 == 1), retries=1) for i in range(30)]
-    await queue.submit(specs, limits=Limits(max_running=3))
+    await queue.submit(specs, limits=SubmissionLimits(max_running=3))
 
     def step(queue, c):
         if attempt := c.open_attempt:
@@ -112,7 +112,9 @@ async def test_max_running_is_reached_and_never_passed(store, queue, seed):
 
 async def test_max_failures_counts_across_a_restart_and_spares_what_has_started(store, queue):
     specs = [spec("a"), spec("", "a"), spec(), spec(retries=1), spec(), spec(), spec()]
-    a, _, dropped, b, busy, waiting, _ = await queue.submit(specs, limits=Limits(max_failures=2))
+    a, _, dropped, b, busy, waiting, _ = await queue.submit(
+        specs, limits=SubmissionLimits(max_failures=2)
+    )
     [other] = await queue.submit([spec()])
     await run(queue, a, FAILURE)
     await queue.cancel(dropped.uuid, "not a failure")
@@ -123,7 +125,7 @@ async def test_max_failures_counts_across_a_restart_and_spares_what_has_started(
     await run(queue, b, FAILURE)
     assert list(queue.unfinished) == [busy.uuid, other.uuid]
     assert queue.unfinished[busy.uuid].cancel_reason is None
-    assert "max_failures of 2" in (await queue.get(waiting.uuid)).message
+    assert "max_failures of 2" in (await queue.reader.get(waiting.uuid)).message
 
 
 async def test_a_submission_is_cancelled_in_one_commit(store, queue):
@@ -146,15 +148,15 @@ async def test_a_submission_is_cancelled_in_one_commit(store, queue):
 async def test_submissions_are_listed_newest_first(queue):
     for names in "a", "bbc", "wxyz":
         await queue.submit([spec(name) for name in names])
-    page = await queue.submissions(2)
-    rest = await queue.submissions(2, page.next)
+    page = await queue.reader.submissions(2)
+    rest = await queue.reader.submissions(2, page.next)
     listed = [(s.submission.name, s.queued) for s in page.items + rest.items]
     assert (listed, rest.next) == ([("w, x, y, ...", 4), ("b, c", 3), ("a", 1)], None)
 
 
 async def test_a_rerun_copies_the_failed_and_those_they_took_down(store, queue):
     specs = [spec("index"), spec("p", "index"), spec("p", "index"), spec("merge", "p")]
-    index, good, bad, merge = await queue.submit(specs, limits=Limits(max_running=2))
+    index, good, bad, merge = await queue.submit(specs, limits=SubmissionLimits(max_running=2))
     await run(queue, index)
     await run(queue, bad, FAILURE)
     with pytest.raises(Conflict, match="has not ended"):
@@ -170,8 +172,8 @@ async def test_a_rerun_copies_the_failed_and_those_they_took_down(store, queue):
     assert [c.uuid for c in await queue.rerun(bad.submission, **asked)] == list(queue.unfinished)
     await run(queue, new_bad)
     await run(queue, new_merge)
-    assert (await queue.submission(bad.submission)).rerun_as == new_bad.submission
-    assert (await queue.submission(new_bad.submission)).submission.limits.max_running == 2
+    assert (await queue.reader.submission(bad.submission)).rerun_as == new_bad.submission
+    assert (await queue.reader.submission(new_bad.submission)).submission.limits.max_running == 2
     assert await queue.rerun(new_bad.submission, amendment=AS_IT_WAS) == []
 
 

@@ -2,11 +2,10 @@ import random
 
 import pytest
 
-from dispatcher.model.container import Outcome, Result
+from dispatcher.model.container import Outcome, Result, TesTask
 from dispatcher.model.task_state import TaskState, task_state
-from dispatcher.model.tes import Task
-from dispatcher.queue.sql import expiry, task_search, task_terms
-from dispatcher.queue.sql.task_search import Wanted
+from dispatcher.queue.sql import expiry, task_index
+from dispatcher.queue.sql.task_index import TaskFilter
 from test.queue.support import run, spec, start
 
 LONG = "é" * 300
@@ -16,8 +15,7 @@ TAGS = [(key, value) for key in ("k", "k=", LONG) for value in ("", "v", "=v")]
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    for module in (task_terms, task_search):
-        monkeypatch.setattr(module, "BLOCK", 16)
+    monkeypatch.setattr(task_index, "BLOCK", 16)
 
 
 def matches(task, wanted):
@@ -32,7 +30,9 @@ def matches(task, wanted):
 async def test_a_search_finds_what_a_scan_would(queue):
     rng = random.Random(1)
     specs = [
-        spec(rng.choice(NAMES), labels=dict(rng.sample(TAGS, 2)), tes=Task({}) if n % 5 else None)
+        spec(
+            rng.choice(NAMES), labels=dict(rng.sample(TAGS, 2)), tes=TesTask({}) if n % 5 else None
+        )
         for n in range(80)
     ]
     made = await queue.submit(specs)
@@ -41,22 +41,22 @@ async def test_a_search_finds_what_a_scan_would(queue):
     for container in made[10:40]:
         await run(queue, container, Result(Outcome.EXITED, rng.choice((0, 1))))
     await queue.cancel(made[41].uuid, "enough")
-    tasks = [await queue.get(c.uuid) for c in reversed(made) if c.spec.tes]
+    tasks = [await queue.reader.get(c.uuid) for c in reversed(made) if c.spec.tes]
 
     searches_that_found = 0
     for _ in range(80):
         state = rng.choice([*TaskState, *[None] * 10])
-        wanted = Wanted(rng.choice(("", "", *NAMES)), state, rng.sample(TAGS, rng.randrange(3)))
+        wanted = TaskFilter(rng.choice(("", "", *NAMES)), state, rng.sample(TAGS, rng.randrange(3)))
         before, limit = rng.choice((None, rng.randrange(100))), rng.choice((1, 5, 100))
         older = [task for task in tasks if before is None or task.sequence < before]
         expected = [(t.sequence, t.uuid, task_state(t)) for t in older if matches(t, wanted)]
-        assert await queue.tasks.find(wanted, limit, before) == expected[:limit], wanted
+        assert await queue.reader.tasks.find(wanted, limit, before) == expected[:limit], wanted
         searches_that_found += bool(expected)
     assert searches_that_found > 20
 
 
 async def test_a_deleted_task_leaves_no_term(store, queue):
-    [task] = await queue.submit([spec("a", labels={"k": "v"}, tes=Task({}))])
+    [task] = await queue.submit([spec("a", labels={"k": "v"}, tes=TesTask({}))])
     done = await run(queue, task)
     assert len(await store.sql("SELECT * FROM task_terms")) == 4
     await store.database.transact(lambda connection: expiry.delete(connection, [done]))

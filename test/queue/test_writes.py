@@ -63,7 +63,7 @@ async def test_nothing_shows_before_the_commit_which_a_cancelled_caller_does_not
 async def test_a_failed_commit_changes_nothing_and_may_be_repeated(store, queue):
     parent, child = await queue.submit([spec("parent"), spec("child", "parent")])
     attempt = replace(await start(queue, parent), result=SUCCESS)
-    before = dict(queue.unfinished), await queue.count_by_state(), len(store.commits)
+    before = dict(queue.unfinished), await queue.reader.count_by_state(), len(store.commits)
 
     def writes():
         return asyncio.gather(
@@ -74,7 +74,7 @@ async def test_a_failed_commit_changes_nothing_and_may_be_repeated(store, queue)
 
     await store.refuse_updates("finished_counts")
     assert [type(answer) for answer in await writes()] == [StorageError, StorageError]
-    assert (queue.unfinished, await queue.count_by_state(), len(store.commits)) == before
+    assert (queue.unfinished, await queue.reader.count_by_state(), len(store.commits)) == before
     assert (await store.second_queue()).unfinished == queue.unfinished
     await store.allow_updates()
     [late], _ = await writes()
@@ -121,7 +121,7 @@ async def test_an_idempotency_key_holds_at_once_and_after_a_restart(store, queue
     ]
     with pytest.raises(Conflict, match="'key'"):
         await queue.submit(specs[:1], idempotency_key="key")
-    assert (await queue.search()).total == 4
+    assert (await queue.reader.search()).total == 4
 
 
 async def test_a_refused_request_does_not_use_up_its_key(queue):
@@ -166,9 +166,9 @@ async def test_memory_rows_and_listeners_agree_after_any_batches(seed):
 
     reopened = await store.second_queue()
     assert reopened.unfinished == queue.unfinished
-    assert (await reopened.search(limit=1000)).items == list(known.values())
+    assert (await reopened.reader.search(limit=1000)).items == list(known.values())
     counts = Counter(c.state for c in known.values())
-    assert Counter(await reopened.count_by_state()) == counts
-    assert Counter(await queue.count_by_state()) == counts
+    assert Counter(await reopened.reader.count_by_state()) == counts
+    assert Counter(await queue.reader.count_by_state()) == counts
     assert counts[State.COMPLETE] and counts[State.CANCELLED]
     await store.close()

@@ -3,7 +3,7 @@
 import pytest
 
 from dispatcher.model.container import Stream
-from dispatcher.queue.sql import dump
+from dispatcher.queue.sql import offline
 from dispatcher.simulation.machine import Behaviour
 from test.scheduler.test_reconciliation import TWO_CLOUDS, check
 from test.support.world import LARGE, sleeper
@@ -11,7 +11,10 @@ from test.support.world import LARGE, sleeper
 
 def back_up(world):
     def read(connection):
-        return {table: list(dump.read(connection, table)) for table in dump.tables(connection)}
+        return {
+            table: list(offline.read_table(connection, table))
+            for table in offline.tables(connection)
+        }
 
     return world.run(world._database.transact(read))
 
@@ -19,8 +22,8 @@ def back_up(world):
 def restore(world, backup, down_s=0):
     world.crash()
     world.advance(down_s)
-    world.run(world._database.transact(lambda connection: dump.fill(connection, backup.items())))
-    world.run(world._database.transact(dump.mark_restored))
+    world.run(world._database.transact(lambda connection: offline.fill(connection, backup.items())))
+    world.run(world._database.transact(offline.mark_restored))
     world.start()
 
 

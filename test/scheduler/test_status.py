@@ -29,7 +29,7 @@ def test_one_hung_node_blocks_neither_a_bulk_cancel_nor_a_listing(world):
     for uuid in [stuck, *(uuid for uuid, _ in others)]:
         world.run(world.queue.cancel(uuid, "enough"))
     world.until(lambda: list(world.queue.unfinished) == [stuck])
-    listed = world.run(world.queue.search(limit=10)).items
+    listed = world.run(world.queue.reader.search(limit=10)).items
     assert [container.state for container in listed] == ["Running", *["Cancelled"] * 3]
     assert len(world.do(world.pool.views)) == 4
     assert world.now - began < 1

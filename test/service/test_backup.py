@@ -9,7 +9,7 @@ import pytest
 
 from dispatcher.config.load import parse_config
 from dispatcher.model.errors import Conflict, DispatchError, InvalidInput, NotFound, StorageError
-from dispatcher.queue.sql import dump, offline
+from dispatcher.queue.sql import offline
 from dispatcher.service import state_dir
 from dispatcher.service.backup import restoring, writing
 from dispatcher.service.queue_database import database_place, open_database
@@ -34,8 +34,8 @@ def restore(config, source, overwrite=False):
 
 def rows(config):
     with offline.snapshot(database_place(config)) as (connection, _):
-        tables = (table for table in dump.tables(connection) if table != "settings")
-        return {table: sorted(map(repr, dump.read(connection, table))) for table in tables}
+        tables = (table for table in offline.tables(connection) if table != "settings")
+        return {table: sorted(map(repr, offline.read_table(connection, table))) for table in tables}
 
 
 def files(config):
@@ -112,7 +112,7 @@ def test_logs_can_be_left_out(old, new, tmp_path):
 
 
 def test_a_backup_shows_one_moment(old, new, tmp_path, monkeypatch):
-    before, read = rows(old), dump.read
+    before, read = rows(old), offline.read_table
 
     def read_then_change(connection, table):
         yield from read(connection, table)
@@ -120,7 +120,7 @@ def test_a_backup_shows_one_moment(old, new, tmp_path, monkeypatch):
             other.execute("DELETE FROM submissions")
 
     with monkeypatch.context() as patch:
-        patch.setattr(dump, "read", read_then_change)
+        patch.setattr(offline, "read_table", read_then_change)
         back_up(old, tmp_path / "backup.zip")
     restore(new, tmp_path / "backup.zip")
     assert rows(new) == before != rows(old)

@@ -31,7 +31,7 @@ def retention(store, keep_s=0):
 
 async def sweep(store, cutoff=1500):
     await retention(store).sweep(cutoff)
-    page = await store.queue.search()
+    page = await store.queue.reader.search()
     assert page.total == len(page.items)
     return [container.spec.name for container in page.items]
 
@@ -64,8 +64,8 @@ async def test_old_containers_go_with_their_logs_and_keys_and_counts_stay_right(
     assert await sweep(store) == ["late", "new"]
     assert log_files(store) == [new.uuid]
     assert await store.sql("SELECT key FROM idempotency_keys") == [("new",)]
-    assert len((await store.queue.submissions()).items) == 2
-    assert (await (await store.restart()).count_by_state())[State.COMPLETE] == 2
+    assert len((await store.queue.reader.submissions()).items) == 2
+    assert (await (await store.restart()).reader.count_by_state())[State.COMPLETE] == 2
 
 
 async def test_it_is_off_by_default_and_runs_by_itself_when_set(store):
@@ -74,10 +74,10 @@ async def test_it_is_off_by_default_and_runs_by_itself_when_set(store):
     off = asyncio.create_task(retention(store).run())
     for _ in range(200):
         await asyncio.sleep(0)
-    assert (await store.queue.search()).total == 1
+    assert (await store.queue.reader.search()).total == 1
     on = asyncio.create_task(retention(store, 60).run())
     async with asyncio.timeout(30):
-        while (await store.queue.search()).total:
+        while (await store.queue.reader.search()).total:
             await asyncio.sleep(0)
     off.cancel()
     on.cancel()
@@ -94,7 +94,7 @@ async def test_what_unfinished_work_needs_is_kept(store):
     await store.queue.rerun(failed.submission, amendment=Amendment())
     assert await sweep(store) == ["parent", "aunt", "failed", "child", "done", "sibling", "failed"]
     for kept in parent, aunt, failed:
-        assert (await store.queue.submission(kept.submission)).submission.size == 1
+        assert (await store.queue.reader.submission(kept.submission)).submission.size == 1
     assert sorted(log_files(store)) == sorted([parent.uuid, aunt.uuid, failed.uuid])
 
 
@@ -159,4 +159,7 @@ async def test_a_users_total_loses_what_is_deleted(store):
     store.now = 2000
     await finished(store, spec("new"), owner="ann")
     await sweep(store)
-    assert [(await store.queue.search(owner=name)).total for name in ("ann", "admin")] == [1, 0]
+    assert [(await store.queue.reader.search(owner=name)).total for name in ("ann", "admin")] == [
+        1,
+        0,
+    ]

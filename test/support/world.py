@@ -175,7 +175,7 @@ class World:
             self.run(self.records.save(replace(record, gone_at=EPOCH)))
 
     def container(self, uuid):
-        return self.run(self.queue.get(uuid))
+        return self.run(self.queue.reader.get(uuid))
 
     def status(self, uuid):
         return self.do(self.scheduler.status, self.container(uuid))

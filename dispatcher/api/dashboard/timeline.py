@@ -141,7 +141,7 @@ async def _latest_finished(queue: SqlQueue) -> list[Container]:
     states, cursor = [State.COMPLETE, State.CANCELLED], None
     with suppress(StorageError):
         while len(found) < RECALLED_MAX:
-            page = await queue.search(states=states, cursor=cursor, newest_first=True)
+            page = await queue.reader.search(states=states, cursor=cursor, newest_first=True)
             found += page.items
             if (cursor := page.next) is None:
                 break

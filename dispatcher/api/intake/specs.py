@@ -11,13 +11,19 @@ from dispatcher.api.intake.files import Inputs, Outputs
 from dispatcher.api.streams import paced
 from dispatcher.config.sections.environments import EnvironmentSettings
 from dispatcher.config.validation import suggestion
-from dispatcher.model.container import Spec, Step
+from dispatcher.model.container import (
+    HOOK_TIMEOUT_S,
+    INACTIVITY_S,
+    KEEP_UP,
+    Hook,
+    Hooks,
+    Spec,
+    Step,
+)
 from dispatcher.model.errors import InvalidInput
-from dispatcher.model.hooks import HOOK_TIMEOUT_S, Hook, Hooks
 from dispatcher.model.network import DEFAULT, network_with
 from dispatcher.model.plan import CONTAINERS_MAX
 from dispatcher.model.resources import CENTI, Resources
-from dispatcher.model.sandbox import INACTIVITY_S, KEEP_UP
 
 HOOKS_MAX = 100
 

@@ -47,7 +47,7 @@ async def _answer(request: web.Request, fix: bool) -> web.StreamResponse:
 
 
 async def _findings(parts: Parts, fix: bool) -> dict[str, object]:
-    if damage := await parts.queue.history.damage():
+    if damage := await parts.queue.reader.history.damage():
         # Nothing is mended by, or compared with, a record that cannot be trusted.
         found = [audit.Difference(audit.Kind.DATABASE_DAMAGED, cloud="", detail=damage)]
     else:

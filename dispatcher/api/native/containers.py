@@ -50,7 +50,7 @@ async def submit(request: web.Request) -> web.StreamResponse:
 async def search(request: web.Request) -> web.StreamResponse:
     parts = request.app[PARTS]
     query = requests.parse_query(requests.ListQuery, request)
-    page = await parts.queue.search(
+    page = await parts.queue.reader.search(
         states=query.state,
         name=query.name,
         submission=query.submission,

@@ -90,7 +90,7 @@ async def show(request: web.Request) -> web.StreamResponse:
 
 async def _pieces(parts: Parts, query: CostQuery, owner: str | None) -> AsyncGenerator[bytes, None]:
     window = Window(time.time(), query.since, query.until)
-    history, config = parts.queue.history, parts.config()
+    history, config = parts.queue.reader.history, parts.config()
     thread = ThreadPoolExecutor(1, "cost")
     try:
         async with open_report(history, config, query.by, window, thread, owner) as report:

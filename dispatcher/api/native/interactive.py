@@ -109,7 +109,7 @@ class ClientGone(Exception):
 @routes.get("/api/v1/containers/{uuid}/{action:exec|cp|stdin}", allow_head=False)
 async def converse(request: web.Request) -> web.StreamResponse:
     parts, action = request.app[PARTS], request.match_info["action"]
-    container = await parts.queue.get(requests.container_uuid(request))
+    container = await parts.queue.reader.get(requests.container_uuid(request))
     socket = web.WebSocketResponse(autoping=False, compress=False, max_msg_size=2 * WINDOW_BYTES)
     if not socket.can_prepare(request):
         raise InvalidInput(f"{action}: this route takes only a WebSocket")
@@ -137,7 +137,7 @@ async def converse(request: web.Request) -> web.StreamResponse:
 @routes.get("/api/v1/containers/{uuid}/ports", allow_head=False)
 async def list_ports(request: web.Request) -> web.Response:
     parts = request.app[PARTS]
-    container = await parts.queue.get(requests.container_uuid(request))
+    container = await parts.queue.reader.get(requests.container_uuid(request))
     run = _running(container, parts.scheduler.run_of(container.uuid))
     try:
         async with asyncio.timeout(PORTS_WAIT_S):

@@ -16,7 +16,7 @@ from dispatcher.api.replies import Json
 from dispatcher.model.container import Container, Spec
 from dispatcher.model.errors import InvalidInput
 from dispatcher.model.plan import CONTAINERS_MAX, Ask, Planned, Strategy
-from dispatcher.model.submission import Limits
+from dispatcher.model.submission import SubmissionLimits
 from dispatcher.scheduler.planned.capacity import Capacity, Share
 from dispatcher.scheduler.policy import bulk
 from dispatcher.worker.worker import Worker
@@ -45,8 +45,8 @@ class PlanQuery(requests.Request):
 
 class SubmitQuery(LimitsQuery, PlanQuery):
     @property
-    def limits(self) -> Limits:
-        return Limits(self.max_running, self.max_failures)
+    def limits(self) -> SubmissionLimits:
+        return SubmissionLimits(self.max_running, self.max_failures)
 
 
 class CapacityQuery(PlanQuery):
@@ -65,7 +65,7 @@ class CapacityQuery(PlanQuery):
 _OF_THE_CONTAINER = CapacityQuery.model_fields.keys() - {*PlanQuery.model_fields, "user"}
 
 
-def check_plannable(specs: Sequence[Spec], ask: Ask, limits: Limits) -> None:
+def check_plannable(specs: Sequence[Spec], ask: Ask, limits: SubmissionLimits) -> None:
     """A plan is for containers of one shape that can all start at once."""
     if limits.max_running:
         raise InvalidInput("max_running: cannot go with a strategy, which starts all at once")
@@ -89,7 +89,12 @@ def _shape(spec: Spec) -> object:
 
 
 async def submit_planned(
-    parts: Parts, specs: Sequence[Spec], ask: Ask, owner: str, key: str | None, limits: Limits
+    parts: Parts,
+    specs: Sequence[Spec],
+    ask: Ask,
+    owner: str,
+    key: str | None,
+    limits: SubmissionLimits,
 ) -> list[Container]:
     async def store() -> list[Container]:
         with parts.scheduler.plans.promising(specs[0], owner, ask) as plan:

@@ -10,7 +10,7 @@ from dispatcher.api.intake.bodies import read_json
 from dispatcher.api.intake.rights import require_images
 from dispatcher.api.replies import Json, container_reply, timestamp
 from dispatcher.api.streams import send_items
-from dispatcher.model.submission import Limits, Standing
+from dispatcher.model.submission import SubmissionLimits, SubmissionProgress
 from dispatcher.queue.rerun import Amendment
 
 CANCELLED_BY_REQUEST = "its submission was cancelled by request"
@@ -41,13 +41,13 @@ class Rerun(requests.Change, LimitsQuery):
 async def search(request: web.Request) -> web.StreamResponse:
     query = requests.parse_query(PageQuery, request)
     owner = known_owner(request, query.user)
-    page = await request.app[PARTS].queue.submissions(query.limit, query.cursor, owner)
+    page = await request.app[PARTS].queue.reader.submissions(query.limit, query.cursor, owner)
     return await send_items(request, map(_reply, page.items), {"next": page.next})
 
 
 @routes.get("/api/v1/submissions/{id}")
 async def show(request: web.Request) -> web.Response:
-    standing = await request.app[PARTS].queue.submission(request.match_info["id"])
+    standing = await request.app[PARTS].queue.reader.submission(request.match_info["id"])
     return web.json_response(_reply(standing))
 
 
@@ -66,14 +66,14 @@ async def rerun(request: web.Request) -> web.StreamResponse:
     copies = await parts.queue.rerun(
         request.match_info["id"],
         amendment=Amendment(asked.amounts(), asked.timeout, asked.priority),
-        limits=Limits(asked.max_running, asked.max_failures),
+        limits=SubmissionLimits(asked.max_running, asked.max_failures),
         idempotency_key=requests.idempotency_key(request),
         vet=lambda specs: require_images(specs, caller(request), parts.config()),
     )
     return await send_items(request, (container_reply(c, parts.scheduler) for c in copies))
 
 
-def _reply(standing: Standing) -> Json:
+def _reply(standing: SubmissionProgress) -> Json:
     submission = standing.submission
     return {
         "id": submission.id,

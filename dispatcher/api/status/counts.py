@@ -8,7 +8,7 @@ from enum import Enum, auto
 from aiohttp import web
 
 from dispatcher.model.container import Container, Outcome, State
-from dispatcher.model.gpu_request import GpuRequest
+from dispatcher.model.instance_type import GpuRequest
 from dispatcher.model.resources import Resources
 from dispatcher.queue.protocol import Queue
 

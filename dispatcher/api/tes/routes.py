@@ -29,7 +29,7 @@ from dispatcher.api.tes.views import View, task_reply
 from dispatcher.model.container import Container
 from dispatcher.model.errors import InvalidInput, NotFound
 from dispatcher.model.task_state import TaskState
-from dispatcher.queue.sql.task_search import Wanted
+from dispatcher.queue.sql.task_index import TaskFilter
 from dispatcher.storage.roots import roots_for
 
 PAGE_SIZE = 256
@@ -62,9 +62,9 @@ class ListQuery(requests.Request):
     view: fields.Text | None = None
 
     @property
-    def wanted(self) -> Wanted:
+    def wanted(self) -> TaskFilter:
         tags = zip_longest(self.tag_key, self.tag_value, fillvalue="")
-        return Wanted(self.name_prefix, self.state, list(tags))
+        return TaskFilter(self.name_prefix, self.state, list(tags))
 
 
 def _list_query(request: web.Request) -> ListQuery:
@@ -145,7 +145,7 @@ async def search(request: web.Request) -> web.StreamResponse:
     size = query.page_size or PAGE_SIZE
     before = int(query.page_token) if query.page_token else None
     wanted = replace(query.wanted, user=whose(request))
-    found = await request.app[PARTS].queue.tasks.find(wanted, size + 1, before)
+    found = await request.app[PARTS].queue.reader.tasks.find(wanted, size + 1, before)
     page = found[:size]
     rest: Json = {"next_page_token": str(page[-1].sequence)} if len(found) > size else {}
     if view is View.MINIMAL:
@@ -157,7 +157,7 @@ async def _send_tasks(
     request: web.Request, uuids: Sequence[str], view: View, rest: Json
 ) -> web.StreamResponse:
     """A few at a time, as a page of them with their logs may not fit in memory."""
-    history = request.app[PARTS].queue.history
+    history = request.app[PARTS].queue.reader.history
     response = web.StreamResponse(headers={"Content-Type": "application/json"})
     async with request.app[STREAMS].open(request, response):
         await response.write(json.dumps(rest | {"tasks": []}).removesuffix("]}").encode())

@@ -9,11 +9,10 @@ from dispatcher.api.tes import documents
 from dispatcher.api.tes.documents import GB, NewTask, normal
 from dispatcher.config.sections.tes import TesSettings
 from dispatcher.config.validation import suggestion
-from dispatcher.model.container import Spec, Step
+from dispatcher.model.container import Spec, Step, TesTask
 from dispatcher.model.errors import InvalidInput
 from dispatcher.model.files import Input, Output
 from dispatcher.model.resources import CENTI, Resources
-from dispatcher.model.tes import Task
 
 _PLACE = "resources.backend_parameters"
 _RAM_BYTES_LEAST = 64 * 2**20
@@ -81,7 +80,7 @@ def spec_of(task: NewTask, user: str, settings: TesSettings) -> Spec:
         inputs=tuple(map(_input, task.inputs)),
         outputs=tuple(map(_output, task.outputs)),
         volumes=tuple(dict.fromkeys(map(normal, task.volumes))),
-        tes=Task(_document(task, supported), tuple(warnings)),
+        tes=TesTask(_document(task, supported), tuple(warnings)),
     )
 
 

@@ -16,7 +16,7 @@ from dispatcher.model.files import with_own_paths
 
 if TYPE_CHECKING:
     from dispatcher.cli.batch.copies import Copies
-    from dispatcher.config.yaml_text import Document
+    from dispatcher.config.yaml_text import YamlDocument
 
 PAIRS = ("env", "labels", "requires", "ulimits")
 PARENTS = ("after", "after_any")
@@ -31,7 +31,7 @@ class Job:
     parents: Mapping[str, Sequence[str]]
     """What `--after` and `--after-any` name. Only the server knows their uuids."""
     source: str = ""
-    document: "Document | None" = None
+    document: "YamlDocument | None" = None
     limits: Json = field(default_factory=dict)
     copies: "Copies | None" = None
 
@@ -115,7 +115,7 @@ def _option(field: str) -> str:
     return field[:-1] if plural else field.replace("_", "-")
 
 
-def _load(file: str, source: str) -> "Document":
+def _load(file: str, source: str) -> "YamlDocument":
     from dispatcher.config.yaml_text import FILE_MAX_BYTES, load_text_scalars
 
     try:

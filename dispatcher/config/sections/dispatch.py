@@ -19,11 +19,16 @@ from dispatcher.config.fields import (
 )
 from dispatcher.config.paths import default_state_dir
 from dispatcher.config.sections.cloud import CloudSettings
-from dispatcher.config.sections.engines import Mounts, NodeText
 from dispatcher.config.sections.environments import Environments
 from dispatcher.config.sections.queue import QueuePlace
 from dispatcher.config.sections.registries import Registries
-from dispatcher.config.sections.storage import S3Settings, StorageRoot, TransferSettings
+from dispatcher.config.sections.storage import (
+    Mounts,
+    NodeText,
+    S3Settings,
+    StorageRoot,
+    TransferSettings,
+)
 from dispatcher.config.sections.tes import TesSettings
 from dispatcher.config.sections.users import ForSomeUsers, Users
 from dispatcher.config.validation import Duration, Size

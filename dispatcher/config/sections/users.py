@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from dispatcher.config.fields import Count, Section, Token
-from dispatcher.config.validation import Problem
+from dispatcher.config.validation import FieldProblem
 from dispatcher.model.container import ADMIN
 
 
@@ -66,10 +66,10 @@ class ForSomeUsers(Section):
 Users = dict[Annotated[str, AfterValidator(_name)], UserSettings]
 
 
-def shared_tokens(users: Mapping[str, UserSettings], admin_token: str) -> Iterator[Problem]:
+def shared_tokens(users: Mapping[str, UserSettings], admin_token: str) -> Iterator[FieldProblem]:
     holders = {admin_token: "ManagementToken"}
     for name, user in users.items():
         if user.token and user.token in holders:
             cause = f"is the same as {holders[user.token]}; each needs its own"
-            yield Problem(("Dispatch", "Users", name, "Token"), cause)
+            yield FieldProblem(("Dispatch", "Users", name, "Token"), cause)
         holders.setdefault(user.token, f"that of {name}")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from dispatcher.config.driver_keys import EC2_KEYS
+from dispatcher.config.arvados import EC2_KEYS
 from dispatcher.config.fields import Mark, Section
 from dispatcher.config.validation import Duration, suggestion
 

@@ -7,14 +7,14 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from dispatcher.model.container import State
-from dispatcher.queue.arvados.client import ApiError, Client, Json
+from dispatcher.queue.arvados.client import ApiError, ArvadosClient, Json
 
 PAGE = 1000
 UUIDS_AT_ONCE = 20
 Model = TypeVar("Model", bound=BaseModel)
 
 
-class Standing(BaseModel):
+class ContainerStatus(BaseModel):
     """What can change about a container."""
 
     uuid: Annotated[str, Field(pattern=r"^[0-9a-z]{5}-dz642-[0-9a-z]{15}$")]
@@ -23,7 +23,7 @@ class Standing(BaseModel):
     locked_by_uuid: str | None = None
 
 
-class Record(Standing):
+class ContainerRecord(ContainerStatus):
     """What its user wrote is checked later, so that one bad container spoils no poll."""
 
     created_at: datetime
@@ -35,15 +35,15 @@ class Record(Standing):
 
 
 class _Page(BaseModel):
-    items: list[Record]
+    items: list[ContainerRecord]
 
 
 class _Authorization(BaseModel):
     uuid: str
 
 
-class Containers:
-    def __init__(self, client: Client, require_lead: Callable[[], None]) -> None:
+class ContainerApi:
+    def __init__(self, client: ArvadosClient, require_lead: Callable[[], None]) -> None:
         self._client = client
         self._require_lead = require_lead
 
@@ -51,14 +51,14 @@ class Containers:
         reply = await self._client.call("GET", "api_client_authorizations/current")
         return _checked(_Authorization, reply).uuid
 
-    async def locked_by(self, token_uuid: str) -> list[Record]:
+    async def locked_by(self, token_uuid: str) -> list[ContainerRecord]:
         return await self._all(["locked_by_uuid", "=", token_uuid])
 
-    async def waiting(self) -> list[Record]:
+    async def waiting(self) -> list[ContainerRecord]:
         """All of them, or work that cannot run would hide work that can."""
         return await self._all(["state", "=", State.QUEUED], ["priority", ">", "0"])
 
-    async def among(self, uuids: Collection[str]) -> list[Record]:
+    async def among(self, uuids: Collection[str]) -> list[ContainerRecord]:
         """Those left out are deleted. A 404 would not prove that, as any proxy can send one."""
         left, found = sorted(uuids), []
         while left:
@@ -73,26 +73,26 @@ class Containers:
         reply = await self._client.call("GET", f"containers/{uuid}", select=["mounts"])
         return reply.get("mounts")
 
-    async def lock(self, uuid: str) -> Standing:
+    async def lock(self, uuid: str) -> ContainerStatus:
         return await self._write("POST", f"containers/{uuid}/lock")
 
-    async def unlock(self, uuid: str) -> Standing:
+    async def unlock(self, uuid: str) -> ContainerStatus:
         return await self._write("POST", f"containers/{uuid}/unlock")
 
-    async def cancel(self, uuid: str) -> Standing:
+    async def cancel(self, uuid: str) -> ContainerStatus:
         return await self._update(uuid, state=State.CANCELLED)
 
-    async def explain(self, uuid: str, error: str) -> Standing:
+    async def explain(self, uuid: str, error: str) -> ContainerStatus:
         return await self._update(uuid, runtime_status={"error": error})
 
-    async def _update(self, uuid: str, **changes: object) -> Standing:
+    async def _update(self, uuid: str, **changes: object) -> ContainerStatus:
         return await self._write("PUT", f"containers/{uuid}", container=changes)
 
-    async def _write(self, method: str, path: str, **params: object) -> Standing:
+    async def _write(self, method: str, path: str, **params: object) -> ContainerStatus:
         self._require_lead()
-        return _checked(Standing, await self._client.call(method, path, **params))
+        return _checked(ContainerStatus, await self._client.call(method, path, **params))
 
-    async def _all(self, *filters: list[Any]) -> list[Record]:
+    async def _all(self, *filters: list[Any]) -> list[ContainerRecord]:
         """Pages follow uuids: an offset would skip containers as others leave the list."""
         found = await self._page(*filters)
         while found and (page := await self._page(*filters, ["uuid", ">", found[-1].uuid])):
@@ -101,13 +101,13 @@ class Containers:
             found += page
         return found
 
-    async def _page(self, *filters: list[Any]) -> list[Record]:
+    async def _page(self, *filters: list[Any]) -> list[ContainerRecord]:
         """The server may cut it short, so only an empty one is the end."""
         reply = await self._client.call(
             "GET",
             "containers",
             filters=filters,
-            select=list(Record.model_fields),
+            select=list(ContainerRecord.model_fields),
             order="uuid",
             limit=PAGE,
             count="none",

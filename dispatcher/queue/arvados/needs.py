@@ -7,9 +7,9 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError, model_validator
 
 from dispatcher.model.container import Spec, Step
 from dispatcher.model.errors import InvalidInput
-from dispatcher.model.gpu_request import GpuRequest
+from dispatcher.model.instance_type import GpuRequest
 from dispatcher.model.resources import CENTI, Resources
-from dispatcher.queue.arvados.containers import Record, first_fault
+from dispatcher.queue.arvados.containers import ContainerRecord, first_fault
 
 MIB = 2**20
 KEEP_BLOCK_BYTES = 64 * MIB
@@ -59,7 +59,7 @@ class _Request(_Part):
     mounts: dict[str, _Mount] = {}
 
 
-def spec_of(record: Record, mounts: object, keep_buffers_per_vcpu: int) -> Spec:
+def spec_of(record: ContainerRecord, mounts: object, keep_buffers_per_vcpu: int) -> Spec:
     """The scheduler adds ReserveExtraRAM and the system's share, as it does for any container."""
     try:
         request = _Request.model_validate(dict(record, mounts=mounts))

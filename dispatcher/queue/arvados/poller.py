@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 
 import structlog
@@ -9,12 +10,10 @@ import structlog
 from dispatcher.model.container import Spec
 from dispatcher.model.errors import InvalidInput
 from dispatcher.model.resources import Resources
-from dispatcher.queue.arvados.cache import Cache
+from dispatcher.queue.arvados.cache import Cache, CachedContainer
 from dispatcher.queue.arvados.client import ApiError
-from dispatcher.queue.arvados.containers import Containers
-from dispatcher.queue.arvados.entry import Entry
+from dispatcher.queue.arvados.containers import ContainerApi
 from dispatcher.queue.arvados.needs import spec_of
-from dispatcher.queue.arvados.settings import Settings
 
 log = structlog.get_logger()
 SIZED_AT_ONCE = 8
@@ -24,19 +23,25 @@ UNDECODABLE = "json: cannot unmarshal"
 """The controller's words for a record that it cannot read itself."""
 
 
+@dataclass(frozen=True, slots=True)
+class PollSettings:
+    poll_interval_s: float
+    keep_buffers_per_vcpu: int = 0
+
+
 class Poller:
     def __init__(
         self,
-        containers: Containers,
+        containers: ContainerApi,
         cache: Cache,
-        settings: Settings,
-        reject: Callable[[Entry, str], Awaitable[None]],
+        settings: PollSettings,
+        reject: Callable[[CachedContainer, str], Awaitable[None]],
     ) -> None:
         self._containers = containers
         self._cache = cache
         self._settings = settings
         self._reject = reject
-        self._unsized: Iterator[Entry] = iter(())
+        self._unsized: Iterator[CachedContainer] = iter(())
         self._more_to_size = asyncio.Event()
         self.problem: str | None = None
 
@@ -102,7 +107,7 @@ class Poller:
             else:
                 self._more_to_size.clear()
 
-    async def _size(self, seen: Entry) -> None:
+    async def _size(self, seen: CachedContainer) -> None:
         async with self._cache.working_on(seen.record.uuid) as entry:
             if entry is None or entry.spec is not None:
                 return
@@ -116,7 +121,7 @@ class Poller:
                 else:  # It may be running: leave it be.
                     entry.spec, entry.spec_is_a_guess = Spec((), Resources()), True
 
-    async def _mounts_or_a_guess(self, entry: Entry) -> object:
+    async def _mounts_or_a_guess(self, entry: CachedContainer) -> object:
         """The poll waits for this, and one container must not fail every poll."""
         for _ in range(TRIES_BEFORE_A_GUESS):
             try:
@@ -127,7 +132,7 @@ class Poller:
         entry.spec_is_a_guess = True
         return None
 
-    async def _mounts(self, entry: Entry) -> object:
+    async def _mounts(self, entry: CachedContainer) -> object:
         try:
             return await self._containers.mounts(entry.record.uuid)
         except ApiError as error:

@@ -8,31 +8,33 @@ import structlog
 
 from dispatcher.model.container import Attempt, Container, Outcome, Result, State
 from dispatcher.model.copies import changed
-from dispatcher.queue.arvados.cache import Cache
-from dispatcher.queue.arvados.client import ApiError, Client, Json, Refused
-from dispatcher.queue.arvados.containers import Containers
-from dispatcher.queue.arvados.entry import Entry
-from dispatcher.queue.arvados.poller import Poller
-from dispatcher.queue.arvados.settings import Settings
+from dispatcher.queue.arvados.cache import Cache, CachedContainer
+from dispatcher.queue.arvados.client import ApiError, ApiRefused, ArvadosClient, Json
+from dispatcher.queue.arvados.containers import ContainerApi
+from dispatcher.queue.arvados.poller import Poller, PollSettings
 from dispatcher.queue.protocol import Listener, Restoration
 
 log = structlog.get_logger()
 
 
 class ArvadosQueue:
-    """A write that raises may have reached the server. Each is safe to repeat all the same."""
+    """Implements `SharedQueue` on a cache that a poller keeps up to date.
+
+    Attempts exist only in memory, since Arvados stores none. A write that raises may have reached
+    the server, and each is safe to repeat all the same.
+    """
 
     restoration = Restoration.NEVER
 
     def __init__(
         self,
-        client: Client,
-        settings: Settings,
+        client: ArvadosClient,
+        settings: PollSettings,
         clock: Callable[[], float],
         require_lead: Callable[[], None] = lambda: None,
     ) -> None:
         self._client = client
-        self._containers = Containers(client, require_lead)
+        self._containers = ContainerApi(client, require_lead)
         self._cache = Cache(clock)
         self._poller = Poller(self._containers, self._cache, settings, self._explain_and_cancel)
 
@@ -143,14 +145,14 @@ class ArvadosQueue:
             if entry and entry.waiting:
                 await self._explain_and_cancel(entry, message)
 
-    async def _take(self, entry: Entry) -> bool:
+    async def _take(self, entry: CachedContainer) -> bool:
         """Get the lock of a waiting container, or find that an earlier try did."""
         uuid, tried_before = entry.record.uuid, entry.unused_lock
         if entry.record.state is State.LOCKED:
             return True
         try:
             self._cache.learn(entry, await self._containers.lock(uuid))
-        except Refused as refusal:
+        except ApiRefused as refusal:
             await self._refresh(entry)
             if entry.waiting and entry.record.state is State.QUEUED:
                 log.warning("a lock was refused", container=uuid, error=str(refusal))
@@ -163,7 +165,7 @@ class ArvadosQueue:
             entry.unused_lock = True
         return entry.waiting
 
-    async def _settle(self, entry: Entry, proven: bool) -> None:
+    async def _settle(self, entry: CachedContainer, proven: bool) -> None:
         """It has no runner. Only a read begun since can tell a normal end from a crash."""
         uuid = entry.record.uuid
         await self._refresh(entry)
@@ -175,18 +177,18 @@ class ArvadosQueue:
             log.warning("cancelling a Running container whose runner is gone", container=uuid)
             self._cache.learn(entry, await self._containers.cancel(uuid))
 
-    async def _explain_and_cancel(self, entry: Entry, why: str) -> None:
+    async def _explain_and_cancel(self, entry: CachedContainer, why: str) -> None:
         """Arvados takes a runtime status only from the holder of the lock."""
         uuid = entry.record.uuid
         if await self._take(entry):
             log.warning("cancelling a container that can never run", container=uuid, cause=why)
-            with suppress(Refused):
+            with suppress(ApiRefused):
                 await self._containers.explain(uuid, why)
             try:
                 self._cache.learn(entry, await self._containers.cancel(uuid))
-            except Refused:
+            except ApiRefused:
                 await self._refresh(entry)
 
-    async def _refresh(self, entry: Entry) -> None:
+    async def _refresh(self, entry: CachedContainer) -> None:
         records = await self._containers.among([entry.record.uuid])
         self._cache.learn(entry, records[0] if records else None)

@@ -26,7 +26,7 @@ class Page:
 
 
 @dataclass(frozen=True, slots=True)
-class Filter:
+class ContainerFilter:
     states: Sequence[State]
     name: str | None = None
     submission: str | None = None
@@ -57,7 +57,7 @@ def _indexed(name: sa.ColumnElement[str]) -> sa.ColumnElement[str]:
     return sa.func.substr(name, sa.literal_column("1"), sa.literal_column("200"))
 
 
-def count(connection: sa.Connection, wanted: Filter) -> dict[State, int]:
+def count(connection: sa.Connection, wanted: ContainerFilter) -> dict[State, int]:
     query = sa.select(sa.func.count()).select_from(containers)
     return {s: connection.scalar(query.where(*wanted.in_state(s))) or 0 for s in wanted.states}
 
@@ -73,7 +73,7 @@ def position(limit: int, cursor: str | None) -> int | None:
 
 def page(
     connection: sa.Connection,
-    wanted: Filter,
+    wanted: ContainerFilter,
     limit: int,
     cursor: str | None,
     newest_first: bool,
@@ -95,7 +95,7 @@ def page(
 
 async def admins_page(
     database: Database,
-    wanted: Filter,
+    wanted: ContainerFilter,
     limit: int,
     cursor: str | None,
     newest_first: bool,
@@ -128,7 +128,11 @@ def _stretches(connection: sa.Connection) -> range:
 
 
 def _find(
-    wanted: Filter, most: int, start: int | None, newest_first: bool, connection: sa.Connection
+    wanted: ContainerFilter,
+    most: int,
+    start: int | None,
+    newest_first: bool,
+    connection: sa.Connection,
 ) -> list[int]:
     sequence = containers.c.sequence
     order = sequence.desc() if newest_first else sequence.asc()

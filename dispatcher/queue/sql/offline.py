@@ -1,18 +1,30 @@
-"""A whole database, for backup and restore. Neither leads, and a backup migrates nothing."""
+"""A whole database, for backup and restore. Neither leads, and a backup migrates nothing.
 
-from collections.abc import Iterator
+Rows travel as plain values, the same from SQLite and PostgreSQL, in any of our formats.
+"""
+
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 
 from dispatcher.model.errors import Conflict, NotFound, StorageError
-from dispatcher.queue.sql import dump, rows, schema, sqlite
+from dispatcher.queue.protocol import Restoration
+from dispatcher.queue.sql import rows, schema, sqlite
 from dispatcher.queue.sql.database import require_psycopg
+from dispatcher.queue.sql.schema import Damaged
 from dispatcher.queue.sql.tables import metadata
 from dispatcher.queue.sql.term import LEADER
 
 _DEADLINE_S = 3600.0
+
+Row = dict[str, Any]
+
+_ROWS_AT_ONCE = 1000
+_NOT_COPIED = {"alembic_version"}
 
 
 @contextmanager
@@ -43,7 +55,7 @@ def make_current(connection: sa.Connection) -> None:
     schema.upgrade(connection, "head")
     epoch = int((rows.setting(connection, LEADER) or "0").split()[0])
     rows.put_setting(connection, LEADER, f"{epoch + 1} 0")
-    dump.mark_restored(connection)
+    mark_restored(connection)
 
 
 def _drop_queue(connection: sa.Connection, name: str, present: set[str], overwrite: bool) -> None:
@@ -95,3 +107,40 @@ def _on_postgres(url: str) -> Iterator[tuple[sa.Connection, str]]:
     )
     with storage_errors(name_of(url)), engine.begin() as connection:
         yield connection, name_of(url)
+
+
+def tables(connection: sa.Connection) -> list[str]:
+    return sorted(set(sa.inspect(connection).get_table_names()) - _NOT_COPIED)
+
+
+def read_table(connection: sa.Connection, table: str) -> Iterator[Row]:
+    query = sa.select(_untyped(connection, table)).execution_options(yield_per=_ROWS_AT_ONCE)
+    with connection.execute(query) as result:
+        yield from map(dict, result.mappings())
+
+
+def fill(connection: sa.Connection, contents: Iterable[tuple[str, Iterable[Row]]]) -> None:
+    """Replace the rows of each table."""
+    unfilled = set(tables(connection))
+    for name, found in contents:
+        if name not in unfilled:
+            raise Damaged(f"{name!r} is not one of its tables")
+        unfilled.remove(name)
+        table, remaining = _untyped(connection, name), iter(found)
+        connection.execute(table.delete())
+        while batch := list(islice(remaining, _ROWS_AT_ONCE)):
+            try:
+                connection.execute(table.insert(), batch)
+            except (sa.exc.IntegrityError, sa.exc.DataError, sa.exc.ArgumentError):
+                raise Damaged(f"a row does not fit the table {name}") from None
+    if unfilled:
+        raise Damaged(f"it lacks the table {min(unfilled)}")
+
+
+def mark_restored(connection: sa.Connection) -> None:
+    rows.put_setting(connection, rows.RESTORATION, Restoration.UNSURVEYED)
+
+
+def _untyped(connection: sa.Connection, table: str) -> sa.TableClause:
+    columns = sa.inspect(connection).get_columns(table)
+    return sa.table(table, *(sa.column(column["name"]) for column in columns))

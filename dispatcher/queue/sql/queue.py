@@ -2,11 +2,10 @@
 
 import asyncio
 import random
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
-import sqlalchemy as sa
 import structlog
 
 from dispatcher.model.container import (
@@ -19,21 +18,18 @@ from dispatcher.model.container import (
     Spec,
     State,
 )
-from dispatcher.model.errors import DispatchError, NotFound
+from dispatcher.model.errors import DispatchError
 from dispatcher.model.plan import Planned
-from dispatcher.model.submission import NO_LIMITS, Limits, Standing
+from dispatcher.model.submission import NO_LIMITS, SubmissionLimits, SubmissionProgress
 from dispatcher.queue import codec, dependencies, lifecycle, resizing
+from dispatcher.queue.admission import SubmitRequest, admit
 from dispatcher.queue.batcher import Batcher
-from dispatcher.queue.ledger import Ledger, Overlay, Recalled, Receipt, RequestKey, Rule
 from dispatcher.queue.protocol import Listener, Restoration
 from dispatcher.queue.rerun import Amendment, key_of
-from dispatcher.queue.sql import listing, rows, submissions
+from dispatcher.queue.sql import rows
 from dispatcher.queue.sql.database import Database
-from dispatcher.queue.sql.history import History
-from dispatcher.queue.sql.listing import Page
-from dispatcher.queue.sql.submissions import OpenCounts, SubmissionPage
-from dispatcher.queue.sql.task_search import TaskSearch
-from dispatcher.queue.submission import Request, admit
+from dispatcher.queue.sql.reader import QueueReader, not_found
+from dispatcher.queue.state import Overlay, Prefetched, QueueState, Receipt, RequestKey, Rule
 
 log = structlog.get_logger()
 
@@ -52,12 +48,17 @@ class _Write:
 
 
 class SqlQueue:
-    """Implements `Queue`, and what the API needs beside it. It must be its tables' only writer."""
+    """Implements `Queue`, and takes users' changes. It must be the only writer of its tables.
+
+    Each write is a pure rule, mostly from `lifecycle`. The writes that arrive during one commit
+    are applied in order to an overlay, and stored in the next transaction. Only then do memory,
+    the listeners and the callers see them. Searches and history are in `reader`.
+    """
 
     def __init__(
         self,
         database: Database,
-        ledger: Ledger,
+        state: QueueState,
         cluster_id: str,
         max_attempts: int,
         clock: Callable[[], float],
@@ -65,18 +66,17 @@ class SqlQueue:
     ) -> None:
         self.max_attempts = max_attempts
         self.fits: lifecycle.Fits = lambda container: True
-        self.history = History(database)
-        self.tasks = TaskSearch(database)
         self._database = database
-        self._ledger = ledger
+        self._state = state
         self._cluster_id = cluster_id
         self._clock = clock
         self._rng = rng
         self._listeners: dict[object, Listener] = {}
-        self._batcher = Batcher(self._commit_alone)
+        self._batcher = Batcher(self._commit)
         self.restoration = Restoration.NEVER
         self.between_batches = asyncio.Lock()
         """Held to delete finished containers, which a batch may have read and be relying on."""
+        self.reader = QueueReader(database, state, self.between_batches)
 
     @classmethod
     async def open(
@@ -88,8 +88,8 @@ class SqlQueue:
         clock: Callable[[], float],
         rng: random.Random,
     ) -> Self:
-        ledger = await database.transact(rows.load_ledger)
-        queue = cls(database, ledger, cluster_id, max_attempts, clock, rng)
+        state = await database.transact(rows.load_state)
+        queue = cls(database, state, cluster_id, max_attempts, clock, rng)
         queue.restoration = await database.transact(rows.restoration)
         return queue
 
@@ -99,7 +99,7 @@ class SqlQueue:
 
     @property
     def unfinished(self) -> Mapping[str, Container]:
-        return self._ledger.unfinished
+        return self._state.unfinished
 
     def subscribe(self, listener: Listener) -> Callable[[], None]:
         handle = object()
@@ -110,60 +110,7 @@ class SqlQueue:
 
         return unsubscribe
 
-    async def get(self, uuid: str) -> Container:
-        if container := self.unfinished.get(uuid):
-            return container
-        found = await self._database.transact(lambda connection: rows.by_uuid(connection, [uuid]))
-        if uuid not in found:
-            raise _not_found(uuid)
-        return self._as_it_waits(found[uuid])
-
-    async def has(self, uuid: str) -> bool:
-        if uuid in self.unfinished:
-            return True
-        return bool(await self._database.transact(lambda c: rows.by_uuid(c, [uuid])))
-
-    async def note_surveyed(self) -> None:
-        surveyed = Restoration.SURVEYED
-        await self._database.transact(lambda c: rows.put_setting(c, rows.RESTORATION, surveyed))
-        self.restoration = surveyed
-
-    def note_deleted(self, deleted: Sequence[Container], counts: Mapping[State, int]) -> None:
-        """Call while holding `between_batches`, with how many finished ones are left."""
-        self._ledger.user_counts.subtract((c.owner, c.state) for c in deleted if c.owner != ADMIN)
-        for state, count in counts.items():
-            self._ledger.counts[state] = count
-
-    async def search(
-        self,
-        *,
-        states: Collection[State] = (),
-        name: str | None = None,
-        submission: str | None = None,
-        owner: str | None = None,
-        limit: int = 100,
-        cursor: str | None = None,
-        newest_first: bool = False,
-    ) -> Page:
-        chosen = [state for state in State if not states or state in states]
-        counts = await self.count_by_state() if owner is None else self._ledger.counts_of(owner)
-        wanted = listing.Filter(chosen, name, submission, owner)
-        asked = wanted, limit, cursor, newest_first, counts, self.unfinished
-        if owner == ADMIN and submission is None:
-            page = await listing.admins_page(self._database, *asked)
-        else:
-            page = await self._database.transact(lambda c: listing.page(c, *asked))
-        return Page(list(map(self._as_it_waits, page.items)), page.total, page.next)
-
-    def has_work_of(self, owner: str) -> bool:
-        return any(self._ledger.counts_of(owner).values())
-
-    async def count_by_state(self, submission: str | None = None) -> Mapping[State, int]:
-        """Has every state, also those with no container."""
-        if submission is None:
-            return {state: self._ledger.counts[state] for state in State}
-        wanted = listing.Filter(list(State), submission=submission)
-        return await self._database.transact(lambda connection: listing.count(connection, wanted))
+    # The path of every container
 
     async def submit(
         self,
@@ -171,7 +118,7 @@ class SqlQueue:
         *,
         owner: str = ADMIN,
         idempotency_key: str | None = None,
-        limits: Limits = NO_LIMITS,
+        limits: SubmissionLimits = NO_LIMITS,
         planned: Planned | None = None,
     ) -> list[Container]:
         """Store all or none. A repeat returns the first request's containers as they are now."""
@@ -179,66 +126,128 @@ class SqlQueue:
         fingerprint = await _fingerprint(specs, limits) if key else ""
         if key and planned:
             fingerprint = codec.fingerprint([fingerprint, planned.ask])
-        request = Request(tuple(specs), owner, limits, key, fingerprint, planned=planned)
+        request = SubmitRequest(tuple(specs), owner, limits, key, fingerprint, planned=planned)
         return await self._admit(request, dependencies.outside_references(specs))
 
-    async def submission(self, submission: str, owner: str | None = None) -> Standing:
-        return await self._with_counts(lambda c, n: submissions.one(c, n, submission, owner))
-
-    async def submissions(
-        self, limit: int = 100, cursor: str | None = None, owner: str | None = None
-    ) -> SubmissionPage:
-        return await self._with_counts(lambda c, n: submissions.page(c, n, limit, cursor, owner))
-
-    async def _with_counts(self, read: Callable[[sa.Connection, OpenCounts], T]) -> T:
-        """Memory has the counts that a walk of the rows would give, but only between batches."""
-        async with self.between_batches:
-            return await self._database.transact(lambda c: read(c, self._ledger.open_counts))
-
-    async def cancel_submission(self, submission: str, reason: str) -> Standing:
-        await self._write(lambda overlay: overlay.cancel_submission(submission, reason))
-        return await self.submission(submission)
-
-    async def rerun(
-        self,
-        submission: str,
-        *,
-        amendment: Amendment,
-        limits: Limits = NO_LIMITS,
-        idempotency_key: str | None = None,
-        vet: Callable[[Sequence[Spec]], None] = lambda specs: None,
-    ) -> list[Container]:
-        """Submit copies of an ended submission's containers that did not succeed, once only."""
-        old, originals, specs = await self._with_counts(
-            lambda c, counts: submissions.plan_rerun(c, counts, submission, amendment)
-        )
-        if not originals:
-            return []
-        vet(specs)
-        limits = Limits(
-            limits.max_running or old.limits.max_running,
-            limits.max_failures or old.limits.max_failures,
-        )
-        fingerprint = idempotency_key or f"{self._rng.getrandbits(128):x}"
-        request = Request(specs, old.owner, limits, key_of(submission), fingerprint, originals)
-        parents = {uuid for spec in specs for uuid in (*spec.after, *spec.after_any)}
-        return await self._admit(request, list(parents - {c.uuid for c in originals}))
-
-    async def _admit(self, request: Request, parents: Sequence[str]) -> list[Container]:
+    async def _admit(self, request: SubmitRequest, parents: Sequence[str]) -> list[Container]:
         admitted = await self._write(
             lambda overlay: admit(overlay, request, self._cluster_id, self._rng),
             parents,
             request.key,
         )
-        if not isinstance(admitted, Receipt):
-            return admitted
-        stored = await self._database.transact(
-            lambda connection: rows.by_submission(connection, admitted.submission)
+        if isinstance(admitted, Receipt):
+            return await self.reader.containers_of(admitted.submission)
+        return admitted
+
+    async def lock(self, container: Container, attempt: Attempt) -> bool:
+        return await self._advance(
+            container.uuid, lambda current, _: lifecycle.lock(current, container, attempt)
         )
-        return list(map(self._as_it_waits, stored))
+
+    async def mark_running(self, uuid: str, attempt_id: str, started_at: float) -> None:
+        await self._advance(
+            uuid, lambda current, _: lifecycle.mark_running(current, attempt_id, started_at)
+        )
+
+    async def finish(self, uuid: str, attempt: Attempt) -> None:
+        def rule(current: Container, now: float) -> Container:
+            return lifecycle.finish(current, attempt, self.max_attempts, self.fits, now)
+
+        await self._advance(uuid, rule)
+
+    # The group commit
+
+    async def _advance(self, uuid: str, rule: Rule) -> bool:
+        """A write of the scheduler's, which may be stale. Tells whether it changed anything."""
+        return await self._write(lambda overlay: overlay.apply(uuid, rule))
+
+    async def _edit(self, uuid: str, rule: Rule) -> Container:
+        """A write of a user's, who is told what became of the container."""
+
+        def apply(overlay: Overlay) -> Container:
+            overlay.apply(uuid, rule)
+            if container := overlay.get(uuid):
+                return container
+            raise not_found(uuid)
+
+        return await self._write(apply, [uuid])
+
+    async def _write(
+        self,
+        apply: Callable[[Overlay], T],
+        uuids: Sequence[str] = (),
+        key: RequestKey | None = None,
+    ) -> T:
+        answer: T = await self._batcher.enqueue(_Write(apply, uuids, key))
+        return answer
+
+    async def _commit(self, writes: Sequence[_Write]) -> list[object]:
+        async with self.between_batches:
+            overlay = Overlay(self._state, await self._prefetch(writes), self._clock())
+            answers: list[object] = []
+            for write in writes:
+                try:
+                    answers.append(write.apply(overlay))
+                except DispatchError as refusal:
+                    answers.append(refusal)
+            changes = overlay.to_store()
+            if changes or overlay.new_receipts:
+                await self._database.transact(
+                    lambda connection: rows.store(
+                        connection, changes, overlay.new_submissions, overlay.new_receipts
+                    )
+                )
+            if changes:
+                self._announce(self._state.publish(overlay))
+            return answers
+
+    async def _prefetch(self, writes: Sequence[_Write]) -> Prefetched:
+        # Batches run one at a time, so nothing read here changes before this one is applied.
+        uuids = [uuid for write in writes for uuid in write.uuids if uuid not in self.unfinished]
+        keys = [write.key for write in writes if write.key]
+        if not uuids and not keys:
+            return Prefetched()
+        return await self._database.transact(
+            lambda connection: rows.prefetch(connection, uuids, keys)
+        )
+
+    def _announce(self, changed: Sequence[Container]) -> None:
+        for listener in list(self._listeners.values()):
+            try:
+                listener(changed)
+            except Exception:
+                # The commit stands, so its callers must not be told that it failed.
+                log.exception("a listener of the queue failed")
+
+    # Attempts that take another path
+
+    async def unlock(self, uuid: str, attempt_id: str) -> None:
+        await self._advance(uuid, lambda current, now: lifecycle.unlock(current, attempt_id, now))
+
+    def will_retry(self, container: Container, result: Result) -> bool:
+        current = self.unfinished.get(container.uuid)
+        return bool(current and lifecycle.will_retry(current, result, self.max_attempts, self.fits))
+
+    async def reject(self, container: Container, outcome: Outcome, message: str) -> None:
+        result = Result(outcome, message=message)
+        await self._advance(
+            container.uuid, lambda current, now: lifecycle.reject(current, container, result, now)
+        )
+
+    async def begin_resize(self, uuid: str, attempt_id: str, resize: Resize) -> None:
+        await self._advance(uuid, lambda current, _: resizing.begin(current, attempt_id, resize))
+
+    async def end_resize(self, uuid: str, resize: Resize, applied: bool) -> None:
+        await self._advance(uuid, lambda current, now: resizing.end(current, resize, applied, now))
+
+    # Changes by users
 
     async def cancel(self, uuid: str, reason: str) -> Container:
         return await self._edit(uuid, lambda current, now: lifecycle.cancel(current, reason, now))
+
+    async def cancel_submission(self, submission: str, reason: str) -> SubmissionProgress:
+        await self._write(lambda overlay: overlay.cancel_submission(submission, reason))
+        return await self.reader.submission(submission)
 
     async def update(
         self,
@@ -262,16 +271,37 @@ class SqlQueue:
             uuid, lambda current, now: lifecycle.update(current, priority, amounts, now, cpu_bind)
         )
 
-    async def begin_resize(self, uuid: str, attempt_id: str, resize: Resize) -> None:
-        await self._advance(uuid, lambda current, _: resizing.begin(current, attempt_id, resize))
-
-    async def end_resize(self, uuid: str, resize: Resize, applied: bool) -> None:
-        await self._advance(uuid, lambda current, now: resizing.end(current, resize, applied, now))
-
-    async def lock(self, container: Container, attempt: Attempt) -> bool:
-        return await self._advance(
-            container.uuid, lambda current, _: lifecycle.lock(current, container, attempt)
+    async def rerun(
+        self,
+        submission: str,
+        *,
+        amendment: Amendment,
+        limits: SubmissionLimits = NO_LIMITS,
+        idempotency_key: str | None = None,
+        vet: Callable[[Sequence[Spec]], None] = lambda specs: None,
+    ) -> list[Container]:
+        """Submit copies of an ended submission's containers that did not succeed, once only."""
+        old, originals, specs = await self.reader.plan_rerun(submission, amendment)
+        if not originals:
+            return []
+        vet(specs)
+        limits = SubmissionLimits(
+            limits.max_running or old.limits.max_running,
+            limits.max_failures or old.limits.max_failures,
         )
+        fingerprint = idempotency_key or f"{self._rng.getrandbits(128):x}"
+        request = SubmitRequest(
+            specs, old.owner, limits, key_of(submission), fingerprint, originals
+        )
+        parents = {uuid for spec in specs for uuid in (*spec.after, *spec.after_any)}
+        return await self._admit(request, list(parents - {c.uuid for c in originals}))
+
+    # Recovery and retention
+
+    async def has(self, uuid: str) -> bool:
+        if uuid in self.unfinished:
+            return True
+        return bool(await self._database.transact(lambda c: rows.by_uuid(c, [uuid])))
 
     async def adopt(self, uuid: str, attempt: Attempt) -> bool:
         await self._advance(uuid, lambda current, _: lifecycle.adopt(current, attempt))
@@ -285,106 +315,19 @@ class SqlQueue:
 
         await self._advance(uuid, rule)
 
-    async def mark_running(self, uuid: str, attempt_id: str, started_at: float) -> None:
-        await self._advance(
-            uuid, lambda current, _: lifecycle.mark_running(current, attempt_id, started_at)
-        )
+    async def note_surveyed(self) -> None:
+        surveyed = Restoration.SURVEYED
+        await self._database.transact(lambda c: rows.put_setting(c, rows.RESTORATION, surveyed))
+        self.restoration = surveyed
 
-    async def unlock(self, uuid: str, attempt_id: str) -> None:
-        await self._advance(uuid, lambda current, now: lifecycle.unlock(current, attempt_id, now))
-
-    def will_retry(self, container: Container, result: Result) -> bool:
-        current = self.unfinished.get(container.uuid)
-        return bool(current and lifecycle.will_retry(current, result, self.max_attempts, self.fits))
-
-    async def finish(self, uuid: str, attempt: Attempt) -> None:
-        def rule(current: Container, now: float) -> Container:
-            return lifecycle.finish(current, attempt, self.max_attempts, self.fits, now)
-
-        await self._advance(uuid, rule)
-
-    async def reject(self, container: Container, outcome: Outcome, message: str) -> None:
-        result = Result(outcome, message=message)
-        await self._advance(
-            container.uuid, lambda current, now: lifecycle.reject(current, container, result, now)
-        )
-
-    async def _advance(self, uuid: str, rule: Rule) -> bool:
-        """A write of the scheduler's, which may be stale. Tells whether it changed anything."""
-        return await self._write(lambda overlay: overlay.apply(uuid, rule))
-
-    async def _edit(self, uuid: str, rule: Rule) -> Container:
-        """A write of a user's, who is told what became of the container."""
-
-        def apply(overlay: Overlay) -> Container:
-            overlay.apply(uuid, rule)
-            if container := overlay.get(uuid):
-                return container
-            raise _not_found(uuid)
-
-        return await self._write(apply, [uuid])
-
-    async def _write(
-        self,
-        apply: Callable[[Overlay], T],
-        uuids: Sequence[str] = (),
-        key: RequestKey | None = None,
-    ) -> T:
-        answer: T = await self._batcher.enqueue(_Write(apply, uuids, key))
-        return answer
-
-    async def _commit_alone(self, writes: Sequence[_Write]) -> list[object]:
-        async with self.between_batches:
-            return await self._commit(writes)
-
-    async def _commit(self, writes: Sequence[_Write]) -> list[object]:
-        overlay = Overlay(self._ledger, await self._recall(writes), self._clock())
-        answers: list[object] = []
-        for write in writes:
-            try:
-                answers.append(write.apply(overlay))
-            except DispatchError as refusal:
-                answers.append(refusal)
-        changes = overlay.to_store()
-        if changes or overlay.new_receipts:
-            await self._database.transact(
-                lambda connection: rows.store(
-                    connection, changes, overlay.new_submissions, overlay.new_receipts
-                )
-            )
-        if changes:
-            self._announce(self._ledger.publish(overlay))
-        return answers
-
-    async def _recall(self, writes: Sequence[_Write]) -> Recalled:
-        # Batches run one at a time, so nothing read here changes before this one is applied.
-        uuids = [uuid for write in writes for uuid in write.uuids if uuid not in self.unfinished]
-        keys = [write.key for write in writes if write.key]
-        if not uuids and not keys:
-            return Recalled()
-        return await self._database.transact(
-            lambda connection: rows.recall(connection, uuids, keys)
-        )
-
-    def _announce(self, changed: Sequence[Container]) -> None:
-        for listener in list(self._listeners.values()):
-            try:
-                listener(changed)
-            except Exception:
-                # The commit stands, so its callers must not be told that it failed.
-                log.exception("a listener of the queue failed")
-
-    def _as_it_waits(self, stored: Container) -> Container:
-        """Rows do not hold what a container waits for; memory does."""
-        live = self.unfinished.get(stored.uuid)
-        return live if live and live.state is stored.state else stored
+    def note_deleted(self, deleted: Sequence[Container], counts: Mapping[State, int]) -> None:
+        """Call while holding `between_batches`, with how many finished ones are left."""
+        self._state.user_counts.subtract((c.owner, c.state) for c in deleted if c.owner != ADMIN)
+        for state, count in counts.items():
+            self._state.counts[state] = count
 
 
-async def _fingerprint(specs: Sequence[Spec], limits: Limits) -> str:
+async def _fingerprint(specs: Sequence[Spec], limits: SubmissionLimits) -> str:
     if len(specs) <= _SPECS_DIGESTED_INLINE_MAX:
         return codec.fingerprint([specs, limits])
     return await asyncio.to_thread(codec.fingerprint, [specs, limits])
-
-
-def _not_found(uuid: str) -> NotFound:
-    return NotFound(f"no container has the uuid {uuid!r}")

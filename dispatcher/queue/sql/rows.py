@@ -8,12 +8,11 @@ from typing import Any
 import sqlalchemy as sa
 
 from dispatcher.model.container import Container, Spec, State
-from dispatcher.model.submission import Limits, Submission
+from dispatcher.model.submission import Submission, SubmissionLimits
 from dispatcher.queue import codec
-from dispatcher.queue.ledger import Ledger, Recalled, Receipt, RequestKey
-from dispatcher.queue.limits import Limited
+from dispatcher.queue.limits import LimitTracker
 from dispatcher.queue.protocol import Restoration
-from dispatcher.queue.sql import task_terms
+from dispatcher.queue.sql import task_index
 from dispatcher.queue.sql.schema import Damaged
 from dispatcher.queue.sql.tables import (
     OF_A_USER,
@@ -23,6 +22,7 @@ from dispatcher.queue.sql.tables import (
     settings,
     submissions,
 )
+from dispatcher.queue.state import Prefetched, QueueState, Receipt, RequestKey
 
 LAST_SEQUENCE = "last_sequence"
 RESTORATION = "restoration"
@@ -50,7 +50,7 @@ _RESPECIFY = "UPDATE containers SET spec = ? WHERE sequence = ?"
 _COUNT_FINISHED = "UPDATE finished_counts SET containers = containers + ? WHERE state = ?"
 
 
-def load_ledger(connection: sa.Connection) -> Ledger:
+def load_state(connection: sa.Connection) -> QueueState:
     found = read(connection, containers.select().where(UNFINISHED))
     limited = submissions.select().where(
         submissions.c.id.in_(sa.select(containers.c.submission).where(UNFINISHED)),
@@ -59,12 +59,12 @@ def load_ledger(connection: sa.Connection) -> Ledger:
     owned = containers.c.owner, containers.c.state
     of_users = sa.select(*owned, sa.func.count()).where(OF_A_USER).group_by(*owned)
     counts = connection.execute(finished_counts.select())
-    return Ledger(
+    return QueueState(
         sorted(found, key=lambda container: container.sequence),
         {State(row.state): row.containers for row in counts},
         last_sequence(connection),
         {
-            row.id: Limited(Limits(row.max_running, row.max_failures), row.failed)
+            row.id: LimitTracker(SubmissionLimits(row.max_running, row.max_failures), row.failed)
             for row in connection.execute(limited)
         },
         {(owner, State(state)): count for owner, state, count in connection.execute(of_users)},
@@ -108,13 +108,15 @@ def by_submission(connection: sa.Connection, submission: str) -> list[Container]
     return sorted(found, key=lambda container: container.sequence)
 
 
-def recall(connection: sa.Connection, uuids: Sequence[str], keys: Sequence[RequestKey]) -> Recalled:
+def prefetch(
+    connection: sa.Connection, uuids: Sequence[str], keys: Sequence[RequestKey]
+) -> Prefetched:
     receipts = {}
     for key in keys:
         query = idempotency_keys.select().filter_by(owner=key.owner, key=key.key)
         if row := connection.execute(query).first():
             receipts[key] = Receipt(row.fingerprint, row.submission)
-    return Recalled(by_uuid(connection, uuids), receipts)
+    return Prefetched(by_uuid(connection, uuids), receipts)
 
 
 def store(
@@ -155,7 +157,7 @@ def _store_containers(
         connection.execute(_INSERT, added)
     _for_each(connection, _MOVE, moved)
     _for_each(connection, _RESPECIFY, respecified)
-    task_terms.store(connection, changes)
+    task_index.store(connection, changes)
 
 
 def _for_each(connection: sa.Connection, sql: str, rows: Sequence[tuple[object, ...]]) -> None:

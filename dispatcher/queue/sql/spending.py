@@ -23,7 +23,7 @@ _GAP_WORTH_SKIPPING = 200
 
 
 @dataclass(frozen=True, slots=True)
-class Spending:
+class StoredSpending:
     until: float = 0.0
     by_user: Mapping[str, int] = field(default_factory=dict)
     """From the start of the month that `until` is in."""
@@ -39,12 +39,12 @@ def spans_of(unfinished: Iterable[int], newest: int) -> Spans:
     return *spans[:-1], (spans[-1][0], sys.maxsize)
 
 
-def load(connection: sa.Connection) -> Spending:
+def load(connection: sa.Connection) -> StoredSpending:
     stored = rows.setting(connection, _SETTING)
-    return Spending() if stored is None else codec.decode(Spending, stored)
+    return StoredSpending() if stored is None else codec.decode(StoredSpending, stored)
 
 
-def save(spending: Spending, connection: sa.Connection) -> None:
+def save(spending: StoredSpending, connection: sa.Connection) -> None:
     rows.put_setting(connection, _SETTING, codec.encode(spending))
 
 

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from dispatcher.model.container import Container, Spec, State
 from dispatcher.model.errors import Conflict, NotFound
-from dispatcher.model.submission import Limits, Standing, Submission
+from dispatcher.model.submission import Submission, SubmissionLimits, SubmissionProgress
 from dispatcher.queue import rerun
 from dispatcher.queue.sql import listing, rows
 from dispatcher.queue.sql.tables import submissions
@@ -20,14 +20,14 @@ OpenCounts = Counter[tuple[str, State]]
 
 @dataclass(frozen=True, slots=True)
 class SubmissionPage:
-    items: list[Standing]
+    items: list[SubmissionProgress]
     """Newest first."""
     next: str | None
 
 
 def one(
     connection: sa.Connection, counts: OpenCounts, submission: str, owner: str | None = None
-) -> Standing:
+) -> SubmissionProgress:
     found = connection.execute(submissions.select().where(submissions.c.id == submission)).all()
     if not found or owner not in (None, found[0].owner):
         raise NotFound(f"there is no submission {submission!r}")
@@ -90,20 +90,20 @@ class _Lineage:
 
 def _rerun_of(connection: sa.Connection, submission: str) -> str | None:
     key = rerun.key_of(submission)
-    receipt = rows.recall(connection, [], [key]).receipts.get(key)
+    receipt = rows.prefetch(connection, [], [key]).receipts.get(key)
     return receipt.submission if receipt else None
 
 
 def _standings(
     connection: sa.Connection, counts: OpenCounts, found: Sequence[sa.Row[Any]]
-) -> list[Standing]:
+) -> list[SubmissionProgress]:
     standings = []
     for row in found:
         queued = counts[row.id, State.QUEUED]
         running = counts[row.id, State.LOCKED] + counts[row.id, State.RUNNING]
         unsuccessful = row.failed + row.cancelled
         standings.append(
-            Standing(
+            SubmissionProgress(
                 _submission(row),
                 queued=queued,
                 running=running,
@@ -117,7 +117,7 @@ def _standings(
 
 
 def _submission(row: sa.Row[Any]) -> Submission:
-    limits = Limits(row.max_running, row.max_failures)
+    limits = SubmissionLimits(row.max_running, row.max_failures)
     return Submission(
         row.id, row.sequence, row.owner, row.created_at, row.name, row.size, limits, row.rerun_of
     )

@@ -7,8 +7,7 @@ from typing import NamedTuple
 from dispatcher.config.schema import Config
 from dispatcher.model import cores
 from dispatcher.model.container import Container, Outcome, Spec
-from dispatcher.model.gpu_request import GpuRequest
-from dispatcher.model.instance_type import USABLE_RAM_PERCENT, InstanceType
+from dispatcher.model.instance_type import USABLE_RAM_PERCENT, GpuRequest, InstanceType
 from dispatcher.model.resources import CENTI, Resources
 from dispatcher.model.type_labels import labels_of, satisfies
 from dispatcher.model.units import format_size

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from dispatcher.config.schema import Config
 from dispatcher.durable import rename_durably
 from dispatcher.model.errors import Conflict, InvalidInput, StorageError
-from dispatcher.queue.sql import dump, offline, schema, sqlite
+from dispatcher.queue.sql import offline, schema, sqlite
 from dispatcher.service import state_dir
 from dispatcher.service.backup import archive
 from dispatcher.service.queue_database import database_place
@@ -53,7 +53,9 @@ def restore(
 
         with offline.rebuilt(draft, manifest.revision, overwrite) as connection:
             with _reading(source):
-                dump.fill(connection, ((t, _rows(zipped, t, n)) for t, n in manifest.rows.items()))
+                offline.fill(
+                    connection, ((t, _rows(zipped, t, n)) for t, n in manifest.rows.items())
+                )
             offline.make_current(connection)
             # From here until the end, a dispatcher refuses what may be half old and half new.
             state_dir.begin_restore(directory)
@@ -96,7 +98,7 @@ def _manifest(zipped: zipfile.ZipFile, source: Path) -> archive.Manifest:
     raise InvalidInput(f"{source}: is from a newer crunch-dispatch; upgrade to restore it")
 
 
-def _rows(zipped: zipfile.ZipFile, table: str, expected: int) -> Iterator[dump.Row]:
+def _rows(zipped: zipfile.ZipFile, table: str, expected: int) -> Iterator[offline.Row]:
     with zipped.open(archive.table_member(table)) as member:
         for line in member:
             expected -= 1

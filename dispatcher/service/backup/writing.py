@@ -14,7 +14,7 @@ from typing import BinaryIO
 from dispatcher.config.schema import Config
 from dispatcher.durable import rename_durably
 from dispatcher.model.errors import Conflict, InvalidInput, StorageError
-from dispatcher.queue.sql import dump, offline
+from dispatcher.queue.sql import offline
 from dispatcher.service import state_dir
 from dispatcher.service.backup import archive
 from dispatcher.service.queue_database import database_place
@@ -39,8 +39,8 @@ def back_up(config: Config, target: Path, *, with_logs: bool, overwrite: bool) -
         # `_writing` is repeated within, or a full disk would be blamed on the database.
         with offline.snapshot(database_place(config)) as (connection, revision), _writing(target):
             rows = {
-                table: _add_rows(zipped, table, dump.read(connection, table))
-                for table in dump.tables(connection)
+                table: _add_rows(zipped, table, offline.read_table(connection, table))
+                for table in offline.tables(connection)
             }
         files = _add_files(zipped, directory, archive.KEY)
         files += _add_files(zipped, directory, f"{archive.LEASES}/*/*")
@@ -57,7 +57,7 @@ def back_up(config: Config, target: Path, *, with_logs: bool, overwrite: bool) -
     return archive.contents_of(manifest)
 
 
-def _add_rows(zipped: zipfile.ZipFile, table: str, rows: Iterator[dump.Row]) -> int:
+def _add_rows(zipped: zipfile.ZipFile, table: str, rows: Iterator[offline.Row]) -> int:
     count = 0
     with zipped.open(archive.table_member(table), "w", force_zip64=True) as member:
         for row in rows:

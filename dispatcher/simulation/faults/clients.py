@@ -8,7 +8,7 @@ from dispatcher.model.container import Spec, State
 from dispatcher.model.errors import Conflict, DispatchError, NotFound, StorageError
 from dispatcher.model.instance import Intent
 from dispatcher.model.plan import Ask, Planned, Strategy
-from dispatcher.model.submission import NO_LIMITS, Limits
+from dispatcher.model.submission import NO_LIMITS, SubmissionLimits
 from dispatcher.simulation.faults import tenancy, warm_pool
 from dispatcher.simulation.faults.history import Fault, History
 from dispatcher.simulation.faults.invariants import InvariantChecker
@@ -43,7 +43,7 @@ class Clients:
         specs = pick_request(self._rng, key, own)
         specs = [tenancy.with_gpu(spec, self._process.config) for spec in specs]
         specs = [warm_pool.joined(spec, self._process.config) for spec in specs]
-        limits = self._rng.choice([NO_LIMITS, NO_LIMITS, Limits(max_running=1)])
+        limits = self._rng.choice([NO_LIMITS, NO_LIMITS, SubmissionLimits(max_running=1)])
 
         async def request(parts: Parts) -> None:
             sent_at = parts.pool.context.clock()

@@ -3,9 +3,9 @@ import asyncio
 import pytest
 
 from dispatcher.model.container import Attempt
-from dispatcher.queue.arvados.client import Client
+from dispatcher.queue.arvados.client import ArvadosClient
+from dispatcher.queue.arvados.poller import PollSettings
 from dispatcher.queue.arvados.queue import ArvadosQueue
-from dispatcher.queue.arvados.settings import Settings
 from dispatcher.simulation.loop import VirtualLoop
 from test.support.arvados_api import ROOT_TOKEN, FakeArvados
 
@@ -20,10 +20,10 @@ class Rig:
         self.loop = runner.get_loop()
         self.run = self.loop.run_until_complete
         self.api = FakeArvados(max_attempts=3)
-        self.client = Client(self.api.send, ROOT_TOKEN, 16)
+        self.client = ArvadosClient(self.api.send, ROOT_TOKEN, 16)
         self.require_lead = lambda: None
         self.queue = ArvadosQueue(
-            self.client, Settings(POLL_S), self.loop.time, lambda: self.require_lead()
+            self.client, PollSettings(POLL_S), self.loop.time, lambda: self.require_lead()
         )
         self.heard = {}
         self.queue.subscribe(lambda news: self.heard.update({c.uuid: c for c in news}))

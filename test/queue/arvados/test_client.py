@@ -2,8 +2,13 @@ import asyncio
 
 import pytest
 
-from dispatcher.queue.arvados.client import DEADLINE_S, ApiError, Client, Refused
-from dispatcher.queue.arvados.transport import HttpTransport
+from dispatcher.queue.arvados.client import (
+    DEADLINE_S,
+    ApiError,
+    ApiRefused,
+    ArvadosClient,
+    HttpTransport,
+)
 from test.support.arvados_api import ROOT_TOKEN, FakeArvados
 
 
@@ -18,16 +23,16 @@ async def test_forms_long_queries_and_errors_over_real_http():
     text = {"error": "a&b=c+d %20 é\n"}
     async with api.serve() as url:
         transport = HttpTransport(url + "/", insecure=False)
-        client = Client(transport.send, ROOT_TOKEN)
+        client = ArvadosClient(transport.send, ROOT_TOKEN)
         for count in (1, 50):
             reply = await client.call("GET", "containers", filters=[["uuid", "in", uuids[:count]]])
             assert len(reply["items"]) == count
         await client.call("POST", f"containers/{uuids[0]}/lock")
         await client.call("PUT", f"containers/{uuids[0]}", container={"runtime_status": text})
-        with pytest.raises(Refused, match="cannot lock when Locked"):
+        with pytest.raises(ApiRefused, match="cannot lock when Locked"):
             await client.call("POST", f"containers/{uuids[0]}/lock")
         with pytest.raises(ApiError, match=r"401.*check SystemRootToken"):
-            await Client(transport.send, "wrong").call("GET", "containers")
+            await ArvadosClient(transport.send, "wrong").call("GET", "containers")
     with pytest.raises(ApiError, match="Cannot connect"):
         await client.call("GET", "containers")
     await transport.close()
@@ -48,7 +53,7 @@ def test_a_reply_that_is_not_json_is_an_error(rig, reply):
         return reply
 
     with pytest.raises(ApiError, match="not a JSON object"):
-        rig.run(Client(send, ROOT_TOKEN).call("GET", "containers"))
+        rig.run(ArvadosClient(send, ROOT_TOKEN).call("GET", "containers"))
 
 
 def test_concurrency_starts_at_8_and_grows_to_the_ceiling(rig):

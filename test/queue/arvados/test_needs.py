@@ -1,7 +1,7 @@
 import pytest
 
 from dispatcher.model.instance_type import Gpu, InstanceType
-from dispatcher.queue.arvados.containers import Record
+from dispatcher.queue.arvados.containers import ContainerRecord
 from dispatcher.queue.arvados.needs import spec_of
 from dispatcher.scheduler.policy.fit import eligible_types, explain_misfit, shape_of
 from test.support.arvados_api import FakeArvados
@@ -23,7 +23,7 @@ TYPES = [
 def shape(buffers=0, reserve=0, **fields):
     api = FakeArvados()
     container = api.containers[api.add(**fields)]
-    return shape_of(spec_of(Record(**container), container["mounts"], buffers), reserve)
+    return shape_of(spec_of(ContainerRecord(**container), container["mounts"], buffers), reserve)
 
 
 @pytest.mark.parametrize(("buffers", "ram_bytes"), [(0, 1_993_398_164), (1, 2_547_046_291)])

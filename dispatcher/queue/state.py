@@ -1,4 +1,4 @@
-"""The durable state of the queue as memory holds it, and the changes that are on their way."""
+"""The queue's durable state as memory holds it, and the changes of the batch being committed."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from dispatcher.model.container import ADMIN, Container, Result, State
 from dispatcher.model.submission import NO_LIMITS, Submission
 from dispatcher.queue import dependencies, lifecycle
-from dispatcher.queue.limits import Limited
+from dispatcher.queue.limits import LimitTracker
 
 Rule = Callable[[Container, float], Container]
 """Takes a container and the time. Returns that same object to change nothing."""
@@ -30,22 +30,26 @@ class Receipt(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Recalled:
+class Prefetched:
     """What a batch needs to know that only the database holds."""
 
     finished: Mapping[str, Container] = field(default_factory=dict)
     receipts: Mapping[RequestKey, Receipt] = field(default_factory=dict)
 
 
-class Ledger:
-    """Only `publish` changes it."""
+class QueueState:
+    """The unfinished containers, with the counts and dependencies that follow from the rows.
+
+    It holds only what is committed: a batch works on an `Overlay`, and `publish` applies that once
+    the database has it. It is rebuilt from the rows at each start.
+    """
 
     def __init__(
         self,
         unfinished: Iterable[Container],
         finished: Mapping[State, int],
         last_sequence: int,
-        limited: Mapping[str, Limited],
+        limited: Mapping[str, LimitTracker],
         user_counts: Mapping[tuple[str, State], int],
     ) -> None:
         self.unfinished = {container.uuid: container for container in unfinished}
@@ -73,7 +77,7 @@ class Ledger:
         self.last_sequence = overlay.last_sequence
         for submission in overlay.new_submissions:
             if submission.limits != NO_LIMITS:
-                self.limited[submission.id] = Limited(submission.limits)
+                self.limited[submission.id] = LimitTracker(submission.limits)
         for parent, children in overlay.new_dependents.items():
             self.dependents.setdefault(parent, []).extend(children)
         for uuid, container in overlay.changed.items():
@@ -127,13 +131,13 @@ class Ledger:
 
 
 class Overlay:
-    """The ledger as it will be if one batch of writes commits."""
+    """The queue as it will be if one batch of writes commits."""
 
-    def __init__(self, ledger: Ledger, recalled: Recalled, now: float) -> None:
-        self._ledger = ledger
-        self._recalled = recalled
+    def __init__(self, state: QueueState, prefetched: Prefetched, now: float) -> None:
+        self._state = state
+        self._prefetched = prefetched
         self.now = now
-        self.last_sequence = ledger.last_sequence
+        self.last_sequence = state.last_sequence
         self.changed: dict[str, Container] = {}
         self.new_submissions: list[Submission] = []
         self.new_dependents: dict[str, list[Dependent]] = {}
@@ -144,16 +148,16 @@ class Overlay:
     def get(self, uuid: str) -> Container | None:
         return (
             self.changed.get(uuid)
-            or self._ledger.unfinished.get(uuid)
-            or self._recalled.finished.get(uuid)
+            or self._state.unfinished.get(uuid)
+            or self._prefetched.finished.get(uuid)
         )
 
     def receipt(self, key: RequestKey) -> Receipt | None:
-        return self.new_receipts.get(key) or self._recalled.receipts.get(key)
+        return self.new_receipts.get(key) or self._prefetched.receipts.get(key)
 
     def to_store(self) -> list[tuple[Container | None, Container]]:
         """Each container before and after. What it is waiting for is never stored."""
-        return [(self._ledger.unfinished.get(uuid), self.changed[uuid]) for uuid in self._to_store]
+        return [(self._state.unfinished.get(uuid), self.changed[uuid]) for uuid in self._to_store]
 
     def add(self, submission: Submission, containers: Sequence[Container]) -> None:
         """Take in new containers. Their dependencies are known, or are among them."""
@@ -183,11 +187,11 @@ class Overlay:
         return True
 
     def cancel_submission(self, submission: str, reason: str) -> None:
-        members = (u for u, c in self._ledger.unfinished.items() if c.submission == submission)
+        members = (u for u, c in self._state.unfinished.items() if c.submission == submission)
         self._cancel_together(self._unfinished(members), reason)
 
     def _count_failure(self, submission: str) -> None:
-        if not (limited := self._ledger.limited.get(submission)):
+        if not (limited := self._state.limited.get(submission)):
             return
         self._new_failures[submission] += 1
         if (
@@ -212,7 +216,7 @@ class Overlay:
         self._to_store[container.uuid] = None
 
     def _take_dependents(self, uuid: str) -> list[Dependent]:
-        return [*self._ledger.dependents.get(uuid, ()), *self.new_dependents.pop(uuid, ())]
+        return [*self._state.dependents.get(uuid, ()), *self.new_dependents.pop(uuid, ())]
 
     def _settle_dependents(self, parent: Container, dependents: list[Dependent]) -> None:
         failure: Result | None = None

@@ -9,9 +9,9 @@ from itertools import islice
 from dispatcher.model.container import ADMIN, Container, Spec
 from dispatcher.model.errors import Conflict
 from dispatcher.model.plan import Planned
-from dispatcher.model.submission import Limits, Submission
+from dispatcher.model.submission import Submission, SubmissionLimits
 from dispatcher.queue import dependencies
-from dispatcher.queue.ledger import Overlay, Receipt, RequestKey
+from dispatcher.queue.state import Overlay, Receipt, RequestKey
 
 _ALPHABET = string.ascii_lowercase + string.digits
 _CONTAINER_INFIX = "dz642"
@@ -21,10 +21,10 @@ _NAME_LENGTH_KEPT = 40
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class SubmitRequest:
     specs: Sequence[Spec]
     owner: str
-    limits: Limits
+    limits: SubmissionLimits
     key: RequestKey | None
     fingerprint: str
     """Tells a repeat of this request from another use of its key."""
@@ -35,7 +35,7 @@ class Request:
 
 
 def admit(
-    overlay: Overlay, request: Request, cluster_id: str, rng: random.Random
+    overlay: Overlay, request: SubmitRequest, cluster_id: str, rng: random.Random
 ) -> list[Container] | Receipt:
     """Add all the containers or none. A repeat gets the receipt of the first request."""
     rerun_of = request.originals[0].submission if request.originals else None
@@ -96,7 +96,7 @@ def admit(
     return [overlay.changed[uuid] for uuid in uuids]
 
 
-def _resolved(overlay: Overlay, request: Request, uuids: Sequence[str]) -> list[Spec]:
+def _resolved(overlay: Overlay, request: SubmitRequest, uuids: Sequence[str]) -> list[Spec]:
     def is_known(uuid: str) -> bool:
         parent = overlay.get(uuid)
         return parent is not None and request.owner in (ADMIN, parent.owner)

@@ -1,22 +1,81 @@
-"""Finds TES tasks, newest first. Each block of the index takes one short transaction."""
+"""The index of TES tasks, with a row for each term that a task can be found by, and its search.
 
-from collections.abc import Sequence
+Terms are sorted within blocks of sequences. So the newest tasks whose names have some prefix are
+found without sorting all that have it, and each block takes one short transaction.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from dispatcher.model.task_state import TaskState
+from dispatcher.model.container import ADMIN, Container
+from dispatcher.model.task_state import TaskState, task_state
 from dispatcher.queue.sql.database import Database
 from dispatcher.queue.sql.tables import containers, escaped, task_terms
-from dispatcher.queue.sql.task_terms import (
-    BLOCK,
-    NAME_LENGTH_KEPT,
-    of_name,
-    of_owner,
-    of_state,
-    of_tag,
-)
+
+BLOCK = 2**15
+NAME_LENGTH_KEPT = 200
+
+_INSERT = task_terms.insert()
+_DELETE = task_terms.delete().where(*(c == sa.bindparam(c.name) for c in task_terms.c))
+
+
+def of_name(name: str) -> str:
+    """That of a prefix of the name is a prefix of this."""
+    return f"name {escaped(name)[:NAME_LENGTH_KEPT]}"
+
+
+def of_state(state: str) -> str:
+    return f"state {state}"
+
+
+def of_owner(owner: str) -> str:
+    return f"owner {escaped(owner)}"
+
+
+def of_tag(key: str, value: str) -> str:
+    """With an empty value, it stands for any."""
+    return f"tag {hashlib.sha256(json.dumps([key, value]).encode()).hexdigest()[:24]}"
+
+
+def store(connection: sa.Connection, changes: Sequence[tuple[Container | None, Container]]) -> None:
+    stale, fresh = [], []
+    for before, after in changes:
+        if after.spec.tes is None:
+            continue
+        if before is None:
+            fresh += _rows(after, _terms(after))
+        elif task_state(before) is not task_state(after):
+            stale += _rows(before, [of_state(task_state(before))])
+            fresh += _rows(after, [of_state(task_state(after))])
+    if stale:
+        connection.execute(_DELETE, stale)
+    if fresh:
+        connection.execute(_INSERT, fresh)
+
+
+def delete(connection: sa.Connection, doomed: Sequence[Container]) -> None:
+    if stale := [row for c in doomed if c.spec.tes for row in _rows(c, _terms(c))]:
+        connection.execute(_DELETE, stale)
+
+
+def _terms(task: Container) -> set[str]:
+    tags = task.spec.labels
+    return {
+        of_name(task.spec.name),
+        of_state(task_state(task)),
+        *([] if task.owner == ADMIN else [of_owner(task.owner)]),
+        *(of_tag(key, value) for key in tags for value in (tags[key], "")),
+    }
+
+
+def _rows(task: Container, terms: Iterable[str]) -> list[dict[str, object]]:
+    return [{"block": task.sequence // BLOCK, "term": t, "sequence": task.sequence} for t in terms]
+
 
 _COUNTED_MAX = 1000
 _PAST_ANY_ESCAPED = "\x7f"
@@ -27,7 +86,7 @@ Condition = sa.ColumnElement[bool]
 
 
 @dataclass(frozen=True, slots=True)
-class Wanted:
+class TaskFilter:
     name_prefix: str = ""
     state: str | None = None
     tags: Sequence[tuple[str, str]] = ()
@@ -36,7 +95,7 @@ class Wanted:
     """Not the admin, whose tasks have no such term."""
 
 
-class Found(NamedTuple):
+class FoundTask(NamedTuple):
     sequence: int
     uuid: str
     state: TaskState
@@ -46,7 +105,7 @@ class TaskSearch:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    async def find(self, wanted: Wanted, limit: int, before: int | None) -> list[Found]:
+    async def find(self, wanted: TaskFilter, limit: int, before: int | None) -> list[FoundTask]:
         """The first `limit` whose sequence is below `before`."""
         first, last = await self._database.transact(_span)
         before = last + 1 if before is None else min(before, last + 1)
@@ -74,9 +133,9 @@ class _Criterion:
 class _Search:
     """In each block the rarest term leads, and the others are looked up for its tasks."""
 
-    def __init__(self, wanted: Wanted, limit: int, before: int) -> None:
+    def __init__(self, wanted: TaskFilter, limit: int, before: int) -> None:
         self.block = (before - 1) // BLOCK
-        self.found: list[Found] = []
+        self.found: list[FoundTask] = []
         self._limit = limit
         criteria = [_with_term(of_tag(key, value)) for key, value in wanted.tags]
         if wanted.state:
@@ -127,7 +186,7 @@ def _with_name_prefix(prefix: str) -> _Criterion:
     )
 
 
-def _described(connection: sa.Connection, block: int, sequences: Sequence[int]) -> list[Found]:
+def _described(connection: sa.Connection, block: int, sequences: Sequence[int]) -> list[FoundTask]:
     """From the index, since decoding a page of containers would take far longer."""
     query = sa.select(task_terms.c.sequence, task_terms.c.term).filter_by(block=block)
     query = query.where(task_terms.c.term.in_(_STATES), task_terms.c.sequence.in_(sequences))
@@ -135,4 +194,4 @@ def _described(connection: sa.Connection, block: int, sequences: Sequence[int]) 
     query = sa.select(containers.c.sequence, containers.c.uuid)
     query = query.where(containers.c.sequence.in_(sequences))
     uuids = {row.sequence: row.uuid for row in connection.execute(query)}
-    return [Found(sequence, uuids[sequence], states[sequence]) for sequence in sequences]
+    return [FoundTask(sequence, uuids[sequence], states[sequence]) for sequence in sequences]
