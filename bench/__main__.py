@@ -7,6 +7,8 @@ import subprocess
 import sys
 import time
 
+from bench.harness import disk_directory
+
 USUAL = (
     "throughput",
     "latency",
@@ -32,6 +34,7 @@ def main() -> int:
     names = parser.parse_args().names or USUAL
     if unknown := [name for name in names if name not in USUAL + OTHERS]:
         parser.error(f"no benchmark {unknown[0]!r}; choose from {', '.join(USUAL + OTHERS)}")
+    disk_directory()
     cores = len(os.sched_getaffinity(0))
     print(f"{cores} cores, {platform.machine()}, Python {platform.python_version()}")
     missed = []

@@ -8,7 +8,6 @@ import sqlite3
 import statistics
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -21,7 +20,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from bench.fleet import Rig
-from bench.harness import COMMAND, until
+from bench.harness import COMMAND, temporary_directory, until
 from dispatcher.client.api import CONTAINERS, SUBMISSIONS, ApiClient
 from dispatcher.client.discovery import locator
 from dispatcher.client.replies import is_final
@@ -88,7 +87,7 @@ class Dispatcher:
 @contextmanager
 def site() -> Iterator[Path]:
     """The config of one loopback VM, with a state directory that outlasts a dispatcher."""
-    with tempfile.TemporaryDirectory(prefix="crunch-bench-") as name:
+    with temporary_directory() as name:
         config = Path(name) / "config.json"
         body = {
             "ManagementToken": secrets.token_hex(24),
@@ -198,7 +197,7 @@ def queued(size: int) -> tuple[float, float]:
 
 def among_workers(size: int, workers: int) -> None:
     print(f"{size:,} queued behind {workers:,} full stub VMs")
-    with tempfile.TemporaryDirectory(prefix="crunch-bench-") as folder:
+    with temporary_directory() as folder:
         rig = Rig(Path(folder), workers)
         with rig.process(sys.executable, "-m", remote.__name__, folder):
             until((rig.folder / remote.SOCKET).exists, timeout_s=30)

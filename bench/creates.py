@@ -6,11 +6,10 @@ The driver is `bench.slow_cloud`, found through an entry point. It notes when ea
 import argparse
 import os
 import sys
-import tempfile
 import time
 from pathlib import Path
 
-from bench.harness import serve, until
+from bench.harness import serve, temporary_directory, until
 from bench.slow_cloud import CREATE_S, JOURNAL
 from dispatcher.drivers.registry import GROUP
 
@@ -28,7 +27,7 @@ def add_driver(folder: Path) -> None:
 
 
 def main() -> int:
-    with tempfile.TemporaryDirectory(prefix="crunch-bench-") as folder:
+    with temporary_directory() as folder:
         add_driver(Path(folder))
         with serve(
             Containers={"CloudVMs": {"Driver": "slow", "MaxInstances": VMS}},

@@ -11,7 +11,6 @@ import argparse
 import asyncio
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, nullcontext
@@ -22,7 +21,7 @@ import aiohttp
 
 from bench.backlog import missed, show
 from bench.fleet import Rig
-from bench.harness import until
+from bench.harness import temporary_directory, until
 from dispatcher.client.api import ApiClient
 from dispatcher.client.discovery import locator
 from dispatcher.model.maintenance import Mode
@@ -158,7 +157,7 @@ def main() -> int:
     if min(options.workers, options.size, options.rounds, options.spell) <= 0:
         parser.error("every size must be above 0")
     print(f"{options.size:,} queued behind {options.workers:,} stub VMs")
-    with tempfile.TemporaryDirectory(prefix="crunch-bench-") as folder:
+    with temporary_directory() as folder:
         rig = Rig(Path(folder), options.workers)
         with rig.process(sys.executable, "-m", remote.__name__, folder):
             until((rig.folder / remote.SOCKET).exists, timeout_s=30)

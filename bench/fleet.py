@@ -15,7 +15,6 @@ import secrets
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,7 +23,7 @@ from typing import Any
 
 import psutil
 
-from bench.harness import COMMAND, own_cpu_s, until
+from bench.harness import COMMAND, own_cpu_s, temporary_directory, until
 from dispatcher.client.api import ApiClient
 from dispatcher.client.discovery import locator
 from dispatcher.drivers.registry import GROUP
@@ -143,7 +142,7 @@ def main(arguments: list[str] | None = None) -> int:
     options = parser.parse_args(arguments or [])
     if options.watch < 2 * PROBE_GAP_S:
         parser.error(f"--watch must be at least {2 * PROBE_GAP_S}, to see each VM probed twice")
-    with tempfile.TemporaryDirectory(prefix="crunch-bench-") as folder:
+    with temporary_directory() as folder:
         rig = Rig(Path(folder), options.vms)
         with rig.process(sys.executable, "-m", remote.__name__, folder) as stub:
             until((rig.folder / remote.SOCKET).exists, timeout_s=30)

@@ -20,6 +20,24 @@ from dispatcher.client.replies import Json, is_final
 from dispatcher.model.errors import NotFound
 
 COMMAND = [sys.executable, "-m", "dispatcher"]
+PREFIX = "crunch-bench-"
+IN_MEMORY = ("tmpfs", "ramfs")
+
+
+def disk_directory() -> str:
+    """Where temporary files go. Exits if that is in memory, where an fsync would cost nothing."""
+    directory = tempfile.gettempdir()
+    kind = subprocess.check_output(["stat", "-f", "-c", "%T", directory], text=True).strip()
+    if kind in IN_MEMORY:
+        raise SystemExit(
+            f"{directory} is on {kind}, where fsync is free, so the times would be too good; "
+            "set TMPDIR to a directory on a real disk"
+        )
+    return directory
+
+
+def temporary_directory() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix=PREFIX, dir=disk_directory())
 
 
 def until(condition: Callable[[], object], timeout_s: float = 600, every_s: float = 0.05) -> None:
@@ -97,7 +115,7 @@ def _kill_instances(client: ApiClient) -> int:
 @contextmanager
 def serve(leave_instances: bool = False, **settings: Any) -> Iterator[Server]:
     """Everything not in `settings` has its default, but for the address, token and directory."""
-    with tempfile.TemporaryDirectory(prefix="crunch-bench-") as name:
+    with temporary_directory() as name:
         folder = Path(name)
         config = folder / "config.json"
         own = {"Listen": "127.0.0.1:0", "StateDir": "state"} | settings.pop("Dispatch", {})

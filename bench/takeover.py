@@ -2,17 +2,16 @@
 
 import argparse
 import signal
-import tempfile
 import time
 from pathlib import Path
 
-from bench.harness import until
+from bench.harness import temporary_directory, until
 from dispatcher.client.api import ApiClient
 from dispatcher.client.replies import is_final
 from test.support.pair import running_pair
 from test.support.postgres import running_postgres
 
-LIMIT_S = 15
+TARGET_S = 15
 
 
 def start_time(client: ApiClient) -> float:
@@ -24,7 +23,7 @@ def start_time(client: ApiClient) -> float:
 def main() -> None:
     slowest_s = 0.0
     with (
-        tempfile.TemporaryDirectory(prefix="crunch-bench-") as folder,
+        temporary_directory() as folder,
         running_postgres(fsync=True) as postgres,
         running_pair(Path(folder), postgres.new_database()) as pair,
     ):
@@ -42,8 +41,8 @@ def main() -> None:
                 leader.process.wait()
                 leader.start()
         pair.settled()
-    if slowest_s > LIMIT_S:
-        raise SystemExit(f"the slowest takeover was over {LIMIT_S} s")
+    if slowest_s > TARGET_S:
+        raise SystemExit(f"the slowest takeover was over {TARGET_S} s")
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from pathlib import Path
 import asyncssh
 import psutil
 
-from bench.harness import Server, serve
+from bench.harness import PREFIX, Server, disk_directory, serve
 from crunch_run.teardown import end_everything
 from dispatcher.client.api import ApiClient
 from dispatcher.client.discovery import locator
@@ -135,7 +135,7 @@ def main() -> None:
     parser.add_argument("--files", type=int, default=10_000)
     parser.add_argument("--stdout-mib", type=int, default=1024)
     options = parser.parse_args()
-    folder = Path(tempfile.mkdtemp(prefix="crunch-bench-"))
+    folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=disk_directory()))
     key = asyncssh.generate_private_key("ssh-ed25519")
     sshd = Sshd(folder / "sshd", key.export_public_key().decode(), Subsystem="sftp internal-sftp")
     try:

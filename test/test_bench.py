@@ -4,11 +4,12 @@ import importlib
 import pkgutil
 import runpy
 import sys
+import tempfile
 
 import pytest
 
 import bench
-from bench import exits, fleet, latency, memory, throughput
+from bench import exits, fleet, harness, latency, memory, throughput
 from bench.__main__ import OTHERS, USUAL
 from bench.harness import one_instance, serve
 
@@ -19,12 +20,19 @@ def test_the_one_command_knows_every_benchmark():
     assert runnable - {"workflow"} == {*USUAL, *OTHERS}  # That one needs a trace.
 
 
-def test_the_harness_measures_a_real_server():
+def test_the_harness_measures_a_real_server(monkeypatch):
+    monkeypatch.setattr(harness, "IN_MEMORY", ())  # Many hosts keep /tmp in memory.
     with serve(**one_instance(latency.CLOCK["vcpus"])) as server:
         throughput.run_containers(server, throughput.PROGRAM, 3)
         assert latency.submit_to_start_ms(server) > 0
         assert all(memory.resident_bytes(server).values())
     assert not server.node_processes()
+
+
+def test_a_directory_in_memory_is_refused(monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", "/dev/shm")
+    with pytest.raises(SystemExit, match=r"/dev/shm is on tmpfs.*set TMPDIR"), serve():
+        pass
 
 
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules")
