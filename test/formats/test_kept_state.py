@@ -163,7 +163,7 @@ def test_a_users_stored_spend_is_read():
 
 
 def test_the_manual_lists_todays_versions():
-    manual = (HERE.parents[1] / "docs/operations.md").read_text()
+    manual = (HERE.parents[1] / "docs/upgrading.md").read_text()
     for name, version in {
         "Database": schema.REVISIONS[-1],
         "Backup": archive.FORMAT,

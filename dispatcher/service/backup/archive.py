@@ -1,4 +1,4 @@
-"""The layout of a backup: a stored format. docs/operations.md describes it."""
+"""The layout of a backup: a stored format. docs/upgrading.md describes it."""
 
 import re
 from dataclasses import dataclass
