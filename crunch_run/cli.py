@@ -8,9 +8,8 @@ import time
 from typing import TYPE_CHECKING
 
 from crunch_run.protocol import OPEN_PHASES, REQUEST_LIMIT, Refused, decode, encode, is_id
-from crunch_run.state import diagnostics, roster
-from crunch_run.state.directory import Directory, write_all
-from crunch_run.state.epoch import Epochs
+from crunch_run.state import diagnostics
+from crunch_run.state.directory import Directory, EpochGuard, registered, write_all
 
 if TYPE_CHECKING:
     from crunch_run.serving.attempts import Attempts
@@ -23,22 +22,22 @@ def main() -> int:
     directory = Directory(options.dir)
     try:
         directory.prepare()
-        with roster.enrolled(directory):
-            Epochs(directory).admit(options.epoch)
+        with registered(directory):
+            EpochGuard(directory).admit(options.epoch)
             # A zipapp compiles what it imports at every start, so each mode imports its own.
             if options.serve:
                 from crunch_run.serving.server import Server
 
                 Server(directory).serve()
                 return 0
-            if options.visit:
-                from crunch_run.inside import visit
+            if options.session:
+                from crunch_run.inside import session
 
-                return visit.serve(directory, options.visit)
+                return session.serve(directory, options.session)
             if options.pull:
-                from crunch_run.images import ahead
+                from crunch_run.engines import prefetch
 
-                return ahead.serve(directory)
+                return prefetch.serve(directory)
             if options.stage:
                 from crunch_run.staging.inputs import stage
 
@@ -48,9 +47,9 @@ def main() -> int:
 
                 return collect(directory)
             from crunch_run.serving.attempts import Attempts
-            from crunch_run.serving.crew import Crew
+            from crunch_run.serving.supervisors import SupervisorPool
 
-            attempts = Attempts(directory, Crew(directory))
+            attempts = Attempts(directory, SupervisorPool(directory))
             if options.detach:
                 return _detach(attempts)
             if options.list:
@@ -73,7 +72,7 @@ def _parse_arguments() -> argparse.Namespace:
     mode.add_argument("--kill", metavar="ATTEMPT", help="end an attempt")
     for role in ("exec", "cp", "stdin", "ports"):
         about = f"serve one client's {role}, in frames"
-        mode.add_argument(f"--{role}", dest="visit", action="store_const", const=role, help=about)
+        mode.add_argument(f"--{role}", dest="session", action="store_const", const=role, help=about)
     mode.add_argument("--stage", action="store_true", help="take an attempt's inputs, in frames")
     mode.add_argument("--pull", action="store_true", help="get an image ahead of need, in frames")
     mode.add_argument("--collect", action="store_true", help="hand over its outputs, in frames")

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from crunch_run import log_cap
+from crunch_run.errors import StartFailed
 from crunch_run.protocol import Json, Refused, id_field
 
 PIDS_MAX = 16384
@@ -60,7 +61,7 @@ class Job(NamedTuple):
     """Set if a client feeds stdin: how long it may stay away."""
     hooks: Mapping[str, Sequence[Hook]] = {}
     inactivity_s: float = 0.0
-    """How long it may go without a visit, or 0 for ever."""
+    """How long it may go without an exec or a cp, or 0 for ever."""
     network: str = "default"
     ports: Sequence[str] = ()
     """Such as 8080/tcp, to publish on the node's `port_address`."""
@@ -242,3 +243,11 @@ def _seconds(value: float, place: str) -> float:
 def _require(holds: bool, place: str, expected: str) -> None:
     if not holds:
         raise Refused(f"job.{place}: must be {expected}")
+
+
+def to_bytes(text: str) -> bytes:
+    # Not os.fsencode: the node's locale must not change a user's bytes.
+    try:
+        return text.encode("utf-8", "surrogateescape")
+    except UnicodeEncodeError:
+        raise StartFailed("the command or its environment is not valid Unicode") from None

@@ -26,7 +26,7 @@ def new_mark() -> int:
     return 2**52 + int.from_bytes(os.urandom(6), "big")
 
 
-def wear(mark: int) -> None:
+def apply(mark: int) -> None:
     """Pass the mark on to all future children."""
     # Under a finite hard limit, the environment alone carries it.
     with suppress(ValueError, OSError):

@@ -8,10 +8,10 @@ import time
 from pathlib import Path
 
 from crunch_run import marks, processes
-from crunch_run.engines import record, registry
+from crunch_run.engines import registry
 from crunch_run.protocol import Json
-from crunch_run.state import roster
-from crunch_run.state.directory import Directory
+from crunch_run.state import engine_record
+from crunch_run.state.directory import Directory, live_runners
 from crunch_run.state.pidfile import read_facts
 
 WAIT_S = 10.0
@@ -36,7 +36,7 @@ def end_everything(directory: Path) -> None:
         if time.monotonic() > deadline:
             raise TimeoutError(f"processes of {directory} are still alive after SIGKILL")
         time.sleep(0.005)
-    # One that was on its way out may have left the roster just before it was stopped.
+    # One that was on its way out may have left the list of runners just before it was stopped.
     for runner in stopped:
         processes.send(runner, signal.SIGKILL)
     # Again, since a client may have been creating one.
@@ -45,7 +45,9 @@ def end_everything(directory: Path) -> None:
 
 def _containers(directory: Directory) -> dict[str, Json]:
     ids = directory.attempt_ids() if os.path.isdir(directory.attempts) else []
-    return {path: notes for path in map(directory.attempt, ids) if (notes := record.read(path))}
+    return {
+        path: notes for path in map(directory.attempt, ids) if (notes := engine_record.read(path))
+    }
 
 
 def _remove(directory: Directory, containers: dict[str, Json]) -> None:
@@ -54,7 +56,7 @@ def _remove(directory: Directory, containers: dict[str, Json]) -> None:
 
 
 def _stop_runners(directory: Directory, stopped: set[processes.Process]) -> list[processes.Process]:
-    runners = roster.prune(directory) if os.path.isdir(directory.runners) else []
+    runners = live_runners(directory) if os.path.isdir(directory.runners) else []
     # Stopped, a supervisor still gathers orphans, but cannot pass off our KILL as a result.
     for runner in runners:
         processes.send(runner, signal.SIGSTOP)

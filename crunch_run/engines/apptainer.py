@@ -15,18 +15,13 @@ from contextlib import contextmanager, suppress
 from typing import IO
 
 from crunch_run import processes
-from crunch_run.engines import cgroups, sandbox, ulimits
+from crunch_run.engines import cgroups, sandbox
 from crunch_run.engines.cgroups import Cgroup
 from crunch_run.engines.client import Client, memory_file
 from crunch_run.engines.image_engine import ImageEngine
-from crunch_run.engines.protocol import (
-    Account,
-    EngineBroken,
-    Launch,
-    Site,
-    StartFailed,
-    StepLost,
-)
+from crunch_run.engines.process_setup import ulimits_for
+from crunch_run.engines.protocol import AttemptContext, Launch, StepUsage
+from crunch_run.errors import EngineBroken, StartFailed, StepLost
 from crunch_run.job import Job, Mount, Step
 from crunch_run.processes import Process
 from crunch_run.protocol import Json
@@ -61,14 +56,14 @@ class ApptainerEngine(ImageEngine):
                 processes.send(process, signal.SIGTERM)
         return True
 
-    def conclude(self, exit_code: int | None) -> Account:
-        account = self._cgroup.measure() if self._cgroup else Account()
-        if exit_code and not account.oom and not processes.is_alive(Process(*self._notes["init"])):
+    def conclude(self, exit_code: int | None) -> StepUsage:
+        usage = self._cgroup.measure() if self._cgroup else StepUsage()
+        if exit_code and not usage.oom and not processes.is_alive(Process(*self._notes["init"])):
             raise StepLost("its apptainer instance was stopped")
         fatal = re.fullmatch(r"(?:FATAL|ERROR) *: +(.*)", self._first_words())
-        if exit_code == OWN_FAILURE and fatal and not account.oom:
+        if exit_code == OWN_FAILURE and fatal and not usage.oom:
             raise StartFailed(f"cannot run {self._program!r} in its image: {fatal[1]}")
-        return account
+        return usage
 
     def enter(self, command: Sequence[str], terminal: bool, env: Mapping[str, str]) -> Launch:
         if "variables" in self._notes and processes.is_alive(Process(*self._notes["holder"])):
@@ -84,16 +79,21 @@ class ApptainerEngine(ImageEngine):
         return {"controllers": cgroups.delegated_controllers() if reaches_systemd else []}
 
     def _create(
-        self, job: Job, step: Step, site: Site, image: str, limits: sandbox.Limits
+        self,
+        job: Job,
+        step: Step,
+        context: AttemptContext,
+        image: str,
+        limits: sandbox.CgroupLimits,
     ) -> Launch:
         if job.network == "isolated":
             raise StartFailed(
                 "apptainer has no isolated network and no ports: use `network: none`, "
                 "or set Containers.RuntimeEngine to docker or podman"
             )
-        env = sandbox.variables(job, step, site)
-        if site.gpus:
-            env["CUDA_VISIBLE_DEVICES"] = ",".join(site.gpus)
+        env = sandbox.variables(job, step, context)
+        if context.gpus:
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(context.gpus)
         sandbox.require_passable("apptainer", step, env)
         for name in env:
             if name in _RESERVED or not _NAME.fullmatch(name):
@@ -102,9 +102,9 @@ class ApptainerEngine(ImageEngine):
                 raise StartFailed(f"apptainer would drop the CR of each CRLF in {name}")
         if not re.fullmatch(r"/[^:]*", env.get("HOME", "/")):
             raise StartFailed("apptainer can set HOME only to an absolute path with no colon")
-        inherited = ulimits.for_process(job)
+        inherited = ulimits_for(job)
         self._notes["workdir"] = sandbox.workdir(step) or self._workdir_of(image)
-        options = self._confinement(job, site, limits)
+        options = self._confinement(job, context, limits)
         self._start_instance(options, image, env.get("HOME", HOME), any(limits))
         # Secrets are among them, so `enter` reads them from our memory.
         self._variables = memory_file()
@@ -136,8 +136,10 @@ class ApptainerEngine(ImageEngine):
         tar = ["tar", "-cf", "-", "-C", folder, f"./{name}"]
         return self._private_client().launch(["--silent", "exec", *options, *place, *tar], "/")
 
-    def _confinement(self, job: Job, site: Site, limits: sandbox.Limits) -> list[str]:
-        home = f"{site.workspace.tmp}/home"
+    def _confinement(
+        self, job: Job, context: AttemptContext, limits: sandbox.CgroupLimits
+    ) -> list[str]:
+        home = f"{context.workspace.tmp}/home"
         os.makedirs(home, exist_ok=True)
         if job.mirror and any(
             kind == "pattern" and split_posix(path)[0] == "/" for path, kind in job.mirror.outputs
@@ -149,7 +151,7 @@ class ApptainerEngine(ImageEngine):
             "--no-privs",
             "--writable-tmpfs",
             NO_MOUNTS,
-            f"--workdir={site.workspace.tmp}",
+            f"--workdir={context.workspace.tmp}",
             *map(sandbox.mount_option, mounts),
         ]
         if os.geteuid() == 0:
@@ -162,7 +164,7 @@ class ApptainerEngine(ImageEngine):
             options.append(f"--pids-limit={limits.pids}")
         if job.network == "none":
             options += ["--net", "--network=none"]
-        return [*options, "--nv"] if site.gpus else options
+        return [*options, "--nv"] if context.gpus else options
 
     def _kernel_guards(self) -> list[Mount]:
         """Even with no capability, root may write to the kernel's settings: it owns the files."""

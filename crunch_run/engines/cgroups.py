@@ -6,7 +6,7 @@ import os
 import re
 from contextlib import suppress
 
-from crunch_run.engines.protocol import Account
+from crunch_run.engines.protocol import StepUsage
 
 ROOT = "/sys/fs/cgroup"
 
@@ -16,7 +16,7 @@ class Cgroup:
         self.path = path.strip("/")
         self._root = root
         self._unified = os.path.exists(f"{root}/cgroup.controllers")
-        self._account = Account()
+        self._usage = StepUsage()
 
     @classmethod
     def of(cls, membership: bytes, root: str = ROOT) -> Cgroup:
@@ -28,7 +28,7 @@ class Cgroup:
     def exists(self) -> bool:
         return os.path.isdir(self._folder("memory"))
 
-    def measure(self) -> Account:
+    def measure(self) -> StepUsage:
         """Once the cgroup is gone, the last figures stand."""
         if self._unified:
             # Kernels before 5.19 keep no peak.
@@ -37,13 +37,13 @@ class Cgroup:
         else:
             peak = self._number("memory", "memory.max_usage_in_bytes")
             cpu, per_second = self._number("cpuacct", "cpuacct.usage"), 1e9
-        last = self._account
-        self._account = Account(
+        last = self._usage
+        self._usage = StepUsage(
             last.oom or bool(self.oom_kills()),
             max(peak or 0, last.peak_ram_bytes or 0) or None,
             last.cpu_s if cpu is None else cpu / per_second,
         )
-        return self._account
+        return self._usage
 
     def oom_kills(self) -> int:
         name = "memory.events" if self._unified else "memory.oom_control"

@@ -10,8 +10,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import IO, NamedTuple
 
-from crunch_run.engines.environment import STANDARD_PATH
-from crunch_run.engines.protocol import EngineBroken, Launch, StartFailed, to_bytes
+from crunch_run.engines.process_setup import STANDARD_PATH
+from crunch_run.engines.protocol import Launch
+from crunch_run.errors import EngineBroken, StartFailed
+from crunch_run.job import to_bytes
 
 PROGRAMS = {"docker": ("docker",), "podman": ("podman",), "apptainer": ("apptainer", "singularity")}
 INHERITED = (

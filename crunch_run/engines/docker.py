@@ -14,7 +14,8 @@ from contextlib import suppress
 from crunch_run.engines import sandbox
 from crunch_run.engines.client import TIMEOUT_S
 from crunch_run.engines.oci import DROPPED_CAPABILITIES, OciEngine
-from crunch_run.engines.protocol import EngineBroken, Launch, Site, StartFailed
+from crunch_run.engines.protocol import AttemptContext, Launch
+from crunch_run.errors import EngineBroken, StartFailed
 from crunch_run.job import Job, Step
 from crunch_run.protocol import Json
 
@@ -44,9 +45,14 @@ class DockerEngine(OciEngine):
         }
 
     def _create(
-        self, job: Job, step: Step, site: Site, image: str, limits: sandbox.Limits
+        self,
+        job: Job,
+        step: Step,
+        context: AttemptContext,
+        image: str,
+        limits: sandbox.CgroupLimits,
     ) -> Launch:
-        env = sandbox.variables(job, step, site)
+        env = sandbox.variables(job, step, context)
         sandbox.require_passable("docker", step, env)
         stdin = job.stdin is not None
         self._id = self._post_create(
@@ -62,17 +68,17 @@ class DockerEngine(OciEngine):
                 "Healthcheck": {"Test": ["NONE"]},
                 **dict.fromkeys(("AttachStdin", "OpenStdin", "StdinOnce"), stdin),
                 **dict.fromkeys(("AttachStdout", "AttachStderr"), True),
-                "HostConfig": self._host_config(job, site, limits),
+                "HostConfig": self._host_config(job, context, limits),
             }
         )
         if os.geteuid() == 0 and (owner := self._owner()):
-            sandbox.hand_over(site.workspace.work, *owner)
+            sandbox.hand_over(context.workspace.work, *owner)
         return self._attach(stdin)
 
-    def _host_config(self, job: Job, site: Site, limits: sandbox.Limits) -> Json:
+    def _host_config(self, job: Job, context: AttemptContext, limits: sandbox.CgroupLimits) -> Json:
         # The mark lets us find the container's processes even if the daemon is dead.
-        ulimits = {**job.ulimits, "locks": (site.mark, -1)}
-        gpus = {"Driver": "nvidia", "DeviceIDs": site.gpus, "Capabilities": [["gpu"]]}
+        ulimits = {**job.ulimits, "locks": (context.mark, -1)}
+        gpus = {"Driver": "nvidia", "DeviceIDs": context.gpus, "Capabilities": [["gpu"]]}
         return {
             "CpuPeriod": sandbox.CPU_PERIOD_US if limits.cpu_quota_us else 0,
             "CpuQuota": limits.cpu_quota_us,
@@ -92,7 +98,7 @@ class DockerEngine(OciEngine):
                 {"Type": "bind", "Source": source, "Target": target, "ReadOnly": read_only}
                 for source, target, read_only in (*self._own_mounts, *sandbox.admin_mounts(job))
             ],
-            "DeviceRequests": [gpus] if site.gpus else [],
+            "DeviceRequests": [gpus] if context.gpus else [],
             "CapDrop": DROPPED_CAPABILITIES,
             "SecurityOpt": ["no-new-privileges"],
             "LogConfig": {"Type": "none"},

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 from crunch_run import processes
 from crunch_run.engines.client import Client, client_environment
-from crunch_run.engines.protocol import EngineBroken, StartFailed
+from crunch_run.errors import EngineBroken, StartFailed
 from crunch_run.job import Job
 from crunch_run.protocol import Refused
 from crunch_run.state.directory import Directory

@@ -12,12 +12,15 @@ from functools import partial
 from typing import ClassVar
 
 from crunch_run import images, marks, processes
-from crunch_run.engines import affinity, record, sandbox
+from crunch_run.engines import sandbox
 from crunch_run.engines.cgroups import Cgroup
 from crunch_run.engines.client import Client
-from crunch_run.engines.protocol import Account, Launch, Site, StartFailed
+from crunch_run.engines.process_setup import move_to_cpus
+from crunch_run.engines.protocol import AttemptContext, Launch, StepUsage
+from crunch_run.errors import StartFailed
 from crunch_run.job import Job, Mount, Step
 from crunch_run.protocol import Json
+from crunch_run.state import engine_record
 from crunch_run.subreaper import set_subreaper
 
 TRUST_ABILITIES_S = 60.0
@@ -46,31 +49,31 @@ class ImageEngine(ABC):
         self._own_mounts: list[Mount] = []
         self._rescue: Callable[[], None] | None = None
 
-    def prepare(self, job: Job, step: Step, site: Site) -> Launch:
+    def prepare(self, job: Job, step: Step, context: AttemptContext) -> Launch:
         assert step.image is not None
         self._program, self._has_ulimits = step.command[0], bool(job.ulimits)
-        self._mark = site.mark
-        abilities = self._abilities(site)
+        self._mark = context.mark
+        abilities = self._abilities(context)
         limits = sandbox.limits(job, self._client.name, abilities["controllers"])
         try:
             self._image = images.ensure(
-                site.directory,
+                context.directory,
                 images.Program(*self._client),
                 step.image,
                 job.registries,
-                site.interrupted,
+                context.interrupted,
                 job.attempt,
             )
         except images.Interrupted:
             raise StartFailed("the pull was interrupted") from None
         self.image_digest = self._image.digest
-        sandbox.open_up(site.workspace.work)
-        self._note(name=f"crunch-{site.mark}", boot=processes.boot_id(), **abilities)
+        sandbox.open_up(context.workspace.work)
+        self._note(name=f"crunch-{context.mark}", boot=processes.boot_id(), **abilities)
         if job.mirror is None:
-            self._own_mounts = [Mount(site.workspace.work, sandbox.WORK, False)]
+            self._own_mounts = [Mount(context.workspace.work, sandbox.WORK, False)]
         else:
-            self._mount_mirror(job, site, self._image.reference)
-        launch = self._create(job, step, site, self._image.reference, limits)
+            self._mount_mirror(job, context, self._image.reference)
+        launch = self._create(job, step, context, self._image.reference, limits)
         with suppress(FileNotFoundError):
             self._log_offset = os.path.getsize(f"{self._path}/stderr")
         self._began = time.monotonic()
@@ -82,7 +85,7 @@ class ImageEngine(ABC):
         return min(0.02 + (time.monotonic() - self._began) / 10, 1.0)
 
     def move(self, cpus: tuple[int, ...]) -> None:
-        affinity.move(self._mark, cpus)
+        move_to_cpus(self._mark, cpus)
 
     def resize(self, old: Job, new: Job) -> None:
         raise StartFailed(f"{self._client.name} cannot change a running container's limits")
@@ -95,7 +98,7 @@ class ImageEngine(ABC):
         try:
             if "name" in self._notes:
                 self._destroy()
-                record.delete(self._path)
+                engine_record.delete(self._path)
         finally:
             if self._image:
                 self._image.release()
@@ -110,7 +113,7 @@ class ImageEngine(ABC):
     def stop(self) -> bool: ...
 
     @abstractmethod
-    def conclude(self, exit_code: int | None) -> Account: ...
+    def conclude(self, exit_code: int | None) -> StepUsage: ...
 
     @abstractmethod
     def enter(self, command: Sequence[str], terminal: bool, env: Mapping[str, str]) -> Launch: ...
@@ -121,7 +124,12 @@ class ImageEngine(ABC):
 
     @abstractmethod
     def _create(
-        self, job: Job, step: Step, site: Site, image: str, limits: sandbox.Limits
+        self,
+        job: Job,
+        step: Step,
+        context: AttemptContext,
+        image: str,
+        limits: sandbox.CgroupLimits,
     ) -> Launch: ...
 
     @abstractmethod
@@ -135,12 +143,12 @@ class ImageEngine(ABC):
     def _tar_of(self, path: str) -> Launch:
         """A process that prints this part of the container, after its command has ended."""
 
-    def _mount_mirror(self, job: Job, site: Site, image: str) -> None:
-        from crunch_run.mirror import layout
-        from crunch_run.mirror.image_files import ImageFiles
+    def _mount_mirror(self, job: Job, context: AttemptContext, image: str) -> None:
+        from crunch_run.engines import mirror
+        from crunch_run.engines.image_files import ImageFiles
 
         assert job.mirror is not None
-        root = site.workspace.work
+        root = context.workspace.work
         if not self.image_digest or len(self._vacancies) > VACANCIES_MAX:
             self._vacancies.clear()
         with ExitStack() as cleanup:
@@ -152,13 +160,13 @@ class ImageEngine(ABC):
                 if key not in self._vacancies:
                     if bare is None:
                         tar_of = cleanup.enter_context(self._bare(image))
-                        bare = ImageFiles(tar_of, site.interrupted)
+                        bare = ImageFiles(tar_of, context.interrupted)
                     self._vacancies[key] = bare.is_vacant(path)
                 return self._vacancies[key]
 
-            binds = layout.binds(root, job, is_vacant)
+            binds = mirror.binds(root, job, is_vacant)
         self._own_mounts = [Mount(root + path, path, False) for path in binds]
-        written = ImageFiles(self._tar_of, site.interrupted)
+        written = ImageFiles(self._tar_of, context.interrupted)
         self._rescue = partial(written.rescue, root, job.mirror, binds)
 
     @property
@@ -167,7 +175,7 @@ class ImageEngine(ABC):
 
     def _note(self, **notes: object) -> None:
         self._notes.update(notes)
-        record.write(self._path, self._notes)
+        engine_record.write(self._path, self._notes)
 
     def _first_words(self) -> str:
         """The start of the step's stderr, where an engine says why it could not run it."""
@@ -176,11 +184,11 @@ class ImageEngine(ABC):
             return file.read(4096).decode(errors="replace").strip()
         return ""
 
-    def _abilities(self, site: Site) -> Json:
+    def _abilities(self, context: AttemptContext) -> Json:
         key, now = repr(self._client), time.monotonic()
         asked_at, abilities = self._abilities_by_client.get(key, (None, {}))
         if asked_at is None or now - asked_at > TRUST_ABILITIES_S:
-            with _apart_from_the_attempt(site.mark):
+            with _apart_from_the_attempt(context.mark):
                 abilities = self._probe()
             self._abilities_by_client[key] = now, abilities
         return abilities
@@ -189,10 +197,10 @@ class ImageEngine(ABC):
 @contextmanager
 def _apart_from_the_attempt(mark: int) -> Iterator[None]:
     """Rootless podman's first command leaves a process that all its containers share."""
-    marks.wear(resource.RLIM_INFINITY)
+    marks.apply(resource.RLIM_INFINITY)
     set_subreaper(False)
     try:
         yield
     finally:
         set_subreaper(True)
-        marks.wear(mark)
+        marks.apply(mark)

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
+import ipaddress
 import json
 import os
+import random
 import re
+import shutil
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from crunch_run import processes
-from crunch_run.engines import bridge, cgroups, sandbox
+from crunch_run.engines import cgroups, sandbox
 from crunch_run.engines.cgroups import Cgroup
+from crunch_run.engines.client import Client
 from crunch_run.engines.image_engine import ImageEngine
-from crunch_run.engines.protocol import (
-    Account,
-    EngineBroken,
-    Launch,
-    NotRunning,
-    StartFailed,
-    StepLost,
-)
+from crunch_run.engines.protocol import Launch, StepUsage
+from crunch_run.errors import EngineBroken, NotRunning, StartFailed, StepLost
 from crunch_run.job import Job
 from crunch_run.processes import Process
 from crunch_run.protocol import Json
@@ -44,6 +42,13 @@ _NO_PROGRAM = re.compile(
 )
 _NODE_FAULT = re.compile(r"no space left|input/output error|cannot connect", re.IGNORECASE)
 _ABSENT = re.compile(r"no such (container|object)|no container with", re.IGNORECASE)
+
+# Set aside by RFC 2544, so no cloud's network has it. Docker's own pools hold only 30 bridges.
+BRIDGE_POOL = ipaddress.IPv4Network("198.18.0.0/16")
+BRIDGE_PREFIX = 29
+BRIDGE_TRIES = 8
+
+_SUBNET_TAKEN = re.compile(r"overlap|already (being )?used", re.IGNORECASE)
 
 
 class OciEngine(ImageEngine):
@@ -93,7 +98,7 @@ class OciEngine(ImageEngine):
             self._parent_shares = after.cpu_shares or FULL_WEIGHT
             self.watch()
 
-    def _options_of(self, limits: sandbox.Limits, had: sandbox.Limits) -> list[str]:
+    def _options_of(self, limits: sandbox.CgroupLimits, had: sandbox.CgroupLimits) -> list[str]:
         lifted = self._lifted_quota_us() if had.cpu_quota_us else -1
         options = [f"--cpuset-cpus={limits.cpuset}"] if limits.cpuset else []
         if "cpu" in self._notes["controllers"]:
@@ -137,10 +142,10 @@ class OciEngine(ImageEngine):
             processes.send(process, signal.SIGTERM)
         return True
 
-    def conclude(self, exit_code: int | None) -> Account:
-        account = self._cgroup.measure() if self._cgroup else Account()
+    def conclude(self, exit_code: int | None) -> StepUsage:
+        usage = self._cgroup.measure() if self._cgroup else StepUsage()
         if exit_code is None:
-            return account
+            return usage
         state = self._state()
         if state is None:
             raise StepLost(f"its container was removed from {self._client.name}")
@@ -150,8 +155,8 @@ class OciEngine(ImageEngine):
             if exit_code > 128:
                 raise StepLost(f"the {self._client.name} client ended before it started")
             raise self._refusal(state.get("Error") or self._first_words())
-        oom = account.oom or state["OOMKilled"] or self._left_oom_sign()
-        return account._replace(oom=oom, exit_code=state["ExitCode"] % 256)
+        oom = usage.oom or state["OOMKilled"] or self._left_oom_sign()
+        return usage._replace(oom=oom, exit_code=state["ExitCode"] % 256)
 
     def enter(self, command: Sequence[str], terminal: bool, env: Mapping[str, str]) -> Launch:
         state = self._state()
@@ -168,7 +173,7 @@ class OciEngine(ImageEngine):
         settings = self._json(
             "inspect", *self._client.ask("container", "inspect", field, self._name)
         )
-        return bridge.published(settings.get("Ports") or {})
+        return _published_ports(settings.get("Ports") or {})
 
     def oom_kills(self) -> int:
         """On cgroup v1, only the container's own cgroup counts them, and not a parent."""
@@ -181,10 +186,10 @@ class OciEngine(ImageEngine):
         if job.network != "isolated":
             return job.network
         self._note(network=self._name)
-        subnet = bridge.create(self._client, self._name)
+        subnet = _create_bridge(self._client, self._name)
         if self._client.name == "podman" and not self._notes["rootless"]:
             self._note(fenced=subnet)
-            bridge.fence(self._client, subnet)
+            _fence_bridge(self._client, subnet)
         return self._name
 
     @contextmanager
@@ -210,7 +215,7 @@ class OciEngine(ImageEngine):
         options = ["--attach", *(["--interactive"] if stdin else []), *self.ATTACH]
         return self._client.launch(["start", *options, self._name], self._path)
 
-    def _own_cgroup_parent(self, limits: sandbox.Limits) -> str | None:
+    def _own_cgroup_parent(self, limits: sandbox.CgroupLimits) -> str | None:
         """A container's cgroup goes with its last process; a parent of ours keeps the totals.
 
         Only root could remove that parent, so for others the figures are sampled.
@@ -265,7 +270,7 @@ class OciEngine(ImageEngine):
                 raise EngineBroken(f"`{self._client.name} rm` failed: {answer.complaint}")
             time.sleep(0.1)
         if network := self._notes.get("network"):
-            bridge.remove(self._client, network, self._notes.get("fenced"))
+            _remove_bridge(self._client, network, self._notes.get("fenced"))
         if parent := self._notes.get("cgroup"):
             if self._notes["systemd"]:
                 with suppress(FileNotFoundError):
@@ -277,3 +282,54 @@ def _catches_term(process: Process) -> bool:
     masks = re.findall(rb"Sig(?:Cgt|Ign|Blk):\s+(\w+)", processes.read_proc(process.pid, "status"))
     waits = b"sigtimedwait" in processes.read_proc(process.pid, "wchan")
     return waits or any(int(mask, 16) >> (signal.SIGTERM - 1) & 1 for mask in masks)
+
+
+def _create_bridge(client: Client, name: str) -> str:
+    """Make one container's network, for `network: isolated`, and return its subnet."""
+    # Docker keeps its bridges apart unasked.
+    options = ["--opt=isolate=true", "--disable-dns"] if client.name == "podman" else []
+    for _ in range(BRIDGE_TRIES):
+        offset = random.SystemRandom().randrange(
+            0, BRIDGE_POOL.num_addresses, 2 ** (32 - BRIDGE_PREFIX)
+        )
+        subnet = f"{BRIDGE_POOL[offset]}/{BRIDGE_PREFIX}"
+        answer = client.ask(
+            "network", "create", "--driver=bridge", f"--subnet={subnet}", *options, name
+        )
+        if not answer.code:
+            return subnet
+        if not _SUBNET_TAKEN.search(answer.complaint):
+            break
+    raise StartFailed(f"{client.name} cannot make an isolated network: {answer.complaint}")
+
+
+def _fence_bridge(client: Client, subnet: str) -> None:
+    """Root's podman lets containers of its default network reach every port of other bridges."""
+    if complaint := _change_fence(client, "--append", subnet):
+        raise StartFailed(f"podman needs iptables for an isolated network: {complaint}")
+
+
+def _remove_bridge(client: Client, name: str, fenced: str | None) -> None:
+    """An empty bridge that stays behind harms no other container, so this raises nothing."""
+    client.ask("network", "rm", name)
+    if fenced:
+        _change_fence(client, "--delete", fenced)
+
+
+def _published_ports(bindings: Json) -> list[Json]:
+    return [
+        {"port": port, "address": bound[0]["HostIp"], "node_port": int(bound[0]["HostPort"])}
+        for port, bound in bindings.items()
+        if bound
+    ]
+
+
+def _change_fence(client: Client, verb: str, subnet: str) -> str:
+    program = shutil.which("iptables", path=client.env["PATH"])
+    if program is None:
+        return "it is not installed"
+    # The mangle table comes before the rules by which the engine accepts packets.
+    rule = ["--wait", "-t", "mangle", verb, "FORWARD", "-d", subnet, "-m", "conntrack"]
+    rule += ["!", "--ctstate", "DNAT,ESTABLISHED,RELATED", "-j", "DROP"]
+    answer = client._replace(name="iptables", program=program).ask(*rule)
+    return answer.complaint if answer.code else ""

@@ -9,7 +9,8 @@ from contextlib import suppress
 
 from crunch_run.engines import sandbox
 from crunch_run.engines.oci import DROPPED_CAPABILITIES, OciEngine
-from crunch_run.engines.protocol import EngineBroken, Launch, Site
+from crunch_run.engines.protocol import AttemptContext, Launch
+from crunch_run.errors import EngineBroken
 from crunch_run.job import Job, Step
 from crunch_run.protocol import Json
 
@@ -33,9 +34,14 @@ class PodmanEngine(OciEngine):
         }
 
     def _create(
-        self, job: Job, step: Step, site: Site, image: str, limits: sandbox.Limits
+        self,
+        job: Job,
+        step: Step,
+        context: AttemptContext,
+        image: str,
+        limits: sandbox.CgroupLimits,
     ) -> Launch:
-        env = sandbox.variables(job, step, site)
+        env = sandbox.variables(job, step, context)
         sandbox.require_passable("podman", step, env)
         with suppress(FileNotFoundError):
             os.unlink(f"{self._path}/oom")
@@ -43,7 +49,7 @@ class PodmanEngine(OciEngine):
         awkward = {name: env[name] for name, line in lines.items() if not _fits_a_file(line)}
         options = [
             *([f"--workdir={sandbox.workdir(step)}"] if sandbox.workdir(step) else []),
-            *self._confinement(job, site, limits),
+            *self._confinement(job, context, limits),
             *self._ulimits(job.ulimits, image),
             *self._store_secrets(awkward),
             "--env-file=/dev/stdin",
@@ -55,7 +61,9 @@ class PodmanEngine(OciEngine):
         self._id = self._ask_create(options, [image, *step.command[1:]], env_file)
         return self._attach(job.stdin is not None)
 
-    def _confinement(self, job: Job, site: Site, limits: sandbox.Limits) -> list[str]:
+    def _confinement(
+        self, job: Job, context: AttemptContext, limits: sandbox.CgroupLimits
+    ) -> list[str]:
         options = [
             # U gives the tree to the image's USER.
             *(sandbox.mount_option(own, "U=true", "relabel=private") for own in self._own_mounts),
@@ -68,7 +76,7 @@ class PodmanEngine(OciEngine):
             "--image-volume=ignore",
             "--no-healthcheck",
             "--systemd=false",
-            *(f"--device=nvidia.com/gpu={gpu}" for gpu in site.gpus),
+            *(f"--device=nvidia.com/gpu={gpu}" for gpu in context.gpus),
         ]
         if limits.cpu_quota_us:
             options += [

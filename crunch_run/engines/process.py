@@ -9,10 +9,15 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from crunch_run import processes
-from crunch_run.engines import affinity, ulimits
-from crunch_run.engines.environment import STANDARD_PATH, variables
-from crunch_run.engines.protocol import Account, Launch, Site, StartFailed, to_bytes
-from crunch_run.job import Job, Step
+from crunch_run.engines.process_setup import (
+    STANDARD_PATH,
+    command_variables,
+    move_to_cpus,
+    ulimits_for,
+)
+from crunch_run.engines.protocol import AttemptContext, Launch, StepUsage
+from crunch_run.errors import StartFailed
+from crunch_run.job import Job, Step, to_bytes
 from crunch_run.state.pidfile import read_facts, supervisor_in
 
 LOOK_INTERVAL_S = 2.0
@@ -28,20 +33,20 @@ class ProcessEngine:
         self._peak_ram_bytes: int | None = None
         self._mark = 0
 
-    def prepare(self, job: Job, step: Step, site: Site) -> Launch:
+    def prepare(self, job: Job, step: Step, context: AttemptContext) -> Launch:
         if job.network != "default":
             raise StartFailed(
                 f"`network: {job.network}` needs an image: a plain process has the node's"
             )
-        workspace = site.workspace
+        workspace = context.workspace
         env = {b"HOME": os.fsencode(workspace.work), b"TMPDIR": os.fsencode(workspace.tmp)}
-        given = {"PATH": STANDARD_PATH, **variables(job, step, site)}
-        if site.gpus:
-            given["CUDA_VISIBLE_DEVICES"] = ",".join(site.gpus)
+        given = {"PATH": STANDARD_PATH, **command_variables(job, step, context)}
+        if context.gpus:
+            given["CUDA_VISIBLE_DEVICES"] = ",".join(context.gpus)
         env.update((to_bytes(name), to_bytes(value)) for name, value in given.items())
         argv = [to_bytes(word) for word in step.command]
-        self._mark = site.mark
-        return Launch(argv, env, workspace.work, ulimits.for_process(job), job.cpus)
+        self._mark = context.mark
+        return Launch(argv, env, workspace.work, ulimits_for(job), job.cpus)
 
     def watch(self) -> float:
         """The kernel keeps the peak of each process, but not of their sum."""
@@ -54,7 +59,7 @@ class ProcessEngine:
         return self._look_at - time.monotonic()
 
     def move(self, cpus: tuple[int, ...]) -> None:
-        affinity.move(self._mark, cpus)
+        move_to_cpus(self._mark, cpus)
 
     def resize(self, old: Job, new: Job) -> None:
         """Its CPU and RAM are only reserved, and never were limits."""
@@ -64,8 +69,8 @@ class ProcessEngine:
     def stop(self) -> bool:
         return False
 
-    def conclude(self, exit_code: int | None) -> Account:
-        return Account(peak_ram_bytes=self._peak_ram_bytes)
+    def conclude(self, exit_code: int | None) -> StepUsage:
+        return StepUsage(peak_ram_bytes=self._peak_ram_bytes)
 
     def rescue_outputs(self) -> None:
         pass

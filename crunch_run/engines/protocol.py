@@ -9,22 +9,6 @@ from crunch_run.job import Job, Step
 from crunch_run.state.directory import Directory
 
 
-class StartFailed(Exception):
-    """The step cannot run, here or on any node like this one."""
-
-
-class EngineBroken(Exception):
-    """This node's engine does not work, so the step may do better elsewhere."""
-
-
-class StepLost(Exception):
-    """Something outside ended the step, or cut us off from it. The engine itself works."""
-
-
-class NotRunning(Exception):
-    """The container has yet to start, or has just ended."""
-
-
 class Workspace(NamedTuple):
     work: str
     tmp: str
@@ -41,7 +25,7 @@ class Launch(NamedTuple):
     cpus: tuple[int, ...] = ()
 
 
-class Site(NamedTuple):
+class AttemptContext(NamedTuple):
     """The attempt that a step belongs to."""
 
     directory: Directory
@@ -51,7 +35,7 @@ class Site(NamedTuple):
     interrupted: Callable[[], bool]
 
 
-class Account(NamedTuple):
+class StepUsage(NamedTuple):
     """What an engine knows of a step that has ended."""
 
     oom: bool = False
@@ -66,7 +50,7 @@ class Engine(Protocol):
 
     image_digest: str | None
 
-    def prepare(self, job: Job, step: Step, site: Site) -> Launch:
+    def prepare(self, job: Job, step: Step, context: AttemptContext) -> Launch:
         """Raise StartFailed if the step is to blame, and EngineBroken or OSError if the node is."""
 
     def watch(self) -> float:
@@ -84,7 +68,7 @@ class Engine(Protocol):
     def stop(self) -> bool:
         """Send the command TERM. Return False to have the launch's own processes signalled."""
 
-    def conclude(self, exit_code: int | None) -> Account:
+    def conclude(self, exit_code: int | None) -> StepUsage:
         """`exit_code` is the launch's, or None if the step was interrupted.
 
         Raise StartFailed, StepLost or EngineBroken if that code is not the command's own.
@@ -95,11 +79,3 @@ class Engine(Protocol):
 
     def remove(self) -> None:
         """Kill and delete what `prepare` made, even if it failed. May raise EngineBroken."""
-
-
-def to_bytes(text: str) -> bytes:
-    # Not os.fsencode: the node's locale must not change a user's bytes.
-    try:
-        return text.encode("utf-8", "surrogateescape")
-    except UnicodeEncodeError:
-        raise StartFailed("the command or its environment is not valid Unicode") from None

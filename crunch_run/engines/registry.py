@@ -9,11 +9,12 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from crunch_run.engines import process, record
-from crunch_run.engines.protocol import Engine, EngineBroken, Launch, StartFailed
+from crunch_run.engines import process
+from crunch_run.engines.protocol import Engine, Launch
+from crunch_run.errors import EngineBroken, StartFailed
 from crunch_run.job import Job, Step
 from crunch_run.protocol import Json
-from crunch_run.state import diagnostics
+from crunch_run.state import diagnostics, engine_record
 from crunch_run.state.directory import Directory
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ def enter(
     is not running, or not yet.
     """
     path = directory.attempt(attempt)
-    notes = record.read(path)
+    notes = engine_record.read(path)
     if notes is None:
         return process.enter(path, command, env)
     try:
@@ -53,13 +54,13 @@ def enter(
 
 def running_engine(attempt_path: str) -> ImageEngine | None:
     """None for a plain process."""
-    notes = record.read(attempt_path)
+    notes = engine_record.read(attempt_path)
     return _image_engine(attempt_path, notes) if notes else None
 
 
 def remove_remains(directory: Directory, attempt_path: str, notes: Json | None = None) -> None:
     """Remove the container of an attempt whose supervisor did not."""
-    notes = notes or record.read(attempt_path)
+    notes = notes or engine_record.read(attempt_path)
     if notes:
         try:
             _image_engine(attempt_path, notes).remove()

@@ -11,8 +11,9 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from crunch_run.engines import environment
-from crunch_run.engines.protocol import Site, StartFailed
+from crunch_run.engines.process_setup import command_variables
+from crunch_run.engines.protocol import AttemptContext
+from crunch_run.errors import StartFailed
 from crunch_run.job import Job, Mount, Step
 from crunch_run.state import bindings
 
@@ -24,7 +25,7 @@ RAM_BYTES_MIN = 16 * 2**20
 CONTROLLERS = {"cpu": "CPU", "memory": "RAM", "pids": "processes"}
 
 
-class Limits(NamedTuple):
+class CgroupLimits(NamedTuple):
     """0 sets no limit."""
 
     cpu_quota_us: int
@@ -34,7 +35,7 @@ class Limits(NamedTuple):
     cpu_shares: int = 0
 
 
-def limits(job: Job, engine: str, controllers: Collection[str]) -> Limits:
+def limits(job: Job, engine: str, controllers: Collection[str]) -> CgroupLimits:
     if 0 < job.resources.get("ram_bytes", 0) < RAM_BYTES_MIN:
         raise StartFailed(f"ram: {engine} needs at least {RAM_BYTES_MIN // 2**20}MiB")
     lacking = [what for name, what in CONTROLLERS.items() if name not in controllers]
@@ -47,7 +48,7 @@ def limits(job: Job, engine: str, controllers: Collection[str]) -> Limits:
     if job.cores and "cpuset" not in controllers:
         raise StartFailed(f"cpu_bind: {engine} cannot bind cores here: see docs/cores.md")
     has_quota = "cpu" in controllers and not job.cores
-    return Limits(
+    return CgroupLimits(
         job.resources.get("centi_cpus", 0) * CPU_PERIOD_US // 100 if has_quota else 0,
         job.resources.get("ram_bytes", 0) if "memory" in controllers else 0,
         job.pids_max if "pids" in controllers else 0,
@@ -76,10 +77,10 @@ def mount_option(mount: Mount, *more: str) -> str:
     return f"--mount={row.getvalue()}"
 
 
-def variables(job: Job, step: Step, site: Site) -> dict[str, str]:
+def variables(job: Job, step: Step, context: AttemptContext) -> dict[str, str]:
     # NVIDIA's runtime, where it is the default, hands out whatever this variable asks for.
-    visible = ",".join(site.gpus) or "void"
-    return {**environment.variables(job, step, site), "NVIDIA_VISIBLE_DEVICES": visible}
+    visible = ",".join(context.gpus) or "void"
+    return {**command_variables(job, step, context), "NVIDIA_VISIBLE_DEVICES": visible}
 
 
 def require_passable(engine: str, step: Step, env: dict[str, str]) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import fcntl
 import glob
+import hashlib
 import math
 import os
 import time
@@ -11,19 +13,20 @@ from contextlib import suppress
 from typing import BinaryIO
 
 from crunch_run import image_names
-from crunch_run.engines.protocol import EngineBroken, StartFailed
-from crunch_run.images.command import Interrupted, Patience, Program
-from crunch_run.images.entry import Entry
-from crunch_run.images.pulling import PullFailed, pull
-from crunch_run.images.source import source_of
+from crunch_run.errors import EngineBroken, StartFailed
+from crunch_run.image_names import Name
+from crunch_run.images.command import TICK_S, Deadline, Interrupted, Program
+from crunch_run.images.pulling import PullFailed, pull, source_of
 from crunch_run.images.stores import Found, store_for
-from crunch_run.protocol import Json
+from crunch_run.protocol import Json, Refused, decode, encode
 from crunch_run.state import pulls
 from crunch_run.state.directory import Directory
 
 DEFAULT_TIMEOUT_S = 1800.0
 ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 EMULATORS = ("/proc/sys/fs/binfmt_misc/qemu-*", "/proc/sys/fs/binfmt_misc/rosetta*")
+
+REMEMBER_FAILURE_S = 30.0
 
 
 class Image:
@@ -57,12 +60,12 @@ def ensure(
         name = image_names.parse(image)
     except ValueError as error:
         raise StartFailed(f"cannot use the image {image!r}: {error}") from None
-    want = _Want(directory, engine, name, registry_settings or {}, interrupted)
-    hold = want.entry.use(want.patience)
+    request = _ImageRequest(directory, engine, name, registry_settings or {}, interrupted)
+    hold = request.folder.use(request.deadline)
     try:
-        if not (found := want.find()):
+        if not (found := request.find()):
             with pulls.shown(directory, attempt):
-                found = want.fetch()
+                found = request.fetch()
         _check_architecture(found, image)
     except BaseException as error:
         hold.close()
@@ -74,18 +77,18 @@ def ensure(
 
 def evict(directory: Directory, engine: Program) -> bool:
     """Remove the least recently used image that we pulled and nobody uses, if there is one."""
-    patience = Patience(math.inf, lambda: False)
-    for entry in Entry.pulled(directory, engine.name):
-        if seized := entry.seize():
-            with seized:
-                name = entry.owned()
-                if name and store_for(engine, entry.folder, patience).remove(name):
-                    entry.disown()
+    deadline = Deadline(math.inf, lambda: False)
+    for folder in ImageFolder.pulled(directory, engine.name):
+        if lock := folder.lock_for_eviction():
+            with lock:
+                name = folder.owned()
+                if name and store_for(engine, folder.path, deadline).remove(name):
+                    folder.disown()
                     return True
     return False
 
 
-class _Want:
+class _ImageRequest:
     """One supervisor's need of one image."""
 
     def __init__(
@@ -97,9 +100,9 @@ class _Want:
         interrupted: Callable[[], object],
     ) -> None:
         # Waiting for another has no deadline of its own, since that other's pull has one.
-        self.patience = Patience(math.inf, interrupted)
-        self.entry = Entry.of(directory, engine.name, name)
-        self._store = store_for(engine, self.entry.folder, self.patience)
+        self.deadline = Deadline(math.inf, interrupted)
+        self.folder = ImageFolder.of(directory, engine.name, name)
+        self._store = store_for(engine, self.folder.path, self.deadline)
         self._source = source_of(name, settings)
         self._names = dict.fromkeys((name, self._source.name))
         self._settings = settings
@@ -110,23 +113,23 @@ class _Want:
 
     def fetch(self) -> Found:
         revision = self._settings.get("revision")
-        with self.entry.take_turn(self.patience):
-            if why := self.entry.recent_failure(revision):
+        with self.folder.lock_for_pull(self.deadline):
+            if why := self.folder.recent_failure(revision):
                 raise PullFailed(why)
             if found := self.find():
                 return found
             if self._source.problem:
                 raise PullFailed(self._source.problem)
             # First, or a supervisor killed at the end of its pull would leave it here for good.
-            self.entry.own(self._source.name)
-            deadline = time.monotonic() + self._settings.get("timeout_s", DEFAULT_TIMEOUT_S)
-            patience = self.patience._replace(deadline=deadline)
+            self.folder.own(self._source.name)
+            give_up_at = time.monotonic() + self._settings.get("timeout_s", DEFAULT_TIMEOUT_S)
+            deadline = self.deadline._replace(at=give_up_at)
             try:
-                pull(self._store, self._source, patience, self._make_room)
+                pull(self._store.pull, self._source, deadline, self._make_room)
             except (PullFailed, EngineBroken, Interrupted) as error:
-                self.entry.disown()
+                self.folder.disown()
                 if isinstance(error, PullFailed):
-                    self.entry.note_failure(str(error), revision)
+                    self.folder.note_failure(str(error), revision)
                 raise
             if found := self.find():
                 return found
@@ -142,3 +145,98 @@ def _check_architecture(found: Found, image: str) -> None:
         raise StartFailed(
             f"the image {image} is built for {found.architecture}; this node's processor is {ours}"
         )
+
+
+class ImageFolder:
+    """The folder is never removed, so everyone locks the same files."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    @classmethod
+    def of(cls, directory: Directory, engine: str, name: Name) -> ImageFolder:
+        key = hashlib.sha256(str(name).encode()).hexdigest()[:32]
+        folder = f"{directory.path}/images/{engine}/{key}"
+        os.makedirs(folder, exist_ok=True)
+        return cls(folder)
+
+    @classmethod
+    def pulled(cls, directory: Directory, engine: str) -> list[ImageFolder]:
+        """The least recently used first."""
+        root = f"{directory.path}/images/{engine}"
+        names = os.listdir(root) if os.path.isdir(root) else []
+        folders = [cls(f"{root}/{name}") for name in names]
+        return sorted((folder for folder in folders if folder.owned()), key=cls._last_use)
+
+    def use(self, deadline: Deadline) -> BinaryIO:
+        """The image is not evicted while this file is open."""
+        file = self._lock("use", fcntl.LOCK_SH, deadline)
+        os.utime(file.fileno())
+        return file
+
+    def lock_for_pull(self, deadline: Deadline) -> BinaryIO:
+        """Nobody else pulls the image while this file is open."""
+        return self._lock("turn", fcntl.LOCK_EX, deadline)
+
+    def lock_for_eviction(self) -> BinaryIO | None:
+        """None if the image is in use. Otherwise nobody uses it while this file is open."""
+        file = open(f"{self.path}/use", "ab")  # noqa: SIM115
+        if _try_lock(file, fcntl.LOCK_EX):
+            return file
+        file.close()
+        return None
+
+    def own(self, name: Name) -> None:
+        self._write("owned", str(name).encode())
+
+    def owned(self) -> Name | None:
+        """The name under which we pulled it, if we did."""
+        with suppress(ValueError):
+            return image_names.parse(self._read("owned").decode())
+        return None
+
+    def disown(self) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(f"{self.path}/owned")
+
+    def note_failure(self, why: str, revision: object) -> None:
+        self._write("failed", encode({"why": why, "at": time.monotonic(), "revision": revision}))
+
+    def recent_failure(self, revision: object) -> str | None:
+        """A failure under other settings says nothing about these."""
+        with suppress(Refused):
+            note = decode(self._read("failed"))
+            age_s = time.monotonic() - note["at"]
+            if 0 <= age_s < REMEMBER_FAILURE_S and note["revision"] == revision:
+                return str(note["why"])
+        return None
+
+    def _last_use(self) -> float:
+        return os.stat(f"{self.path}/use").st_mtime
+
+    def _lock(self, name: str, mode: int, deadline: Deadline) -> BinaryIO:
+        file = open(f"{self.path}/{name}", "ab")  # noqa: SIM115
+        try:
+            while not _try_lock(file, mode):
+                deadline.sleep(TICK_S)
+        except BaseException:
+            file.close()
+            raise
+        return file
+
+    def _read(self, name: str) -> bytes:
+        with suppress(FileNotFoundError), open(f"{self.path}/{name}", "rb") as file:
+            return file.read()
+        return b""
+
+    def _write(self, name: str, data: bytes) -> None:
+        with open(f"{self.path}/{name}", "wb") as file:
+            file.write(data)
+
+
+def _try_lock(file: BinaryIO, mode: int) -> bool:
+    try:
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

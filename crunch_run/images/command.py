@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from crunch_run.engines.protocol import EngineBroken
+from crunch_run.errors import EngineBroken
 
 TICK_S = 0.05
 OUTPUT_BYTES = 64 * 1024
@@ -41,14 +41,14 @@ class Reply(NamedTuple):
     errors: str
 
 
-class Patience(NamedTuple):
-    deadline: float
+class Deadline(NamedTuple):
+    at: float
     interrupted: Callable[[], object]
 
     def check(self) -> None:
         if self.interrupted():
             raise Interrupted
-        if time.monotonic() >= self.deadline:
+        if time.monotonic() >= self.at:
             raise Overdue
 
     def sleep(self, seconds: float) -> None:
@@ -61,7 +61,7 @@ class Patience(NamedTuple):
 def run(
     program: Program,
     arguments: Sequence[str],
-    patience: Patience,
+    deadline: Deadline,
     env: Mapping[str, str] | None = None,
     fds: Sequence[int] = (),
 ) -> Reply:
@@ -80,7 +80,7 @@ def run(
         raise EngineBroken(f"cannot run {program.path}: {error.strerror}") from None
     with process:
         try:
-            output, errors = _listen(process, patience)
+            output, errors = _listen(process, deadline)
         finally:
             if process.returncode is None:
                 with suppress(ProcessLookupError):
@@ -88,12 +88,12 @@ def run(
     return Reply(process.returncode == 0, output, errors)
 
 
-def _listen(process: subprocess.Popen[bytes], patience: Patience) -> list[str]:
+def _listen(process: subprocess.Popen[bytes], deadline: Deadline) -> list[str]:
     """The ends of stdout and stderr. A helper that the engine leaves may keep the pipes open."""
     heard = {pipe.fileno(): b"" for pipe in (process.stdout, process.stderr) if pipe}
     open_fds = set(heard)
     while True:
-        patience.check()
+        deadline.check()
         ended = process.poll() is not None
         wait_s = 0 if ended else TICK_S if open_fds else 0.001
         ready = select.select(list(open_fds), [], [], wait_s)[0]

@@ -1,31 +1,119 @@
-"""One pull, tried again for as long as that may help."""
+"""One pull: where the image comes from, what a failure means, and whether to try again."""
 
 from __future__ import annotations
 
 import random
+import re
 from collections.abc import Callable
+from enum import Enum
+from typing import NamedTuple
 
-from crunch_run.engines.protocol import EngineBroken
-from crunch_run.images.command import Overdue, Patience
-from crunch_run.images.failures import EXPLANATIONS, Cause, cause_of, last_words
-from crunch_run.images.source import Source
-from crunch_run.images.stores import Store
+from crunch_run.errors import EngineBroken
+from crunch_run.image_names import Name
+from crunch_run.images.command import Deadline, Overdue, Reply
+from crunch_run.protocol import Json
 
 FIRST_PAUSE_S = 1.0
 PAUSE_MAX_S = 60.0
 
 # For a fault that may be a passing one, or a misspelt host: they look alike.
-DOUBTFUL_TRIES = 4
+UNKNOWN_CAUSE_TRIES = 4
+
+WORDS_MAX = 130
+
+_LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?")
+
+
+class Source(NamedTuple):
+    name: Name
+    insecure: bool
+    username: str | None
+    password: str
+    problem: str | None
+    """Why the dispatcher could not send the login."""
+
+    def __repr__(self) -> str:
+        return f"Source({self.name})"
+
+
+def source_of(name: Name, settings: Json) -> Source:
+    hosts = settings.get("hosts", {})
+    if mirror := hosts.get(name.host, {}).get("mirror"):
+        name = name.at(mirror)
+    host = hosts.get(name.host, {})
+    insecure = bool(host.get("insecure") or _LOOPBACK.fullmatch(name.host))
+    return Source(
+        name, insecure, host.get("username"), host.get("password", ""), host.get("problem")
+    )
+
+
+class Cause(Enum):
+    """What an engine's error means. Exit codes do not say, so these are tried in order."""
+
+    DISK_FULL = r"no space left on device|disk quota exceeded"
+    ENGINE = (
+        r"connect to the docker|is the docker daemon running|error during connect|"
+        r"connect to podman|read-only file system|input/output error|cannot allocate memory|"
+        r"executable file not found|database is locked|cannot (re-exec|clone|set up namespace)"
+    )
+    BUSY = (
+        r"too ?many ?requests|rate (limit|exceeded)|(status|code|http)\D{0,12}(429|50[0234])\b|"
+        r"service unavailable|bad gateway|internal server error|timeout|timed out|"
+        r"deadline exceeded|connection reset|unexpected eof"
+    )
+    ARCHITECTURE = (
+        r"no matching manifest|no image found in (manifest list|image index)|"
+        r"no child with platform|no match for platform|does not (match|satisfy).*platform|"
+        r"cannot be used on this platform"
+    )
+    DENIED = (
+        r"unauthorized|access.*denied|denied:|forbidden|authentication required|"
+        r"no basic auth credentials|invalid username|incorrect username"
+    )
+    MISSING = r"manifest.unknown|name.unknown|not found|does not exist"
+    UNKNOWN = r""
+
+
+EXPLANATIONS = {
+    Cause.ARCHITECTURE: "it is not built for this node's processor",
+    Cause.DENIED: "it does not exist, or needs a valid login in Dispatch.Registries",
+    Cause.MISSING: "the registry has no such image or tag",
+}
+
+
+def cause_of(errors: str, *names: str) -> Cause:
+    """`names` are left out, since an image may be called `timeout`."""
+    words = re.sub(r"reading manifest \S+ in", "", _last_line(errors))
+    for name in names:
+        words = re.sub(rf"\S*[/:]{re.escape(name)}\b\S*", " ", words)
+    return next(cause for cause in Cause if re.search(cause.value, words, re.IGNORECASE))
+
+
+def last_words(errors: str) -> str:
+    words = _last_line(errors) or "no message"
+    return words if len(words) <= WORDS_MAX else f"...{words[-WORDS_MAX:]}"
+
+
+def _last_line(errors: str) -> str:
+    """From the last error on: warnings before it tell of retries that are over."""
+    plain = re.sub(r"\x1b\[[0-9;]*m", "", errors)
+    starts = [found.start() for found in re.finditer(r"(?m)^(Error|FATAL)", plain)]
+    return " ".join(plain[starts[-1] if starts else 0 :].split())
 
 
 class PullFailed(Exception):
     """No other node would do better."""
 
 
-def pull(store: Store, source: Source, patience: Patience, make_room: Callable[[], bool]) -> None:
-    pause_s, doubts, words = FIRST_PAUSE_S, 0, ""
+def pull(
+    try_once: Callable[[Source, Deadline], Reply],
+    source: Source,
+    deadline: Deadline,
+    make_room: Callable[[], bool],
+) -> None:
+    pause_s, unknown, words = FIRST_PAUSE_S, 0, ""
     try:
-        while not (reply := store.pull(source, patience)).ok:
+        while not (reply := try_once(source, deadline)).ok:
             errors = (
                 reply.errors.replace(source.password, "***") if source.password else reply.errors
             )
@@ -37,11 +125,11 @@ def pull(store: Store, source: Source, patience: Patience, make_room: Callable[[
                 raise EngineBroken(f"cannot pull {source.name}: {words}")
             if cause in EXPLANATIONS:
                 raise PullFailed(EXPLANATIONS[cause])
-            doubts += cause is Cause.UNKNOWN
-            if doubts >= DOUBTFUL_TRIES:
+            unknown += cause is Cause.UNKNOWN
+            if unknown >= UNKNOWN_CAUSE_TRIES:
                 raise PullFailed(words)
             # At random, or a fleet that was throttled together would come back together.
-            patience.sleep(pause_s * random.uniform(0.5, 1))
+            deadline.sleep(pause_s * random.uniform(0.5, 1))
             pause_s = min(2 * pause_s, PAUSE_MAX_S)
     except Overdue:
         late = "it took longer than Dispatch.PullTimeout"

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Protocol
 
-from crunch_run.engines.protocol import EngineBroken, to_bytes
+from crunch_run.errors import EngineBroken
 from crunch_run.image_names import DOCKER_HUB, Name
-from crunch_run.images.command import Overdue, Patience, Program, Reply, run
-from crunch_run.images.failures import last_words
-from crunch_run.images.source import Source
+from crunch_run.images.command import Deadline, Overdue, Program, Reply, run
+from crunch_run.images.pulling import Source, last_words
+from crunch_run.job import to_bytes
 from crunch_run.state import trash
 from crunch_run.state.directory import write_all
 
@@ -32,26 +32,26 @@ class Found(NamedTuple):
 class Store(Protocol):
     def find(self, name: Name) -> Found | None: ...
 
-    def pull(self, source: Source, patience: Patience) -> Reply: ...
+    def pull(self, source: Source, deadline: Deadline) -> Reply: ...
 
     def remove(self, name: Name) -> bool:
         """Return whether it is gone."""
 
 
-def store_for(program: Program, folder: str, patience: Patience) -> Store:
+def store_for(program: Program, folder: str, deadline: Deadline) -> Store:
     """`folder` belongs to one image."""
     if program.name in ("apptainer", "singularity"):
         return SifStore(program, folder)
-    return EngineStore(program, folder, patience)
+    return EngineStore(program, folder, deadline)
 
 
 class EngineStore:
     """Docker and podman keep images themselves."""
 
-    def __init__(self, program: Program, folder: str, patience: Patience) -> None:
+    def __init__(self, program: Program, folder: str, deadline: Deadline) -> None:
         self._program = program
         self._folder = folder
-        self._patience = patience
+        self._deadline = deadline
 
     def find(self, name: Name) -> Found | None:
         fields = "{{.Id}} {{.Architecture}}{{range .RepoDigests}} {{.}}{{end}}"
@@ -68,27 +68,27 @@ class EngineStore:
         digest = [*pinned, *origins, image_id][0].rpartition("@")[2]
         return Found(image_id, digest, architecture)
 
-    def pull(self, source: Source, patience: Patience) -> Reply:
+    def pull(self, source: Source, deadline: Deadline) -> Reply:
         podman = self._program.name == "podman"
         arguments = ["pull", "--quiet", str(source.name)]
         if podman and source.insecure:
             arguments.insert(1, "--tls-verify=false")
         if source.username is None:
-            return run(self._program, arguments, patience)
+            return run(self._program, arguments, deadline)
         # The login is in memory alone, and so cannot outlast us.
         fd = os.memfd_create("login")
         try:
             path = f"/proc/self/fd/{fd}"
             if podman:
                 write_all(fd, _logins(source, source.name.host))
-                return run(self._program, arguments, patience, {"REGISTRY_AUTH_FILE": path}, [fd])
+                return run(self._program, arguments, deadline, {"REGISTRY_AUTH_FILE": path}, [fd])
             host = HUB_LOGIN if source.name.host == DOCKER_HUB else source.name.host
             write_all(fd, _logins(source, host))
             env = {"DOCKER_HOST": self._docker_host()}
             with _scratch(self._folder) as config:
                 os.symlink(path, f"{config}/config.json")
                 env["DOCKER_CERT_PATH"] = self._docker_certificates()
-                return run(self._program, ["--config", config, *arguments], patience, env, [fd])
+                return run(self._program, ["--config", config, *arguments], deadline, env, [fd])
         finally:
             os.close(fd)
 
@@ -109,9 +109,9 @@ class EngineStore:
         return given.get("DOCKER_CERT_PATH") or f"{given.get('HOME', '')}/.docker"
 
     def _ask(self, *arguments: str) -> Reply:
-        patience = self._patience._replace(deadline=time.monotonic() + ANSWER_S)
+        deadline = self._deadline._replace(at=time.monotonic() + ANSWER_S)
         try:
-            return run(self._program, arguments, patience)
+            return run(self._program, arguments, deadline)
         except Overdue:
             raise EngineBroken(f"{self._program.name} gave no answer in {ANSWER_S:g} s") from None
 
@@ -132,7 +132,7 @@ class SifStore:
                 return Found(self._sif, digest, architecture)
         return None
 
-    def pull(self, source: Source, patience: Patience) -> Reply:
+    def pull(self, source: Source, deadline: Deadline) -> Reply:
         with _scratch(self._folder) as scratch:
             settings = {"CACHEDIR": scratch, "TMPDIR": scratch, "DISABLE_CACHE": "false"}
             if source.username is not None:
@@ -145,7 +145,7 @@ class SifStore:
             draft = f"{scratch}/image.sif"
             options = ["--no-https"] if source.insecure else []
             arguments = ["pull", *options, draft, f"docker://{source.name}"]
-            reply = run(self._program, arguments, patience, env)
+            reply = run(self._program, arguments, deadline, env)
             if reply.ok:
                 self._keep(draft, *_origin(f"{scratch}/cache/blob", source.name))
             return reply

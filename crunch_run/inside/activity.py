@@ -1,6 +1,6 @@
 """A sandbox's clock, which its supervisor keeps so that it needs no dispatcher.
 
-A visitor holds a shared lock on one file while it lives. The file's length is the state, since a
+A session holds a shared lock on one file while it lives. The file's length is the state, since a
 full disk lets that change too.
 """
 
@@ -14,10 +14,10 @@ from contextlib import suppress
 from crunch_run.state.directory import try_lock
 
 NAME = "activity"
-VISITED, IDLE, EXPIRED = range(3)
+ACTIVE, IDLE, EXPIRED = range(3)
 
 
-def attend(attempt_path: str) -> bool:
+def keep_active(attempt_path: str) -> bool:
     """Hold the clock until this process ends. Return False if it has run out."""
     # A sandbox's supervisor makes the file too, so a failure here means that it has no clock.
     with suppress(OSError):
@@ -25,7 +25,7 @@ def attend(attempt_path: str) -> bool:
         fcntl.flock(fd, fcntl.LOCK_SH)
         if os.fstat(fd).st_size == EXPIRED:
             return False
-        os.ftruncate(fd, VISITED)
+        os.ftruncate(fd, ACTIVE)
     return True
 
 
@@ -36,11 +36,11 @@ class Clock:
         self._idle_since = time.monotonic()
 
     def has_run_out(self) -> bool:
-        """Call often once the command runs. After a True, every visitor is turned away."""
+        """Call often once the command runs. After a True, every session is turned away."""
         if not try_lock(self._fd):
             return False
         try:
-            if os.fstat(self._fd).st_size == VISITED:
+            if os.fstat(self._fd).st_size == ACTIVE:
                 self._idle_since = time.monotonic()
             over = time.monotonic() - self._idle_since >= self._timeout_s
             os.ftruncate(self._fd, EXPIRED if over else IDLE)

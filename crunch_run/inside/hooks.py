@@ -11,8 +11,8 @@ from contextlib import suppress
 from typing import NoReturn
 
 from crunch_run import processes
-from crunch_run.engines.protocol import StartFailed
-from crunch_run.inside.guest import Guest
+from crunch_run.errors import StartFailed
+from crunch_run.inside.exec_command import ExecCommand
 from crunch_run.job import Hook
 from crunch_run.state.directory import Directory
 
@@ -108,16 +108,16 @@ class _Runner:
         deadline = time.monotonic() + hook.timeout_s
         while True:
             try:
-                guest = Guest(self._directory, self._attempt, hook.command)
+                command = ExecCommand(self._directory, self._attempt, hook.command)
                 break
             except StartFailed as error:
                 # An engine takes a moment to bring the container up.
                 if not self._pause(deadline):
                     return f"could not start: {error}"
-        guest.start(subprocess.DEVNULL, _LOG, _LOG)
-        while (code := guest.exit_code) is None:
+        command.start(subprocess.DEVNULL, _LOG, _LOG)
+        while (code := command.exit_code) is None:
             if not self._pause(deadline):
-                guest.end()
+                command.end()
                 return f"ran past its timeout of {hook.timeout_s:g} s"
         return f"exited with {code}" if code else None
 

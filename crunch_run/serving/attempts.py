@@ -8,10 +8,10 @@ from crunch_run import marks, processes
 from crunch_run.job import Job, parse_job
 from crunch_run.processes import Process
 from crunch_run.protocol import OPEN_PHASES, Json, Refused, result, status
-from crunch_run.serving.crew import Crew
+from crunch_run.serving.supervisors import SupervisorPool
 from crunch_run.signals import WAKE
-from crunch_run.staging import places, room
-from crunch_run.state import diagnostics, ledger, logs, pulls, spot, trash
+from crunch_run.staging import disk
+from crunch_run.state import diagnostics, logs, pulls, spot, trash, used_attempt_ids
 from crunch_run.state.directory import Directory
 from crunch_run.state.pidfile import Pidfile, read_facts, supervisor_in
 from crunch_run.state.spares import Spares
@@ -20,14 +20,14 @@ RECOVERIES_MAX = 5
 
 
 class Attempts:
-    def __init__(self, directory: Directory, crew: Crew) -> None:
+    def __init__(self, directory: Directory, supervisors: SupervisorPool) -> None:
         self._directory = directory
-        self._crew = crew
+        self._supervisors = supervisors
         self._unwritten: dict[str, Json] = {}
         """Starts that failed so badly that the disk may not know of them."""
         self._spares = Spares(directory)
         self._recorded: dict[str, Json | None] = {}
-        """Those that we put in the ledger, with their status once it is final."""
+        """Those that we recorded as used, with their status once it is final."""
 
     def start(self, request: Json) -> tuple[Json, bool]:
         """Return the status, and whether the id was new."""
@@ -73,7 +73,7 @@ class Attempts:
             "attempts": list(filter(None, statuses)),
             "broken": self._directory.broken(),
             "preempted": notice.text if notice else None,
-            "low_disk": room.shortage(self._directory),
+            "low_disk": disk.shortage(self._directory),
             "ram_bytes": processes.ram_bytes(),
         }
 
@@ -82,7 +82,7 @@ class Attempts:
         fd = spot.claim_watch(self._directory)
         if fd is not None:
             try:
-                self._crew.detach({"do": "watch_spot"}, fd)
+                self._supervisors.detach({"do": "watch_spot"}, fd)
             finally:
                 os.close(fd)
 
@@ -96,8 +96,12 @@ class Attempts:
             present = not self._spares.keep(attempt) and os.path.isdir(path)
             left = present and trash.discard(self._directory, attempt)
             recorded = attempt in self._recorded
-            if known and not recorded and ledger.look_up(self._directory, attempt) is None:
-                ledger.record(self._directory, attempt, ledger.USED)
+            if (
+                known
+                and not recorded
+                and used_attempt_ids.look_up(self._directory, attempt) is None
+            ):
+                used_attempt_ids.record(self._directory, attempt, used_attempt_ids.USED)
             self._recorded.pop(attempt, None)
             self._unwritten.pop(attempt, None)
             return left
@@ -113,18 +117,18 @@ class Attempts:
 
     def _is_ready_for(self, job: Job, wire_job: Json) -> bool:
         if wire_job.get("staged"):
-            return os.path.isdir(f"{places.staged(self._directory)}/{job.attempt}")
-        disk = room.Disk(self._directory)
+            return os.path.isdir(f"{disk.staged(self._directory)}/{job.attempt}")
+        space = disk.Space(self._directory)
         # A disk with no room at all cannot record a refusal, so there the start fails instead.
-        return not 0 < disk.free < disk.low_mark
+        return not 0 < space.free < space.low_mark
 
     def _launch(self, job: Job, staged: bool) -> None:
         path = self._directory.attempt(job.attempt)
-        ledger.record(self._directory, job.attempt, ledger.USED)
+        used_attempt_ids.record(self._directory, job.attempt, used_attempt_ids.USED)
         self._recorded[job.attempt] = None
         if staged:
             os.mkdir(path, 0o700)
-            os.rename(f"{places.staged(self._directory)}/{job.attempt}", f"{path}/work")
+            os.rename(f"{disk.staged(self._directory)}/{job.attempt}", f"{path}/work")
         elif any(step.image is not None for step in job.steps):
             os.mkdir(path, 0o700)
         else:
@@ -142,7 +146,7 @@ class Attempts:
             )
             if job.mirror is not None:
                 pidfile.add(mirrored=True)
-            self._crew.assign({"do": "run", "attempt": job.attempt, "job": job}, pidfile)
+            self._supervisors.assign({"do": "run", "attempt": job.attempt, "job": job}, pidfile)
 
     def _fail_start(self, job: Job, error: OSError) -> Json:
         self._directory.note_fault(error)
@@ -159,7 +163,7 @@ class Attempts:
 
     def _revoke(self, attempt: str) -> Json:
         try:
-            ledger.record(self._directory, attempt, ledger.REVOKED)
+            used_attempt_ids.record(self._directory, attempt, used_attempt_ids.REVOKED)
         except OSError as error:
             self._directory.note_fault(error)
             raise
@@ -170,10 +174,10 @@ class Attempts:
             return self._unwritten[attempt]
         path = self._directory.attempt(attempt)
         if not os.path.isdir(path):
-            fate = ledger.look_up(self._directory, attempt)
+            fate = used_attempt_ids.look_up(self._directory, attempt)
             if fate is None:
                 return None
-            return status(attempt, "", "forgotten" if fate == ledger.USED else "revoked")
+            return status(attempt, "", "forgotten" if fate == used_attempt_ids.USED else "revoked")
         if final := self._recorded.get(attempt):
             return final
         facts = read_facts(path)
@@ -219,7 +223,7 @@ class Attempts:
         recoveries = facts.get("recoveries", 0)
         if "result" in facts or recoveries >= RECOVERIES_MAX:
             return "stale"
-        self._crew.assign({"do": "recover", "attempt": attempt}, pidfile)
+        self._supervisors.assign({"do": "recover", "attempt": attempt}, pidfile)
         pidfile.add(recoveries=recoveries + 1)
         return "running"
 

@@ -5,72 +5,90 @@ from __future__ import annotations
 import os
 import select
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from crunch_run import processes
 from crunch_run.engines.registry import prepare_for_images
-from crunch_run.protocol import STREAMS, VERSION, Json, Refused, decode, id_field
+from crunch_run.protocol import (
+    REQUEST_LIMIT,
+    STREAMS,
+    VERSION,
+    Json,
+    Refused,
+    decode,
+    encode,
+    id_field,
+)
 from crunch_run.serving.attempts import Attempts
-from crunch_run.serving.crew import Crew
-from crunch_run.serving.exits import Exits
-from crunch_run.serving.wire import Wire
-from crunch_run.staging.room import Housekeeping
-from crunch_run.state import contact, diagnostics, logs, pulls, roster, spares
-from crunch_run.state.directory import Directory
-from crunch_run.state.epoch import Epochs
+from crunch_run.serving.events import ExitEvents, PullEvents
+from crunch_run.serving.supervisors import SupervisorPool
+from crunch_run.staging import disk
+from crunch_run.state import diagnostics, logs, spares
+from crunch_run.state.directory import Directory, EpochGuard, live_runners
 
 REVIEW_INTERVAL_S = 1.0
 REQUESTS_PER_TURN = 16
+TIDY_GAP_S = 5.0
+SWEEP_GAP_S = 600.0
+
+CONTACT_BYTES = 64
+
+BACKLOG_BYTES_MAX = 4 * 1024 * 1024
+DRAIN_WAIT_S = 10.0
 
 
 class Server:
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
-        self._wire = Wire()
-        self._epochs = Epochs(directory)
-        self._crew = Crew(directory)
-        self._attempts = Attempts(directory, self._crew)
-        self._exits = Exits(self._attempts, self._crew, self._wire.send)
-        self._herald = pulls.Herald(directory, self._wire.send)
+        self._stdio = Stdio()
+        self._epochs = EpochGuard(directory)
+        self._supervisors = SupervisorPool(directory)
+        self._attempts = Attempts(directory, self._supervisors)
+        self._exits = ExitEvents(self._attempts, self._supervisors, self._stdio.send)
+        self._pulls = PullEvents(directory, self._stdio.send)
         spares.sweep(directory)
         self._trash_waits = bool(os.listdir(directory.trash))
         self._housekeeping = Housekeeping(directory)
         self._review_at = 0.0
 
     def serve(self) -> None:
-        roster.prune(self._directory)
-        self._wire.send({"event": "hello", "protocol": VERSION})
+        live_runners(self._directory)
+        self._stdio.send({"event": "hello", "protocol": VERSION})
         try:
             with suppress(ConnectionError):
-                while not self._wire.exhausted:
+                while not self._stdio.exhausted:
                     self._turn()
         finally:
             self._empty_trash()
             diagnostics.relay(self._directory)
-            self._wire.close()
+            self._stdio.close()
 
     def _turn(self) -> None:
         if time.monotonic() >= self._review_at:
             self._review()
-        if self._trash_waits and not any(m.emptying_trash for m in self._crew.members.values()):
+        if self._trash_waits and not any(
+            m.emptying_trash for m in self._supervisors.by_fd.values()
+        ):
             self._empty_trash()
-        self._wire.flush()
+        self._stdio.flush()
         self._wait()
         for _ in range(REQUESTS_PER_TURN):
-            if not self._wire.has_request:
+            if not self._stdio.has_request:
                 break
-            self._answer(self._wire.next_request())
+            self._answer(self._stdio.next_request())
 
     def _wait(self) -> None:
-        members, watched = dict(self._crew.members), set(self._exits.watched)
+        supervisors, watched = dict(self._supervisors.by_fd), set(self._exits.watched)
         poll = select.poll()
-        self._wire.register(poll)
-        for fd in (*members, *watched):
+        self._stdio.register(poll)
+        for fd in (*supervisors, *watched):
             poll.register(fd, select.POLLIN)
-        wait_s = 0 if self._wire.has_request else max(0, self._review_at - time.monotonic())
+        wait_s = 0 if self._stdio.has_request else max(0, self._review_at - time.monotonic())
         ready = dict(poll.poll(wait_s * 1000))
-        # All are heard before any is acted on, since a recovery may dismiss or reuse a member.
-        released = [self._crew.hear(members[fd]) for fd in ready if fd in members]
+        # All are heard before any is acted on, since a recovery may drop or reuse a supervisor.
+        released = [self._supervisors.receive(supervisors[fd]) for fd in ready if fd in supervisors]
         for attempt in filter(None, released):
             with _surviving():
                 self._exits.check(attempt)
@@ -78,30 +96,30 @@ class Server:
             with _surviving():
                 self._exits.supervisor_ended(fd)
         if 0 in ready:
-            self._wire.fill()
+            self._stdio.fill()
 
     def _review(self) -> None:
         self._review_at = time.monotonic() + REVIEW_INTERVAL_S
-        self._crew.reap()
+        self._supervisors.reap()
         prepare_for_images(self._directory)
         diagnostics.relay(self._directory)
         with _surviving():
             present = self._directory.attempt_ids()
             self._attempts.review(present)
             self._exits.review(present)
-            self._herald.review(present)
+            self._pulls.review(present)
         with _surviving():
             self._attempts.watch_for_notice()
         with _surviving():
-            busy = any(member.emptying_trash for member in self._crew.members.values())
+            busy = any(supervisor.emptying_trash for supervisor in self._supervisors.by_fd.values())
             if not busy and self._housekeeping.is_due():
-                self._crew.assign({"do": "tidy", "engine": self._housekeeping.engine})
+                self._supervisors.assign({"do": "tidy", "engine": self._housekeeping.engine})
 
     def _empty_trash(self) -> None:
         if self._trash_waits:
             self._trash_waits = False
             with _surviving():
-                self._crew.assign({"do": "empty_trash"})
+                self._supervisors.assign({"do": "empty_trash"})
 
     def _answer(self, line: bytes) -> None:
         request: Json = {}
@@ -119,7 +137,7 @@ class Server:
         except Exception as error:
             diagnostics.complain(diagnostics.trace())
             reply = {"error": f"the runner failed: {error!r}"}
-        self._wire.send({"id": request.get("id"), **reply}, payload)
+        self._stdio.send({"id": request.get("id"), **reply}, payload)
 
     def _carry_out(self, request: Json) -> Json:
         op = request.get("op")
@@ -129,7 +147,7 @@ class Server:
             self._housekeeping.note_job(request["job"])
             return {"status": status}
         if op == "list":
-            contact.note(self._directory, request.get("held") is True)
+            _note_contact(self._directory, request.get("held") is True)
             return self._attempts.report()
         if op == "revoke":
             return {"status": self._attempts.revoke(id_field(request, "attempt"))}
@@ -162,3 +180,110 @@ def _surviving() -> Iterator[None]:
         yield
     except (Refused, OSError) as error:
         diagnostics.complain(str(error))
+
+
+class Housekeeping:
+    """Tells a server when to have the disk tidied."""
+
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._tidied_at = -SWEEP_GAP_S
+        self._free = 0
+        self.engine: Json | None = None
+        """The latest job that had an image, which says how to reach the engine."""
+
+    def note_job(self, job: Json) -> None:
+        if any(step.get("image") for step in job["steps"]):
+            self.engine = {key: job[key] for key in ("engine", "engine_environment") if key in job}
+
+    def is_due(self) -> bool:
+        space = disk.Space(self._directory)
+        since_s = time.monotonic() - self._tidied_at
+        if space.free < space.tidy_mark:
+            due = since_s >= (TIDY_GAP_S if space.free < self._free else SWEEP_GAP_S / 10)
+        else:
+            due = since_s >= SWEEP_GAP_S and self._has_inputs()
+        if due:
+            self._tidied_at = time.monotonic()
+        if due or space.free > self._free:
+            self._free = space.free
+        return due
+
+    def _has_inputs(self) -> bool:
+        return os.path.isdir(f"{self._directory.path}/{disk.FOLDER}")
+
+
+def _note_contact(directory: Directory, held: bool) -> None:
+    """Put off the first-boot script's power-off timer, if that script made the file."""
+    try:
+        fd = os.open(f"{directory.path}/contact", os.O_RDWR)
+    except FileNotFoundError:
+        return
+    try:
+        with open("/proc/uptime") as file:
+            uptime = file.read().partition(".")[0]
+        line = f"{processes.boot_id()} {uptime} {'held' if held else 'free'}"
+        with directory.locked():
+            was_held = b"held" in os.pread(fd, CONTACT_BYTES, 0)
+            # In place, so that it works on a full disk.
+            os.pwrite(fd, f"{line:{CONTACT_BYTES - 1}}\n".encode(), 0)
+        if held != was_held:
+            os.fsync(fd)
+    except OSError as error:
+        directory.note_fault(error)
+    finally:
+        os.close(fd)
+
+
+class Stdio:
+    def __init__(self) -> None:
+        self._partial = bytearray()
+        self._lines: deque[bytes] = deque()
+        self._output = bytearray()
+        self._ended = False
+        os.set_blocking(1, False)
+
+    @property
+    def exhausted(self) -> bool:
+        return self._ended and not self._lines
+
+    @property
+    def has_request(self) -> bool:
+        """False while the dispatcher is far behind with our replies, which bounds our memory."""
+        return bool(self._lines) and len(self._output) < BACKLOG_BYTES_MAX
+
+    def register(self, poll: select.poll) -> None:
+        if not self._lines:
+            poll.register(0, select.POLLIN)
+        if self._output:
+            poll.register(1, select.POLLOUT)
+
+    def fill(self) -> None:
+        try:
+            data = os.read(0, 65536)
+        except BlockingIOError:
+            return
+        self._ended = not data
+        self._partial += data
+        if len(self._partial) > REQUEST_LIMIT:
+            raise Refused(f"a request is longer than {REQUEST_LIMIT} bytes")
+        if b"\n" in data:
+            *lines, self._partial = self._partial.split(b"\n")
+            self._lines.extend(bytes(line) for line in lines if line.strip())
+
+    def next_request(self) -> bytes:
+        return self._lines.popleft()
+
+    def send(self, message: Json, payload: bytes = b"") -> None:
+        self._output += encode(message) + payload
+
+    def flush(self) -> None:
+        with suppress(BlockingIOError):
+            while self._output:
+                del self._output[: os.write(1, self._output)]
+
+    def close(self) -> None:
+        with suppress(ConnectionError):
+            while self._output and select.select([], [1], [], DRAIN_WAIT_S)[1]:
+                self.flush()
+        os.set_blocking(1, True)

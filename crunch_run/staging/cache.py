@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 from crunch_run.protocol import Json, id_field
-from crunch_run.staging import places
+from crunch_run.staging import disk
 from crunch_run.staging.archive import CHUNK_BYTES
 from crunch_run.state.directory import Directory
 
@@ -26,14 +26,14 @@ FICLONE = 0x40049409
 
 
 @contextmanager
-def entry_for(directory: Directory, request: Json) -> Iterator[Entry]:
+def entry_for(directory: Directory, request: Json) -> Iterator[CachedInput]:
     """Waits while another transfer has it, so that what several want comes only once."""
-    path = f"{places.cache(directory)}/{id_field(request, 'key')}"
-    fd = places.hold(path)
+    path = f"{disk.cache(directory)}/{id_field(request, 'key')}"
+    fd = disk.hold(path)
     assert fd is not None
     try:
         os.utime(fd)
-        yield Entry(directory, path)
+        yield CachedInput(directory, path)
     finally:
         if not os.path.exists(f"{path}/facts"):
             with suppress(FileNotFoundError):
@@ -41,7 +41,7 @@ def entry_for(directory: Directory, request: Json) -> Iterator[Entry]:
         os.close(fd)
 
 
-class Entry:
+class CachedInput:
     def __init__(self, directory: Directory, path: str) -> None:
         self._directory = directory
         self._facts_path = f"{path}/facts"
@@ -109,7 +109,7 @@ class Entry:
     def _lives(self, attempt: str | None) -> bool:
         # In this order, since a start moves an attempt from the one place to the other.
         return attempt is not None and (
-            os.path.isdir(f"{places.staged(self._directory)}/{attempt}")
+            os.path.isdir(f"{disk.staged(self._directory)}/{attempt}")
             or os.path.isdir(self._directory.attempt(attempt))
         )
 

@@ -13,24 +13,24 @@ from contextlib import ExitStack, suppress
 from crunch_run import frames
 from crunch_run.frames import Frame
 from crunch_run.protocol import Json, Refused, id_field
-from crunch_run.staging import cache, places, room
+from crunch_run.staging import cache, disk
 from crunch_run.staging.archive import PERMISSIONS, Unpacker
-from crunch_run.staging.conversation import Conversation, Failure
+from crunch_run.staging.stream import TransferError, TransferStream
 from crunch_run.state.directory import Directory
 
 
 def stage(directory: Directory) -> int:
     os.umask(0o022)
-    conversation = Conversation()
+    stream = TransferStream()
     with ExitStack() as cleanup:
-        conversation.serve(_Stager(directory, conversation, cleanup).answer, False)
+        stream.serve(_Stager(directory, stream, cleanup).answer, False)
     return 0
 
 
 class _Stager:
-    def __init__(self, directory: Directory, conversation: Conversation, cleanup: ExitStack):
+    def __init__(self, directory: Directory, stream: TransferStream, cleanup: ExitStack):
         self._directory = directory
-        self._conversation = conversation
+        self._stream = stream
         self._cleanup = cleanup
         self._attempt = self._work = ""
         self._work_fd = -1
@@ -62,16 +62,16 @@ class _Stager:
         return {}
 
     def _begin(self, attempt: str) -> None:
-        self._attempt, self._work = attempt, f"{places.staged(self._directory)}/{attempt}"
+        self._attempt, self._work = attempt, f"{disk.staged(self._directory)}/{attempt}"
         while True:
-            fd = places.hold(self._work)
+            fd = disk.hold(self._work)
             assert fd is not None
             self._cleanup.callback(os.close, fd)
             if not os.listdir(fd):
                 break
-            places.remove(self._directory, self._work)  # An earlier try was killed.
+            disk.remove(self._directory, self._work)  # An earlier try was killed.
         self._work_fd = fd
-        self._cleanup.callback(places.remove, self._directory, self._work)
+        self._cleanup.callback(disk.remove, self._directory, self._work)
         os.fchmod(fd, 0o755)
 
     def _place(self, path: str) -> str:
@@ -106,7 +106,7 @@ class _Stager:
     def _file(self, request: Json) -> None:
         place = self._place(request["path"])
         with cache.entry_for(self._directory, request) as entry:
-            room.make_room(self._directory, request["size"] or 0)
+            disk.make_room(self._directory, request["size"] or 0)
             if not (entry.whole and entry.give(self._attempt, place)):
                 entry.clear()
                 self._require_room(request["size"] or 0)
@@ -122,14 +122,16 @@ class _Stager:
             os.utime(place, ns=(mtime_ns, mtime_ns))
 
     def _ask(self) -> Iterator[Frame]:
-        self._conversation.send({"wanted": True})
-        return self._conversation.series()
+        self._stream.send({"wanted": True})
+        return self._stream.series()
 
     def _require_room(self, size: int, wished: int = 0) -> int:
-        free = room.make_room(self._directory, max(size, wished))
+        free = disk.make_room(self._directory, max(size, wished))
         if free < size:
             need, have = (f"{count / 2**20:,.0f} MiB" for count in (size, free))
-            raise Failure(f"it needs {need}, and the node has {have} free: raise `scratch`", "node")
+            raise TransferError(
+                f"it needs {need}, and the node has {have} free: raise `scratch`", "node"
+            )
         return free
 
 
@@ -149,7 +151,7 @@ def _download(request: Json, path: str) -> None:
         absent = any(f"HTTP {status}" in error.message for status in (404, 410))
         if absent and request.get("optional"):
             raise Absent from None
-        raise Failure(error.message, "moment" if error.transient else "request") from None
+        raise TransferError(error.message, "moment" if error.transient else "request") from None
 
 
 class Absent(Exception):

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import os
+import stat
 
 from crunch_run import processes
 from crunch_run.frames import Frame
-from crunch_run.mirror import outputs as mirrored
 from crunch_run.protocol import Json, Refused, id_field
 from crunch_run.staging import archive, patterns
-from crunch_run.staging.conversation import Conversation, Failure
-from crunch_run.staging.links import resolve
 from crunch_run.staging.listing import Item, Listing, Unfollowed, look_at
+from crunch_run.staging.paths import resolve
+from crunch_run.staging.stream import TransferError, TransferStream
 from crunch_run.state import spares
 from crunch_run.state.directory import Directory
 from crunch_run.state.pidfile import read_facts
 
 SKIPPED_SHOWN = 3
 
+_PLAIN_DIRECTORY = stat.S_IFDIR | 0o755
+
 
 def collect(directory: Directory) -> int:
-    conversation = Conversation()
-    conversation.serve(_Collector(directory, conversation).answer, go_on_after_errors=True)
+    stream = TransferStream()
+    stream.serve(_Collector(directory, stream).answer, go_on_after_errors=True)
     return 0
 
 
@@ -46,7 +48,7 @@ def find(work: str, path: str, into: bool) -> Listing:
         listing.add(top, glob)
     if listing.items and (glob or listing.items[0].path == work):
         # The engine's mode for the work directory says nothing of the user's wishes.
-        listing.items[0] = listing.items[0]._replace(mode=0o40755)
+        listing.items[0] = listing.items[0]._replace(mode=_PLAIN_DIRECTORY)
     return listing
 
 
@@ -55,9 +57,9 @@ def _exists(work: str, path: str) -> bool:
 
 
 class _Collector:
-    def __init__(self, directory: Directory, conversation: Conversation) -> None:
+    def __init__(self, directory: Directory, stream: TransferStream) -> None:
         self._directory = directory
-        self._conversation = conversation
+        self._stream = stream
         self._items: dict[str, Item] = {}
 
     def answer(self, request: Frame) -> Json:
@@ -66,7 +68,7 @@ class _Collector:
             return self._find(request.header)
         if op == "send":
             for frame in archive.pack(self._items.values(), request.header["contents"]):
-                self._conversation.send(*frame)
+                self._stream.send(*frame)
             return {"end": True}
         if op == "put":
             return self._put(request.header)
@@ -77,12 +79,12 @@ class _Collector:
         spares.withhold(self._directory, attempt_id)
         attempt = self._directory.attempt(attempt_id)
         if not os.path.isdir(attempt):
-            raise Failure("the node no longer has the attempt's files", "node")
+            raise TransferError("the node no longer has the attempt's files", "node")
         if read_facts(attempt).get("boot") != processes.boot_id():
             # Nobody fsynced them, so they may be cut short.
-            raise Failure("the node has rebooted since they were written", "node")
+            raise TransferError("the node has rebooted since they were written", "node")
         if request["path"].startswith("/"):
-            listing = mirrored.find(f"{attempt}/work", request["path"], request.get("prefix"))
+            listing = find_in_mirror(f"{attempt}/work", request["path"], request.get("prefix"))
         else:
             listing = find(f"{attempt}/work", request["path"], request["into"])
         self._items = {item.name: item for item in listing.items}
@@ -104,5 +106,42 @@ class _Collector:
             )
         except web.WebError as error:
             blame = "moment" if error.transient else "request"
-            raise Failure(str(error), blame) from None
+            raise TransferError(str(error), blame) from None
         return {"etag": etag}
+
+
+def find_in_mirror(root: str, path: str, prefix: str | None) -> Listing:
+    """With a `prefix` the path is a pattern, and each match is named by what follows the prefix."""
+    listing = Listing(lambda link: resolve(root, link, mirrored=True))
+    base, glob = (path, None) if prefix is None else patterns.split_posix(path)
+    try:
+        top = look_at("", resolve(root, root + base, mirrored=True))
+    except (FileNotFoundError, NotADirectoryError):
+        return listing
+    except Unfollowed as why:
+        listing.skipped.append(("", f"is a symlink that {why}"))
+        return listing
+    if top.is_directory and top.mode & stat.S_IWOTH:
+        # We opened it up for the image's user, which says nothing of the submitter's wishes.
+        top = top._replace(mode=_PLAIN_DIRECTORY)
+    listing.add(top, glob)
+    if prefix is not None and listing.items:
+        listing.items = _renamed(listing.items, base, patterns.unquoted(prefix))
+    return listing
+
+
+def _renamed(items: list[Item], base: str, prefix: str) -> list[Item]:
+    folder = items[0]._replace(mode=_PLAIN_DIRECTORY)
+    named = {"": folder}
+    for item in items:
+        path = os.path.join(base, item.name).rstrip("/")
+        name = path[len(prefix) :].lstrip("/")
+        if not name and item.is_directory:
+            continue
+        name = name or os.path.basename(path)
+        names = name.split("/")
+        for count in range(1, len(names)):
+            above = "/".join(names[:count])
+            named.setdefault(above, folder._replace(name=above))
+        named[name] = item._replace(name=name)
+    return list(named.values())

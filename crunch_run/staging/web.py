@@ -7,17 +7,19 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import http.client
+import ipaddress
 import os
 import re
+import socket
 import ssl
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from functools import cache
 from http.client import HTTPException, HTTPResponse, InvalidURL
 from typing import BinaryIO
-from urllib.parse import quote, urljoin, urlsplit
-
-from crunch_run.staging.web_dial import Forbidden, dial
+from urllib.parse import SplitResult, quote, urljoin, urlsplit
 
 CHUNK_BYTES = 2**20
 REDIRECTS_MAX = 10
@@ -27,6 +29,23 @@ RETRY_PAUSES_S = (0.1, 0.5, 2.0, 5.0)
 _REDIRECTS = (301, 302, 303, 307, 308)
 _TRANSIENT_CODES = ("RequestTimeout", "BadDigest", "IncompleteBody")
 _KEPT_IN_URL = "%/:=&?~+!$,;'@()*[]"
+
+CONNECT_TIMEOUT_S = 15.0
+SILENCE_TIMEOUT_S = 60.0
+
+# The metadata and host-agent addresses that are not link-local.
+_METADATA = tuple(
+    ipaddress.ip_network(network)
+    for network in (
+        "fd00:ec2::/32",  # AWS
+        "168.63.129.16",  # Azure
+        "fd20:ce::254",  # Google
+        "100.100.100.200",  # Alibaba
+        "192.0.0.192",  # Oracle
+        "fd00:c1::a9fe:a9fe",  # Oracle
+    )
+)
+_NAT64 = ipaddress.ip_network("64:ff9b::/96")
 
 
 class WebError(Exception):
@@ -235,3 +254,50 @@ def _chunks(file: BinaryIO, offset: int, length: int) -> Iterator[bytes]:
             raise WebError("the file shrank while it was being sent")
         length -= len(chunk)
         yield chunk
+
+
+class Forbidden(Exception):
+    pass
+
+
+def is_forbidden(text: str) -> bool:
+    """`text` is an address as the resolver gives it."""
+    address = ipaddress.ip_address(text.partition("%")[0])
+    if isinstance(address, ipaddress.IPv6Address):
+        translated = ipaddress.IPv4Address(address.packed[-4:]) if address in _NAT64 else None
+        address = address.ipv4_mapped or address.sixtofour or translated or address
+    return address.is_link_local or any(address in network for network in _METADATA)
+
+
+def dial(url: SplitResult) -> http.client.HTTPConnection:
+    """Connects to the very addresses that it checked, so a second answer from DNS is no way in."""
+    host, secure = url.hostname or "", url.scheme == "https"
+    default_port = 443 if secure else 80
+    port = url.port or default_port
+    connection = http.client.HTTPConnection(host, port)
+    connection.default_port = default_port  # Keeps it out of the Host header, which S3 signs.
+    addresses = [
+        str(found[4][0]) for found in socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)
+    ]
+    for address in addresses:
+        if is_forbidden(address):
+            raise Forbidden(f"{address} is a link-local or metadata address")
+    stream = _connect(addresses, port)
+    stream.settimeout(SILENCE_TIMEOUT_S)
+    stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.sock = _tls().wrap_socket(stream, server_hostname=host) if secure else stream
+    return connection
+
+
+def _connect(addresses: list[str], port: int) -> socket.socket:
+    for address in addresses[:-1]:
+        try:
+            return socket.create_connection((address, port), CONNECT_TIMEOUT_S)
+        except OSError:
+            continue
+    return socket.create_connection((addresses[-1], port), CONNECT_TIMEOUT_S)
+
+
+@cache
+def _tls() -> ssl.SSLContext:
+    return ssl.create_default_context()

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from crunch_run import processes
-from crunch_run.engines.protocol import StartFailed
+from crunch_run.errors import StartFailed
 from crunch_run.protocol import Json, Refused, decode, encode
 from crunch_run.signals import WAKE
 from crunch_run.state.directory import Directory, read_file

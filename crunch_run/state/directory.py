@@ -9,18 +9,22 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from crunch_run import processes
+from crunch_run.processes import Process
 from crunch_run.protocol import Refused, is_id
 
 FORMAT = "1"
 LOCK_WAIT_S = 2.0
 LASTING_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
 
+EPOCH_DIGITS = 19
+
 
 class Directory:
     def __init__(self, path: str) -> None:
         self.path = os.path.realpath(path)
         self.attempts = f"{self.path}/attempts"
-        self.ledger = f"{self.path}/ledger"
+        self.used_ids = f"{self.path}/ledger"
         self.runners = f"{self.path}/runners"
         self.spares = f"{self.path}/spares"
         self.trash = f"{self.path}/trash"
@@ -36,7 +40,7 @@ class Directory:
                 self._write("format", FORMAT)
             elif found != FORMAT:
                 raise Refused(f"{self.path} has format {found}; this runner knows only {FORMAT}")
-            for path in (self.attempts, self.ledger, self.runners, self.trash):
+            for path in (self.attempts, self.used_ids, self.runners, self.trash):
                 os.makedirs(path, 0o700, exist_ok=True)
             # An older runner made none, and its disk may be full. We can do without.
             with suppress(OSError):
@@ -132,3 +136,75 @@ def read_file(path: str) -> bytes | None:
 def write_all(fd: int, data: bytes) -> None:
     while data:
         data = data[os.write(fd, data) :]
+
+
+@contextmanager
+def registered(directory: Directory) -> Iterator[None]:
+    """List this process among the directory's runners, so that a teardown can find it."""
+    me = processes.identify(os.getpid())
+    path = f"{directory.runners}/{me.pid}.{me.start_ticks}.{processes.boot_id()}"
+    try:
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+    except OSError as error:
+        # A node with a full disk must still hand over its results, and free space.
+        directory.note_fault(error)
+    try:
+        # A teardown closes and then lists the runners, so either it sees us or we see it.
+        directory.require_open()
+        yield
+    finally:
+        with suppress(OSError):
+            os.unlink(path)
+
+
+def live_runners(directory: Directory) -> list[Process]:
+    """The servers and supervisors that work here. The files of dead ones are deleted."""
+    living = []
+    for name in os.listdir(directory.runners):
+        with suppress(ValueError, OSError):
+            pid, start_ticks, boot = name.split(".")
+            process = Process(int(pid), int(start_ticks))
+            if boot == processes.boot_id() and processes.is_alive(process):
+                living.append(process)
+            else:
+                os.unlink(f"{directory.runners}/{name}")
+    return living
+
+
+class EpochGuard:
+    """The file stays open, so a request with the present epoch costs one read from the cache."""
+
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._fd: int | None = None
+        self._highest = 0
+
+    def admit(self, epoch: object) -> None:
+        """A request with no epoch is not a leader's, but an admin's or `cloudtest`'s."""
+        if epoch is None:
+            return
+        if type(epoch) is not int or not 0 <= epoch < 10**EPOCH_DIGITS:
+            raise Refused("epoch: must be a whole number")
+        # A full or failing disk must not keep the leader from its results.
+        with suppress(OSError):
+            self._compare_with_file(epoch)
+        if epoch < self._highest:
+            raise Refused(f"epoch {epoch} is over: a dispatcher of epoch {self._highest} leads")
+        self._highest = epoch
+
+    def _compare_with_file(self, epoch: int) -> None:
+        if self._fd is None:
+            self._fd = os.open(f"{self._directory.path}/epoch", os.O_RDWR | os.O_CREAT, 0o600)
+        stored = _read_epoch(self._fd)
+        if epoch > stored:
+            with self._directory.locked():
+                stored = _read_epoch(self._fd)
+                if epoch > stored:
+                    os.pwrite(self._fd, b"%0*d\n" % (EPOCH_DIGITS, epoch), 0)
+            os.fsync(self._fd)
+        self._highest = max(self._highest, stored)
+
+
+def _read_epoch(fd: int) -> int:
+    digits = os.pread(fd, EPOCH_DIGITS, 0)
+    return int(digits) if digits.isdigit() else 0

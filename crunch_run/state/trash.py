@@ -5,10 +5,11 @@ from __future__ import annotations
 import fcntl
 import os
 import stat
+from collections.abc import Callable
 from contextlib import suppress
 
-from crunch_run.engines import record, registry
-from crunch_run.state import diagnostics
+from crunch_run.protocol import is_id
+from crunch_run.state import diagnostics, engine_record
 from crunch_run.state.directory import Directory
 
 QUICK_BYTES = 4 * 1024 * 1024
@@ -23,15 +24,22 @@ def discard(directory: Directory, attempt: str) -> bool:
     return True
 
 
-def empty(directory: Directory) -> None:
+def empty(directory: Directory, remove_container: Callable[[str], None] | None = None) -> None:
+    """A reboot leaves an attempt's container in its engine, and only its folder says how to reach
+    that container. So such a folder waits for a caller that gives `remove_container`.
+    """
     fd = os.open(directory.trash, os.O_RDONLY)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX)
         for name in os.listdir(directory.trash):
-            # A reboot leaves an attempt's container in its engine.
-            registry.remove_remains(directory, f"{directory.trash}/{name}")
+            path = f"{directory.trash}/{name}"
+            # Only an attempt's folder has an id for a name. Any other holds users' files.
+            if is_id(name) and engine_record.read(path):
+                if remove_container is None:
+                    continue
+                remove_container(path)
             try:
-                remove_tree(f"{directory.trash}/{name}")
+                remove_tree(path)
             except OSError as error:
                 diagnostics.leave(directory, f"cannot delete the files of attempt {name}: {error}")
     finally:
@@ -61,7 +69,7 @@ def remove_tree(root: str) -> None:
 def _remove_if_quick(path: str) -> bool:
     with suppress(OSError):
         names = os.listdir(path)
-        if len(names) > 8 or record.NAME in names:
+        if len(names) > 8 or engine_record.NAME in names:
             return False
         for name in names:
             info = os.lstat(f"{path}/{name}")

@@ -13,26 +13,17 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from crunch_run import marks, processes
-from crunch_run.engines import ulimits
-from crunch_run.engines.protocol import (
-    Account,
-    Engine,
-    EngineBroken,
-    Launch,
-    Site,
-    StartFailed,
-    StepLost,
-    Workspace,
-)
+from crunch_run.engines.process_setup import apply_limits
+from crunch_run.engines.protocol import AttemptContext, Engine, Launch, StepUsage, Workspace
 from crunch_run.engines.registry import engine_for
+from crunch_run.errors import EngineBroken, StartFailed, StepLost
 from crunch_run.job import Job, Step
 from crunch_run.protocol import STREAMS, Json, result
 from crunch_run.signals import WAKE, Signals
 from crunch_run.state import bindings, diagnostics, logs, spot
 from crunch_run.state.directory import Directory
 from crunch_run.state.pidfile import Pidfile
-from crunch_run.supervising import orphans
-from crunch_run.supervising.ending import Ending
+from crunch_run.supervising.termination import Termination, end_orphans
 from crunch_run.supervising.usage import Usage, with_child
 
 if TYPE_CHECKING:
@@ -57,7 +48,7 @@ class Execution:
         self._began: float | None = None
         self._deadline = math.inf
         self._usage = Usage()
-        self._reaped = Account()
+        self._reaped = StepUsage()
         self._captures: list[logs.Capture] = []
         self._poll = select.poll()
         self._poll.register(signals.fd, select.POLLIN)
@@ -79,9 +70,9 @@ class Execution:
         if self._companions:
             self._companions.annotate(ended)
         if self._pidfile.has("visited"):
-            from crunch_run.inside.guest import end_guests
+            from crunch_run.inside.exec_command import end_exec_commands
 
-            end_guests(self._mark)
+            end_exec_commands(self._mark)
         for capture in self._captures:
             if capture.error:
                 ended = self._node_fault("lost", "cannot store the log", capture.error)
@@ -93,17 +84,17 @@ class Execution:
         return ended
 
     def _run_steps(self, cleanup: ExitStack) -> Json:
-        site: Site | None = None
+        context: AttemptContext | None = None
         for step in self._job.steps:
             self._exit_code = None
             if interruption := self._interruption():
                 return interruption
             try:
-                site = site or self._set_up(cleanup)
+                context = context or self._set_up(cleanup)
                 if self._series:
-                    ended = self._run_in_series(step, site, self._series)
+                    ended = self._run_in_series(step, context, self._series)
                 else:
-                    ended = self._run_step(step, site)
+                    ended = self._run_step(step, context)
             except StartFailed as error:
                 self._exit_code = None
                 return self._interruption() or result("start_failed", str(error))
@@ -124,31 +115,31 @@ class Execution:
                 break
         return result("exited", self._warning)
 
-    def _run_in_series(self, step: Step, site: Site, series: Series) -> Json | None:
+    def _run_in_series(self, step: Step, context: AttemptContext, series: Series) -> Json | None:
         if self._began is not None:
             # The clock stops, so that a later step's pull does not use up the timeout either.
             self._allowance_s, self._deadline = self._deadline - time.monotonic(), math.inf
         self._command = exit_code = None
         try:
             with series.around(step):
-                ended = self._run_step(step, site)
+                ended = self._run_step(step, context)
             exit_code = self._exit_code
         finally:
             if self._command:
                 series.record(exit_code, self._spawned_at)
         return ended
 
-    def _run_step(self, step: Step, site: Site) -> Json | None:
+    def _run_step(self, step: Step, context: AttemptContext) -> Json | None:
         """None if the command ran to its end."""
         engine = engine_for(self._job, step, self._path)
         if step.image is not None and not (self._series and self._pidfile.has("has_image")):
             self._pidfile.add(has_image=True)
         job = self._job._replace(stdin=step.stdin) if step.stdin else self._job
-        self._command, self._reaped = None, Account()
+        self._command, self._reaped = None, StepUsage()
         grace_s = self._job.kill_grace_s
-        ending: Ending | None = None
+        termination: Termination | None = None
         try:
-            launch = engine.prepare(self._on_its_cores(job), step, site)
+            launch = engine.prepare(self._on_its_cores(job), step, context)
             if interruption := self._interruption():
                 return interruption
             self._spawn(launch)
@@ -157,26 +148,26 @@ class Execution:
             interruption = self._await_command(engine)
             if self._companions and interruption:
                 self._run_stop_hooks(self._companions)
-            ending = Ending(self._pidfile, grace_s)
+            termination = Termination(self._pidfile, grace_s)
             if interruption and engine.stop():
-                self._await_stop(engine, ending)
+                self._await_stop(engine, termination)
             if step.image is not None:
                 # The engine may read its own complaint from the log.
                 self._wait(0)
-            account = engine.conclude(None if interruption else self._exit_code)
-            if account.exit_code is not None:
-                self._exit_code = account.exit_code
-            self._usage.add(account)
+            usage = engine.conclude(None if interruption else self._exit_code)
+            if usage.exit_code is not None:
+                self._exit_code = usage.exit_code
+            self._usage.add(usage)
             if job.mirror is not None:
                 interruption = self._rescue_outputs(engine, interruption)
         finally:
             if self._companions:
                 self._companions.abandon()
             self._usage.image_digest = engine.image_digest or self._usage.image_digest
-            self._clear(engine, ending or Ending(self._pidfile, grace_s))
+            self._clear(engine, termination or Termination(self._pidfile, grace_s))
         if step.image is None:
             self._usage.add(self._reaped)
-        if not interruption and account.oom:
+        if not interruption and usage.oom:
             return self._out_of_memory()
         return interruption
 
@@ -208,16 +199,16 @@ class Execution:
             stopped, self._deadline = self._interruption(), deadline
         return interruption or stopped
 
-    def _clear(self, engine: Engine, ending: Ending) -> None:
+    def _clear(self, engine: Engine, termination: Termination) -> None:
         """A command's result stands even if its container cannot be removed."""
         try:
             engine.remove()
         except (EngineBroken, OSError) as error:
             self._declare_broken(error)
-            orphans.end(self._directory, self._path, self._pidfile, 0)
-        self._end_remains(ending)
+            end_orphans(self._directory, self._path, self._pidfile, 0)
+        self._end_remains(termination)
 
-    def _set_up(self, cleanup: ExitStack) -> Site:
+    def _set_up(self, cleanup: ExitStack) -> AttemptContext:
         workspace = Workspace(f"{self._path}/work", f"{self._path}/tmp")
         for path in workspace:
             if not os.access(path, os.F_OK):  # It may hold inputs, or come from a spare.
@@ -227,7 +218,7 @@ class Execution:
             cleanup.callback(capture.close)
             self._captures.append(capture)
             self._poll.register(capture.source, select.POLLIN)
-        marks.wear(self._mark)
+        marks.apply(self._mark)
         if self._job.hooks or self._job.inactivity_s or self._job.stdin_timeout_s is not None:
             from crunch_run.inside.companions import Companions
 
@@ -243,7 +234,7 @@ class Execution:
             from crunch_run.engines.gpus import allocate
 
             gpus = allocate(self._directory, self._job, self._pidfile, cleanup)
-        return Site(self._directory, workspace, self._mark, gpus, self._is_interrupted)
+        return AttemptContext(self._directory, workspace, self._mark, gpus, self._is_interrupted)
 
     def _spawn(self, launch: Launch) -> None:
         program = launch.argv[0].decode(errors="replace")
@@ -260,7 +251,7 @@ class Execution:
                 stdout=self._captures[0].sink,
                 stderr=self._captures[1].sink,
                 start_new_session=True,
-                preexec_fn=(lambda: ulimits.apply(launch))
+                preexec_fn=(lambda: apply_limits(launch))
                 if launch.ulimits or launch.cpus
                 else None,
             )
@@ -307,19 +298,19 @@ class Execution:
         if self._signals.terminated:
             return
         companions.begin("before_stop")
-        allowance = Ending(self._pidfile, self._job.kill_grace_s)
+        allowance = Termination(self._pidfile, self._job.kill_grace_s)
         while self._exit_code is None and companions.hooks_run and not allowance.overdue:
             if self._notice:
-                allowance.hurry(self._notice.grace_s / 2)
+                allowance.shorten(self._notice.grace_s / 2)
             self._wait(min(allowance.grace_left_s, companions.interval_s))
             self._reap()
         companions.abandon()
 
-    def _await_stop(self, engine: Engine, ending: Ending) -> None:
-        while self._exit_code is None and not ending.overdue:
+    def _await_stop(self, engine: Engine, termination: Termination) -> None:
+        while self._exit_code is None and not termination.overdue:
             if self._notice:
-                ending.hurry(self._notice.grace_s)
-            self._wait(min(ending.grace_left_s, engine.watch()))
+                termination.shorten(self._notice.grace_s)
+            self._wait(min(termination.grace_left_s, engine.watch()))
             self._reap()
 
     def _is_interrupted(self) -> bool:
@@ -339,16 +330,18 @@ class Execution:
             return result("timeout", f"ran past its timeout of {self._job.timeout_s:g} s")
         return None
 
-    def _end_remains(self, ending: Ending) -> None:
-        press_at = 0.0
+    def _end_remains(self, termination: Termination) -> None:
+        signal_at = 0.0
         while self._reap():
             if self._notice:
-                ending.hurry(self._notice.grace_s)
-            if time.monotonic() >= press_at:
+                termination.shorten(self._notice.grace_s)
+            if time.monotonic() >= signal_at:
                 me = processes.identify(os.getpid())
-                pause_s = ending.press(processes.descendants([me], processes.snapshot()))
-                press_at = time.monotonic() + pause_s
-            self._wait(press_at - time.monotonic())
+                pause_s = termination.signal_remaining(
+                    processes.descendants([me], processes.snapshot())
+                )
+                signal_at = time.monotonic() + pause_s
+            self._wait(signal_at - time.monotonic())
 
     def _reap(self) -> bool:
         """Return whether children remain. A subreaper with no child has no descendant."""
@@ -386,7 +379,7 @@ class Execution:
 
         diagnostics.leave(self._directory, f"attempt {self._job.attempt}: {error}")
         broken_node.declare(self._directory, self._job, str(error))
-        self._end_remains(Ending(self._pidfile, 0))
+        self._end_remains(Termination(self._pidfile, 0))
 
     def _node_fault(self, outcome: str, what: str, error: OSError) -> Json:
         self._directory.note_fault(error)

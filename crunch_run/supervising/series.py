@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from crunch_run.engines.protocol import StartFailed
+from crunch_run.engines import mirror
+from crunch_run.errors import StartFailed
 from crunch_run.job import Job, Step
-from crunch_run.mirror import layout, stdio
 from crunch_run.state.logs import Capture
 
 
@@ -33,20 +33,20 @@ class Series:
                     "a volume, or a file or workdir at an absolute path, needs an image: "
                     "a plain process sees the node's own files"
                 )
-            layout.prepare(root, job)
+            mirror.prepare(root, job)
 
     @contextmanager
     def around(self, step: Step) -> Iterator[None]:
         with ExitStack() as cleanup:
             self.stdin_fd = None
             if self._job.mirror is not None:
-                layout.make_workdir(self._root, self._job, step)
+                mirror.make_workdir(self._root, self._job, step)
             if step.stdin:
-                self.stdin_fd = stdio.open_stdin(self._root, step.stdin, cleanup)
+                self.stdin_fd = mirror.open_stdin(self._root, step.stdin, cleanup)
             fd: int | None = None
             for capture, path in zip(self._captures, (step.stdout, step.stderr)):
                 if path:
-                    capture.copy = fd = stdio.open_output(self._root, path, fd, cleanup)
+                    capture.copy = fd = mirror.open_output(self._root, path, fd, cleanup)
                 cleanup.callback(capture.end_step)
             yield
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 
-from crunch_run.engines.protocol import Engine, EngineBroken, NotRunning, StartFailed
+from crunch_run.engines.protocol import Engine
+from crunch_run.errors import EngineBroken, NotRunning, StartFailed
 from crunch_run.job import Job
 from crunch_run.protocol import Json
 from crunch_run.state import bindings, diagnostics, resizes

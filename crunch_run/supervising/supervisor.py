@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import os
+import pickle
 import select
 import socket
+import struct
 from contextlib import suppress
 from typing import NoReturn
 
+from crunch_run.engines import registry
+from crunch_run.errors import EngineBroken, StartFailed
 from crunch_run.protocol import STREAMS, Json, Refused, result
 from crunch_run.signals import Signals
-from crunch_run.staging import room
-from crunch_run.state import bindings, diagnostics, logs, pidfile, roster, spot, trash
-from crunch_run.state.directory import Directory
+from crunch_run.staging import disk
+from crunch_run.state import bindings, diagnostics, logs, pidfile, spot, trash
+from crunch_run.state.directory import Directory, registered
 from crunch_run.state.pidfile import Pidfile
 from crunch_run.subreaper import set_subreaper
-from crunch_run.supervising import orphans, tasks
 from crunch_run.supervising.execution import Execution
+from crunch_run.supervising.termination import end_orphans
 
 # A shorter attempt costs less to repeat after a power cut than to fsync every time.
 SYNC_AFTER_S = 1.0
+
+FINISHED = b"f"
+READY = b"r"
+
+_LENGTH = struct.Struct("Q")
 
 
 def become_supervisor(directory: Directory, channel: socket.socket) -> NoReturn:
@@ -27,7 +36,7 @@ def become_supervisor(directory: Directory, channel: socket.socket) -> NoReturn:
     try:
         _detach(directory, channel.fileno())
         signals = Signals()
-        with roster.enrolled(directory):
+        with registered(directory):
             _work(directory, channel, signals)
     except Refused as error:
         diagnostics.leave(directory, str(error))
@@ -58,7 +67,7 @@ def _work(directory: Directory, channel: socket.socket, signals: Signals) -> Non
         if select.select([channel.fileno(), signals.fd], [], [])[0] == [signals.fd]:
             signals.take()
             continue
-        received = tasks.receive(channel)
+        received = _receive_task(channel)
         if received is None:
             return
         task, fds = received
@@ -68,16 +77,16 @@ def _work(directory: Directory, channel: socket.socket, signals: Signals) -> Non
 
             return watch(directory)
         if task["do"] == "empty_trash":
-            trash.empty(directory)
+            _empty_trash(directory)
         elif task["do"] == "tidy":
-            room.tidy(directory, task["engine"])
+            _tidy(directory, task["engine"])
         else:
             ended = _conclude(directory, task, fds[0], signals)
             if (ended["runtime_s"] or 0) >= SYNC_AFTER_S:
-                _tell(channel, tasks.FINISHED)
+                _tell(channel, FINISHED)
                 _sync(directory.attempt(task["attempt"]))
         if not signals.terminated:
-            _tell(channel, tasks.READY)
+            _tell(channel, READY)
 
 
 def _conclude(directory: Directory, task: Json, pidfile_fd: int, signals: Signals) -> Json:
@@ -86,7 +95,7 @@ def _conclude(directory: Directory, task: Json, pidfile_fd: int, signals: Signal
             ended = Execution(directory, task["job"], held, signals).run()
         else:
             path = directory.attempt(task["attempt"])
-            orphans.end(directory, path, held, held.facts()["kill_grace_s"])
+            end_orphans(directory, path, held, held.facts()["kill_grace_s"])
             bindings.release(directory, task["attempt"])
             notice = spot.notice(directory)
             ended = notice.result() if notice else result("lost", "its supervisor died")
@@ -108,3 +117,58 @@ def _sync(attempt_path: str) -> None:
 def _tell(channel: socket.socket, news: bytes) -> None:
     with suppress(ConnectionError):
         channel.send(news)
+
+
+def _empty_trash(directory: Directory) -> None:
+    trash.empty(directory, lambda path: registry.remove_remains(directory, path))
+
+
+def _tidy(directory: Directory, engine: Json | None) -> None:
+    """Images go last, as they are the dearest to get again."""
+    _empty_trash(directory)
+    disk.sweep(directory)
+    disk.make_room(directory)
+    while engine and (space := disk.Space(directory)).free < space.tidy_mark:
+        if not _evict_image(directory, engine):
+            return
+
+
+def _evict_image(directory: Directory, engine: Json) -> bool:
+    from crunch_run import images
+    from crunch_run.engines.client import find_client
+
+    try:
+        client = find_client(engine.get("engine", ""), engine.get("engine_environment", {}))
+        return images.evict(directory, images.Program(*client))
+    except (EngineBroken, StartFailed) as error:
+        diagnostics.leave(directory, f"cannot remove an image: {error}")
+        return False
+
+
+def send_task(channel: socket.socket, task: Json, lock_fd: int | None) -> None:
+    """A lock travels with its descriptor, so it is never free on the way."""
+    body = pickle.dumps(task)
+    data = _LENGTH.pack(len(body)) + body
+    sent = 0 if lock_fd is None else socket.send_fds(channel, [data], [lock_fd])
+    if sent < len(data):
+        channel.sendall(data[sent:])
+
+
+def _receive_task(channel: socket.socket) -> tuple[Json, list[int]] | None:
+    """None once the other side is gone."""
+    try:
+        head, fds, _, _ = socket.recv_fds(channel, _LENGTH.size, 1)
+        if not head:
+            return None
+        (length,) = _LENGTH.unpack(head)
+        body = b""
+        while len(body) < length:
+            chunk = channel.recv(length - len(body), socket.MSG_WAITALL)
+            if not chunk:
+                return None
+            body += chunk
+    except ConnectionError:
+        return None
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    return pickle.loads(body), fds

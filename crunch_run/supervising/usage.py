@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import resource
 
-from crunch_run.engines.protocol import Account
+from crunch_run.engines.protocol import StepUsage
 from crunch_run.protocol import Json
 
 
 class Usage:
     def __init__(self) -> None:
         self.image_digest: str | None = None
-        self._total = Account()
+        self._total = StepUsage()
 
-    def add(self, account: Account) -> None:
-        self._total = _joined(self._total, account)
+    def add(self, usage: StepUsage) -> None:
+        self._total = _joined(self._total, usage)
 
     def fields(self) -> Json:
         return {
@@ -24,11 +24,11 @@ class Usage:
         }
 
 
-def with_child(account: Account, used: resource.struct_rusage) -> Account:
-    return _joined(account, Account(False, used.ru_maxrss * 1024, used.ru_utime + used.ru_stime))
+def with_child(usage: StepUsage, used: resource.struct_rusage) -> StepUsage:
+    return _joined(usage, StepUsage(False, used.ru_maxrss * 1024, used.ru_utime + used.ru_stime))
 
 
-def _joined(first: Account, second: Account) -> Account:
+def _joined(first: StepUsage, second: StepUsage) -> StepUsage:
     peaks = [one.peak_ram_bytes for one in (first, second) if one.peak_ram_bytes is not None]
     times = [one.cpu_s for one in (first, second) if one.cpu_s is not None]
-    return Account(False, max(peaks, default=None), round(sum(times), 6) if times else None)
+    return StepUsage(False, max(peaks, default=None), round(sum(times), 6) if times else None)

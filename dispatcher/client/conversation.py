@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 import aiohttp
 
 from crunch_run import frames
-from crunch_run.inside.peer import CHUNK_BYTES, SILENCE_S, WINDOW_BYTES
+from crunch_run.inside.relay import CHUNK_BYTES, SILENCE_S, WINDOW_BYTES
 from dispatcher.client.api import CONTAINERS, ApiClient
 from dispatcher.client.background import Background
 from dispatcher.client.errors import Unreachable

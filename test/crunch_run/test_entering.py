@@ -4,14 +4,14 @@ import psutil
 import pytest
 
 from crunch_run import frames
-from crunch_run.engines.protocol import StartFailed
 from crunch_run.engines.registry import enter
+from crunch_run.errors import StartFailed
 from crunch_run.state.directory import Directory
 from test.crunch_run.client import alive
 from test.support.polling import until
 
 
-def visit(node, role, **request):
+def open_session(node, role, **request):
     pipe = subprocess.PIPE
     process = subprocess.Popen([*node.argv, f"--{role}"], stdin=pipe, stdout=pipe)
     frames.write(process.stdin, {"attempt": "a", **request})
@@ -32,7 +32,7 @@ def test_a_container_whose_image_is_not_yet_up_gives_no_shell_on_the_node(node, 
 def test_an_exec_whose_runner_was_killed_still_ends_with_the_container(node, server):
     server.start("a", "exec sleep 600")
     command = ["sh", "-c", "echo $$; exec env -i sleep 600"]
-    with visit(node, "exec", command=command, tty=False, stdin=False) as runner:
+    with open_session(node, "exec", command=command, tty=False, stdin=False) as runner:
         pid = int(frames.read(runner.stdout).body)
         runner.kill()
     assert alive(pid)
@@ -43,7 +43,7 @@ def test_an_exec_whose_runner_was_killed_still_ends_with_the_container(node, ser
 
 def test_stdin_whose_feeder_was_killed_is_not_taken_for_whole(node, server):
     server.start("a", "cat; echo whole", stdin_timeout_s=600)
-    with visit(node, "stdin") as feeder:
+    with open_session(node, "stdin") as feeder:
         feeder.kill()
     assert server.result("a")["message"] == "its stdin broke off"
     assert server.log("a") == b""

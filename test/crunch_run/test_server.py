@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from crunch_run import image_names, processes
-from crunch_run.images.entry import Entry
+from crunch_run.images.cache import ImageFolder
 from crunch_run.state.directory import Directory
 from test.crunch_run.client import alive, job
 from test.support.polling import until
@@ -195,5 +195,5 @@ def test_the_server_imports_the_engines_for_its_supervisors_once_the_node_has_an
     server = node.serve()
     server.ask("list")
     assert "crunch_run.engines.podman" not in node.stderr.read_text()
-    Entry.of(Directory(str(node.path)), "podman", image_names.parse("localhost/any"))
+    ImageFolder.of(Directory(str(node.path)), "podman", image_names.parse("localhost/any"))
     until(lambda: "crunch_run.engines.podman" in node.stderr.read_text())

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from crunch_run.staging import web, web_dial
+from crunch_run.staging import web
 from test.support.web_server import WebServer, reply
 
 BODY = bytes(range(256)) * 40
@@ -41,17 +41,17 @@ def failure(server, tmp_path, **options):
     ],
 )
 def test_metadata_addresses_are_forbidden(address):
-    assert web_dial.is_forbidden(address)
+    assert web.is_forbidden(address)
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1", "10.1.2.3", "169.255.0.1", "::1", "2001:db8::1"])
 def test_other_addresses_are_allowed(address):
-    assert not web_dial.is_forbidden(address)
+    assert not web.is_forbidden(address)
 
 
 def test_the_check_sees_the_resolved_address_of_each_redirect(server, tmp_path, monkeypatch):
     seen = []
-    monkeypatch.setattr(web_dial, "is_forbidden", lambda a: seen.append(a) or len(seen) > 1)
+    monkeypatch.setattr(web, "is_forbidden", lambda a: seen.append(a) or len(seen) > 1)
     server.script = [reply(302, headers={"Location": server.url.replace("127.0.0.1", "localhost")})]
     assert not failure(server, tmp_path).transient
     assert (len(server.requests), seen[1] in ("127.0.0.1", "::1")) == (1, True)
@@ -122,6 +122,6 @@ def test_tls_is_verified(tmp_path, monkeypatch):
     with WebServer(context) as server:
         server.script = [reply(200, BODY), reply(302, headers={"Location": "http://127.0.0.1:1/"})]
         assert "not trusted" in str(failure(server, tmp_path))
-        monkeypatch.setattr(web_dial, "_tls", lambda: ssl.create_default_context(cafile=cert))
+        monkeypatch.setattr(web, "_tls", lambda: ssl.create_default_context(cafile=cert))
         assert fetch(server, tmp_path) == BODY
         assert "https to http" in str(failure(server, tmp_path))

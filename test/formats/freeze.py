@@ -15,7 +15,7 @@ from contextlib import closing
 from pathlib import Path
 
 from crunch_run import bundle, processes
-from crunch_run.state import ledger
+from crunch_run.state import used_attempt_ids
 from crunch_run.state.pidfile import read_facts
 from crunch_run.teardown import end_everything
 from dispatcher.client.api import MAINTENANCE, ApiClient
@@ -163,7 +163,7 @@ def freeze(folder, target):
     kept_runner = kept / runner.relative_to(state)
     shutil.rmtree(kept_runner / "attempts" / attempt)
     for bucket in (kept_runner / "ledger").iterdir():
-        bucket.write_text(bucket.read_text().replace(f"\n{attempt} {ledger.USED}", ""))
+        bucket.write_text(bucket.read_text().replace(f"\n{attempt} {used_attempt_ids.USED}", ""))
     cores = json.loads((kept_runner / "bindings").read_text())["attempts"][attempt]
     start = job(attempt, GATED, cores=cores) | {"container": uuid}
     (target / "start.json").write_text(json.dumps(start) + "\n")

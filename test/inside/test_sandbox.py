@@ -26,8 +26,8 @@ def now(monkeypatch):
 
 
 def visitor(path):
-    code = "import sys; from crunch_run.inside.activity import attend; "
-    code += "print(attend(sys.argv[1]), flush=True); sys.stdin.read()"
+    code = "import sys; from crunch_run.inside.activity import keep_active; "
+    code += "print(keep_active(sys.argv[1]), flush=True); sys.stdin.read()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     return subprocess.Popen([sys.executable, "-S", "-c", code, path], **pipes)
 

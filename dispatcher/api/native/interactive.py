@@ -9,7 +9,7 @@ from aiohttp import WSMsgType, web
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from crunch_run import frames
-from crunch_run.inside.peer import CHUNK_BYTES, SILENCE_S, WINDOW_BYTES
+from crunch_run.inside.relay import CHUNK_BYTES, SILENCE_S, WINDOW_BYTES
 from crunch_run.protocol import Refused
 from dispatcher.api.core import PARTS
 from dispatcher.api.intake import fields, requests

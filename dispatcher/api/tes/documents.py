@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from crunch_run.job import STEPS_MAX
-from crunch_run.mirror import paths
-from crunch_run.staging import patterns
+from crunch_run.staging import paths, patterns
 from dispatcher.api.intake import fields, files
 from dispatcher.api.intake.requests import Request
 

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from crunch_run.inside.peer import CHUNK_BYTES
+from crunch_run.inside.relay import CHUNK_BYTES
 from dispatcher.client.api import ApiClient
 from dispatcher.client.background import Background
 from dispatcher.client.conversation import Conversation

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from crunch_run.frames import Frame
 from crunch_run.protocol import Json, Refused
 from crunch_run.staging.archive import Malformed
-from crunch_run.staging.conversation import PULSE_S
 from crunch_run.staging.listing import Changed
+from crunch_run.staging.stream import PULSE_S
 from dispatcher.model.errors import InvalidInput
 from dispatcher.model.files import with_own_paths
 from dispatcher.storage.protocol import Frames, TransferFailed

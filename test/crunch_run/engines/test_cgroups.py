@@ -4,7 +4,7 @@ import shutil
 
 from crunch_run.engines import cgroups
 from crunch_run.engines.cgroups import Cgroup
-from crunch_run.engines.protocol import Account
+from crunch_run.engines.protocol import StepUsage
 
 V2 = {
     "cgroup.controllers": "cpuset cpu io memory pids\n",
@@ -29,9 +29,9 @@ def lay_out(root, files):
 
 def test_v2_figures_outlast_their_cgroup(tmp_path):
     cgroup = Cgroup.of(b"0::/job.slice\n", lay_out(tmp_path, V2))
-    assert cgroup.measure() == Account(True, 2**27, 1.5)
+    assert cgroup.measure() == StepUsage(True, 2**27, 1.5)
     shutil.rmtree(tmp_path / "job.slice")
-    assert cgroup.measure() == Account(True, 2**27, 1.5)
+    assert cgroup.measure() == StepUsage(True, 2**27, 1.5)
 
 
 def test_v2_without_a_peak_keeps_the_highest_sample(tmp_path):
@@ -40,12 +40,12 @@ def test_v2_without_a_peak_keeps_the_highest_sample(tmp_path):
     cgroup = Cgroup("job.slice", lay_out(tmp_path, files))
     for current in (9000, 5000):
         lay_out(tmp_path, {"job.slice/memory.current": f"{current}\n"})
-        assert cgroup.measure() == Account(False, 9000, 1.5)
+        assert cgroup.measure() == StepUsage(False, 9000, 1.5)
 
 
 def test_v1_is_read_by_controller(tmp_path):
     cgroup = Cgroup.of(b"4:memory:/job\n2:cpu,cpuacct:/job\n0::/other\n", lay_out(tmp_path, V1))
-    assert cgroup.measure() == Account(False, 8192, 0.25)
+    assert cgroup.measure() == StepUsage(False, 8192, 0.25)
 
 
 def test_delegation_is_read_from_the_users_manager(tmp_path):

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from crunch_run.engines import registry
-from crunch_run.engines.protocol import StartFailed
+from crunch_run.errors import StartFailed
 from crunch_run.state.directory import Directory
 from crunch_run.teardown import end_everything
 from test.crunch_run.engines.conftest import MIB, processes_with

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from crunch_run.mirror.outputs import find
 from crunch_run.processes import boot_id
+from crunch_run.staging.outputs import find_in_mirror
 from test.crunch_run.client import job
 from test.scheduler.staging.conftest import fill
 
@@ -35,7 +35,7 @@ def run(bench, *steps, inputs=None, volumes=(), outputs=(), image=None):
 
 def found(root, path, prefix=None):
     """What a collector would send, and what it would leave out."""
-    listing = find(str(root), path, prefix)
+    listing = find_in_mirror(str(root), path, prefix)
     sent = {one.name: Path(one.path).read_text() for one in listing.items if not one.is_directory}
     return sent, dict(listing.skipped)
 

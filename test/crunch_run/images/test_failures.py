@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from crunch_run.engines.protocol import EngineBroken, StartFailed
-from crunch_run.images import Interrupted, Program, ensure, entry, pulling
-from crunch_run.state import pulls
+from crunch_run.errors import EngineBroken, StartFailed
+from crunch_run.images import Interrupted, Program, cache, ensure, pulling
+from crunch_run.serving.events import PullEvents
 from test.crunch_run.images.conftest import Puller
 
 SCRIPT = """#!/bin/sh
@@ -48,16 +48,16 @@ def test_an_unknown_host_is_final_after_a_few_tries(puller, monkeypatch):
     for _ in range(2):
         with pytest.raises(StartFailed, match=f"{IMAGE}.*no such host"):
             puller.ensure(IMAGE)
-    assert puller.pulls == pulling.DOUBTFUL_TRIES
+    assert puller.pulls == pulling.UNKNOWN_CAUSE_TRIES
     puller.complaint.unlink()
-    monkeypatch.setattr(entry, "REMEMBER_FAILURE_S", 0)
+    monkeypatch.setattr(cache, "REMEMBER_FAILURE_S", 0)
     assert puller.ensure(IMAGE).reference == "sha256:abc"
 
 
 def test_a_busy_registry_is_tried_until_the_deadline_or_an_interruption(puller):
     puller.complaint.write_text("Error: received unexpected HTTP status: 503 Service Unavailable")
     with pytest.raises(Interrupted):
-        puller.ensure(IMAGE, lambda: puller.pulls > pulling.DOUBTFUL_TRIES)
+        puller.ensure(IMAGE, lambda: puller.pulls > pulling.UNKNOWN_CAUSE_TRIES)
     with pytest.raises(StartFailed, match="PullTimeout"):
         puller.ensure(IMAGE, timeout_s=0.1)
 
@@ -79,8 +79,8 @@ def test_an_unreadable_login_matters_only_for_a_pull(puller):
 def test_the_start_and_the_end_of_a_pull_are_each_announced_once(puller):
     (Path(puller.directory.attempts) / "a").mkdir()
     events = []
-    herald = pulls.Herald(puller.directory, events.append)
+    announcer = PullEvents(puller.directory, events.append)
     for _ in range(2):
-        puller.after_command = lambda: herald.review(["a"])
+        puller.after_command = lambda: announcer.review(["a"])
         ensure(puller.directory, puller.program, IMAGE, {}, lambda: False, "a")
     assert [event["status"]["pulling"] for event in events] == [True, False]

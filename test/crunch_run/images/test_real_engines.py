@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from crunch_run.engines.protocol import EngineBroken, StartFailed
+from crunch_run.errors import EngineBroken, StartFailed
 from crunch_run.images import Interrupted, Program, pulling
 from test.crunch_run.images.conftest import Puller
 from test.support.polling import until
@@ -94,7 +94,7 @@ def test_a_mirror_stands_in_for_its_registry(puller, engine, registry, front):
 
 
 def test_a_throttled_pull_is_tried_again(puller, engine, front, monkeypatch):
-    monkeypatch.setattr(pulling, "DOUBTFUL_TRIES", 1)
+    monkeypatch.setattr(pulling, "UNKNOWN_CAUSE_TRIES", 1)
     front.throttling = True
     puller.after_command = lambda: setattr(front, "throttling", not puller.pulls)
     assert puller.ensure(front.push(f"throttled/{engine.name}:1")).digest

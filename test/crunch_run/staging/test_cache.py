@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from crunch_run.staging import cache, places, room
+from crunch_run.staging import cache, disk
 from crunch_run.state.directory import Directory
 
 DATA = b"reference" * 100
@@ -13,7 +13,7 @@ DATA = b"reference" * 100
 @pytest.fixture
 def directory(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "LARGE_BYTES", 100)
-    monkeypatch.setattr(cache.Entry, "_clone", lambda self, destination: False)
+    monkeypatch.setattr(cache.CachedInput, "_clone", lambda self, destination: False)
     directory = Directory(str(tmp_path))
     directory.prepare()
     return directory
@@ -73,11 +73,11 @@ def test_what_a_borrower_appends_is_never_copied(directory):
 
 
 def test_a_sweep_takes_what_is_abandoned_and_leaves_what_is_held(directory):
-    staged = places.staged(directory)
-    held = places.hold(f"{staged}/held")
+    staged = disk.staged(directory)
+    held = disk.hold(f"{staged}/held")
     os.makedirs(f"{staged}/abandoned/sub")
     os.makedirs(f"{directory.path}/inputs/an-earlier-boot/cache/k")
-    room.sweep(directory)
+    disk.sweep(directory)
     os.close(held)
     assert os.listdir(staged) == ["held"]
     assert len(os.listdir(f"{directory.path}/inputs")) == 1

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from crunch_run import frames
-from crunch_run.staging.conversation import PULSE_S
+from crunch_run.staging.stream import PULSE_S
 from dispatcher.scheduler.staging.stream import TransferStream
 from dispatcher.simulation.loop import VirtualLoop
 from dispatcher.worker.node import NodeError

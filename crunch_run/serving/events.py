@@ -5,20 +5,24 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
-from crunch_run import processes
+from crunch_run import processes, protocol
 from crunch_run.protocol import Json
 from crunch_run.serving.attempts import Attempts
-from crunch_run.serving.crew import Crew
+from crunch_run.serving.supervisors import SupervisorPool
+from crunch_run.state import pulls
+from crunch_run.state.directory import Directory
 
 
-class Exits:
+class ExitEvents:
     """Our own supervisors report to us. Those of a dead server exit when their attempt is over,
     which a pidfd shows. Those of another live server are left to `review`.
     """
 
-    def __init__(self, attempts: Attempts, crew: Crew, send: Callable[[Json], None]) -> None:
+    def __init__(
+        self, attempts: Attempts, supervisors: SupervisorPool, send: Callable[[Json], None]
+    ) -> None:
         self._attempts = attempts
-        self._crew = crew
+        self._supervisors = supervisors
         self._send = send
         self._announced: set[str] = set()
         self.watched: dict[int, str] = {}
@@ -43,7 +47,7 @@ class Exits:
 
     def review(self, present: list[str]) -> None:
         self._announced.intersection_update(present)
-        unsettled = set(present) - self._announced - self._crew.attempts()
+        unsettled = set(present) - self._announced - self._supervisors.attempts()
         for pidfd in [fd for fd, attempt in self.watched.items() if attempt not in unsettled]:
             os.close(pidfd)
             del self.watched[pidfd]
@@ -52,10 +56,26 @@ class Exits:
 
     def _watch(self, attempt: str) -> bool:
         """Return whether we will hear of the end of this attempt's supervisor."""
-        if attempt in self.watched.values() or attempt in self._crew.attempts():
+        if attempt in self.watched.values() or attempt in self._supervisors.attempts():
             return True
         supervisor = self._attempts.supervisor(attempt)
         pidfd = processes.open_pidfd(supervisor) if supervisor else None
         if pidfd is not None:
             self.watched[pidfd] = attempt
         return pidfd is not None
+
+
+class PullEvents:
+    """Announces the start and the end of a pull, which the next probe would show only later."""
+
+    def __init__(self, directory: Directory, send: Callable[[Json], None]) -> None:
+        self._directory = directory
+        self._send = send
+        self._pulling: set[str] = set()
+
+    def review(self, present: list[str]) -> None:
+        pulling = {attempt for attempt in present if pulls.fields(self._directory, attempt)}
+        for attempt in sorted((pulling ^ self._pulling).intersection(present)):
+            news = {**protocol.status(attempt, "", "running"), "pulling": attempt in pulling}
+            self._send({"event": "pull", "status": news})
+        self._pulling = pulling

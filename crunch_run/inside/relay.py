@@ -18,11 +18,11 @@ SILENCE_S = 60.0
 TURN_S = 0.1
 
 
-class Gone(Exception):
+class ClientGone(Exception):
     """The client has hung up, or fallen silent."""
 
 
-class Peer:
+class ClientRelay:
     """Moves bytes between the client and local descriptors, holding only a little of either."""
 
     def __init__(self) -> None:
@@ -74,21 +74,21 @@ class Peer:
             poll.register(fd, events)
         ready = dict(poll.poll(wait_s * 1000))
         if 0 in ready:
-            self._hear()
+            self._read_client()
         elif len(self._input) > WINDOW_BYTES:
             self._heard_at = time.monotonic()
         if ready.get(1, 0) & (select.POLLERR | select.POLLHUP):
-            raise Gone
+            raise ClientGone
         if time.monotonic() - self._heard_at > SILENCE_S:
-            raise Gone
+            raise ClientGone
         if self.sink in ready and self._input:
             self._deliver()
         moved = [self._collect(fd) for fd in list(self.sources) if fd in ready]
         if self._output:
-            self._speak()
+            self._write_client()
         return any(moved)
 
-    def _hear(self) -> None:
+    def _read_client(self) -> None:
         try:
             data = os.read(0, CHUNK_BYTES)
         except BlockingIOError:
@@ -96,7 +96,7 @@ class Peer:
         except OSError:
             data = b""
         if not data:
-            raise Gone
+            raise ClientGone
         self._heard_at = time.monotonic()
         for header, body in self._decoder.feed(data):
             kind = header.get("type")
@@ -136,9 +136,9 @@ class Peer:
             del self.sources[fd]
         return len(data)
 
-    def _speak(self) -> None:
+    def _write_client(self) -> None:
         try:
             with suppress(BlockingIOError):
                 del self._output[: os.write(1, self._output)]
         except OSError:
-            raise Gone from None
+            raise ClientGone from None

@@ -7,7 +7,7 @@ import sys
 
 from crunch_run import frames, image_names
 from crunch_run.engines.client import find_client
-from crunch_run.engines.protocol import EngineBroken, StartFailed
+from crunch_run.errors import EngineBroken, StartFailed
 from crunch_run.images import Interrupted, Program, ensure
 from crunch_run.protocol import Json
 from crunch_run.state.directory import Directory

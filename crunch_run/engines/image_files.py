@@ -17,10 +17,11 @@ from itertools import islice
 from typing import IO, Any
 
 from crunch_run.engines.client import TIMEOUT_S, memory_file
-from crunch_run.engines.protocol import EngineBroken, Launch, StartFailed
+from crunch_run.engines.mirror import using
+from crunch_run.engines.protocol import Launch
+from crunch_run.errors import EngineBroken, StartFailed
 from crunch_run.job import Mirror
-from crunch_run.mirror import layout, paths
-from crunch_run.staging import patterns
+from crunch_run.staging import paths, patterns
 from crunch_run.staging.archive import PERMISSIONS
 
 LOOK_INTERVAL_S = 0.1
@@ -49,7 +50,7 @@ class ImageFiles:
             top, glob = patterns.split_posix(path) if kind == "pattern" else (path, None)
             if paths.within(top, binds):
                 continue
-            with layout.using(path), self._members(top) as members:
+            with using(path), self._members(top) as members:
                 for name, header, content in members:
                     wanted = glob is None or glob.selects(name[len(top) :].lstrip("/"))
                     if wanted and name != "/" and not paths.within(name, binds):

@@ -12,14 +12,13 @@ from crunch_run.protocol import Json
 from crunch_run.state import diagnostics
 from crunch_run.state.directory import Directory
 from crunch_run.state.pidfile import Pidfile
-from crunch_run.supervising import tasks
-from crunch_run.supervising.supervisor import become_supervisor
+from crunch_run.supervising.supervisor import READY, become_supervisor, send_task
 
 IDLE_MAX = 64
 SEND_WAIT_S = 2.0
 
 
-class Member:
+class Supervisor:
     def __init__(self, process: Process, channel: socket.socket) -> None:
         self.process = process
         self.channel = channel
@@ -27,12 +26,12 @@ class Member:
         self.emptying_trash = False
 
 
-class Crew:
+class SupervisorPool:
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
-        self.members: dict[int, Member] = {}
+        self.by_fd: dict[int, Supervisor] = {}
         """By the descriptor of their channel."""
-        self._idle: list[Member] = []
+        self._idle: list[Supervisor] = []
 
     def assign(self, task: Json, pidfile: Pidfile | None = None) -> None:
         """If this raises OSError, no supervisor has the task."""
@@ -43,66 +42,66 @@ class Crew:
 
     def detach(self, task: Json, lock_fd: int) -> None:
         """Give a task and its lock to a process of its own, of which we hear no more."""
-        member = self._fork()
+        supervisor = self._fork()
         try:
-            tasks.send(member.channel, task, lock_fd)
+            send_task(supervisor.channel, task, lock_fd)
         finally:
-            self._dismiss(member)
+            self._drop(supervisor)
 
-    def hear(self, member: Member) -> str | None:
+    def receive(self, supervisor: Supervisor) -> str | None:
         """Read from a channel that is ready. Return the attempt that it no longer has, if any."""
         try:
-            news = member.channel.recv(16)
+            news = supervisor.channel.recv(16)
         except ConnectionError:
             news = b""
-        attempt, member.attempt = member.attempt, None
-        member.emptying_trash = False
+        attempt, supervisor.attempt = supervisor.attempt, None
+        supervisor.emptying_trash = False
         if not news:
             if attempt:
                 diagnostics.complain(f"the supervisor of attempt {attempt} ended")
-            self._dismiss(member)
-        elif news.endswith(tasks.READY):
-            self._idle.append(member)
+            self._drop(supervisor)
+        elif news.endswith(READY):
+            self._idle.append(supervisor)
             if len(self._idle) > IDLE_MAX:
-                self._dismiss(member)
+                self._drop(supervisor)
         return attempt
 
     def attempts(self) -> set[str]:
-        return {member.attempt for member in self.members.values() if member.attempt}
+        return {supervisor.attempt for supervisor in self.by_fd.values() if supervisor.attempt}
 
     def reap(self) -> None:
         with suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
 
-    def _hand_over(self, member: Member, task: Json, pidfile: Pidfile | None) -> None:
+    def _hand_over(self, supervisor: Supervisor, task: Json, pidfile: Pidfile | None) -> None:
         try:
             if pidfile:
-                pidfile.add(supervisor=member.process)
-            tasks.send(member.channel, task, pidfile.fd if pidfile else None)
+                pidfile.add(supervisor=supervisor.process)
+            send_task(supervisor.channel, task, pidfile.fd if pidfile else None)
         except OSError:
-            self._dismiss(member)
+            self._drop(supervisor)
             raise
-        member.attempt = task.get("attempt")
-        member.emptying_trash = task["do"] in ("empty_trash", "tidy")
+        supervisor.attempt = task.get("attempt")
+        supervisor.emptying_trash = task["do"] in ("empty_trash", "tidy")
 
-    def _fork(self) -> Member:
+    def _fork(self) -> Supervisor:
         ours, theirs = socket.socketpair()
         with theirs:
             try:
                 pid = os.fork()
                 if pid == 0:
                     become_supervisor(self._directory, theirs)
-                member = Member(processes.identify(pid), ours)
+                supervisor = Supervisor(processes.identify(pid), ours)
             except OSError:
                 ours.close()
                 raise
         ours.settimeout(SEND_WAIT_S)
-        self.members[ours.fileno()] = member
-        return member
+        self.by_fd[ours.fileno()] = supervisor
+        return supervisor
 
-    def _dismiss(self, member: Member) -> None:
-        if member in self._idle:
-            self._idle.remove(member)
-        del self.members[member.channel.fileno()]
-        member.channel.close()
+    def _drop(self, supervisor: Supervisor) -> None:
+        if supervisor in self._idle:
+            self._idle.remove(supervisor)
+        del self.by_fd[supervisor.channel.fileno()]
+        supervisor.channel.close()

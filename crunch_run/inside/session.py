@@ -1,4 +1,4 @@
-"""`--exec`, `--cp`, `--stdin` and `--ports`: one client's visit to a running attempt."""
+"""`--exec`, `--cp`, `--stdin` and `--ports`: one client's session to a running attempt."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from functools import partial
 from typing import TypeVar
 
 from crunch_run import processes
-from crunch_run.engines.protocol import EngineBroken, StartFailed
 from crunch_run.engines.registry import enter, running_engine
+from crunch_run.errors import EngineBroken, StartFailed
 from crunch_run.inside import activity, copy_job, stdin
-from crunch_run.inside.guest import Guest
-from crunch_run.inside.peer import Gone, Peer
+from crunch_run.inside.exec_command import ExecCommand
+from crunch_run.inside.relay import ClientGone, ClientRelay
 from crunch_run.protocol import Json, Refused, id_field
 from crunch_run.signals import WAKE
 from crunch_run.state import spares
@@ -45,32 +45,36 @@ class Busy(Refused):
 def serve(directory: Directory, role: str) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, _leave)
-    peer = Peer()
-    with suppress(Gone):
+    relay = ClientRelay()
+    with suppress(ClientGone):
         try:
-            visit = _Visit(directory, peer)
+            session = _Session(directory, relay)
             if role == "ports":
-                peer.send("ports", items=visit.ports())
+                relay.send("ports", items=session.ports())
             else:
-                carry_out = {"exec": visit.run_command, "cp": visit.copy, "stdin": visit.feed}[role]
-                peer.send("exit", exit_code=carry_out(), **visit.ending)
+                carry_out = {
+                    "exec": session.run_command,
+                    "cp": session.copy,
+                    "stdin": session.feed,
+                }[role]
+                relay.send("exit", exit_code=carry_out(), **session.ending)
         except (Refused, StartFailed, EngineBroken, OSError) as error:
-            peer.send("error", message=str(error), transient=isinstance(error, Busy))
-        peer.flush()
+            relay.send("error", message=str(error), transient=isinstance(error, Busy))
+        relay.flush()
     return 0
 
 
 def _leave(*_: object) -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    raise Gone
+    raise ClientGone
 
 
-class _Visit:
-    def __init__(self, directory: Directory, peer: Peer) -> None:
+class _Session:
+    def __init__(self, directory: Directory, relay: ClientRelay) -> None:
         self._directory = directory
-        self._peer = peer
-        self._request = peer.request()
+        self._relay = relay
+        self._request = relay.request()
         self._attempt = id_field(self._request, "attempt")
         self._path = directory.attempt(self._attempt)
         self._look_at = 0.0
@@ -81,26 +85,30 @@ class _Visit:
     def run_command(self) -> int:
         request = self._request
         terminal = request["term"] if request["tty"] else None
-        self._hold_the_clock()
-        guest = self._once_started(
-            partial(Guest, self._directory, self._attempt, request["command"], terminal)
+        self._keep_active()
+        command = self._once_started(
+            partial(ExecCommand, self._directory, self._attempt, request["command"], terminal)
         )
         self._announce()
         set_subreaper(True)
         kills_before = self._oom_kills()
         try:
             with_terminal = terminal is not None
-            (self._start_on_terminal if with_terminal else self._start_on_pipes)(guest)
-            self._peer.send("taken", total=0)
-            code = self._attend(lambda: guest.exit_code, with_terminal, request.get("timeout"))
+            (self._start_on_terminal if with_terminal else self._start_on_pipes)(command)
+            self._relay.send("taken", total=0)
+            code = self._relay_until_exit(
+                lambda: command.exit_code, with_terminal, request.get("timeout")
+            )
             if code is None and self._is_open():
-                guest.warn()
-                self._attend(lambda: guest.exit_code, with_terminal, request["kill_grace_s"])
+                command.terminate()
+                self._relay_until_exit(
+                    lambda: command.exit_code, with_terminal, request["kill_grace_s"]
+                )
                 code, self.ending = TIMED_OUT, {"end_reason": "timeout"}
             elif code == KILLED and self._oom_kills() > kills_before:
                 self.ending = {"end_reason": "oom"}
         finally:
-            guest.end(processes.identify(os.getpid()))
+            command.end(processes.identify(os.getpid()))
         self._drain()
         if code is None:
             raise Refused(ENDED)
@@ -114,13 +122,13 @@ class _Visit:
         return engine.ports() if engine else []
 
     def copy(self) -> int:
-        self._hold_the_clock()
+        self._keep_active()
         work = self._once_started(partial(_open_directory, f"{self._path}/work"))
         job = copy_job.CopyJob(work, self._request, "mirrored" in read_facts(self._path))
         try:
             self._start_on_pipes(job, with_input=True)
-            self._peer.send("taken", total=0)
-            code = self._attend(lambda: job.exit_code)
+            self._relay.send("taken", total=0)
+            code = self._relay_until_exit(lambda: job.exit_code)
         finally:
             job.end()
         self._drain()
@@ -130,7 +138,7 @@ class _Visit:
 
     def feed(self) -> int:
         """The container's end is no error here: a command need not read all of its input."""
-        peer, fifo_path = self._peer, f"{self._path}/{stdin.FIFO}"
+        relay, fifo_path = self._relay, f"{self._path}/{stdin.FIFO}"
         try:
             fifo = self._once_started(partial(os.open, fifo_path, os.O_WRONLY | os.O_NONBLOCK))
             progress = stdin.Progress(self._path)
@@ -143,14 +151,14 @@ class _Visit:
         state = progress.read()
         if not state.isdigit():
             return 0
-        peer.taken, peer.sink = int(state), fifo
+        relay.taken, relay.sink = int(state), fifo
         progress.write(stdin.WRITING)
         try:
-            peer.send("taken", total=peer.taken)
-            while self._is_open() and not peer.input_delivered:
-                peer.turn()
-        except Gone:
-            progress.write(b"%d" % peer.taken)
+            relay.send("taken", total=relay.taken)
+            while self._is_open() and not relay.input_delivered:
+                relay.turn()
+        except ClientGone:
+            progress.write(b"%d" % relay.taken)
             raise
         progress.write(stdin.ENDED)
         os.close(fifo)
@@ -158,9 +166,9 @@ class _Visit:
             processes.send(supervisor, WAKE)
         return 0
 
-    def _hold_the_clock(self) -> None:
+    def _keep_active(self) -> None:
         spares.withhold(self._directory, self._attempt)
-        if not activity.attend(self._path):
+        if not activity.keep_active(self._path):
             raise Refused(f"{ENDED}: it was inactive for too long")
 
     def _oom_kills(self) -> int:
@@ -186,7 +194,7 @@ class _Visit:
             except (StartFailed, FileNotFoundError):
                 if time.monotonic() > deadline:
                     raise
-            self._peer.turn()
+            self._relay.turn()
         raise Refused(ENDED)
 
     def _announce(self) -> None:
@@ -198,57 +206,59 @@ class _Visit:
                 if "visited" not in pidfile.facts():
                     pidfile.add(visited=True)
 
-    def _start_on_pipes(self, guest: Guest | copy_job.CopyJob, with_input: bool = False) -> None:
+    def _start_on_pipes(
+        self, command: ExecCommand | copy_job.CopyJob, with_input: bool = False
+    ) -> None:
         their_input = subprocess.DEVNULL
         if with_input or self._request["stdin"]:
-            their_input, self._peer.sink = os.pipe()
-            os.set_blocking(self._peer.sink, False)
+            their_input, self._relay.sink = os.pipe()
+            os.set_blocking(self._relay.sink, False)
         outputs = [os.pipe(), os.pipe()]
-        guest.start(their_input, outputs[0][1], outputs[1][1])
+        command.start(their_input, outputs[0][1], outputs[1][1])
         for stream, (ours, theirs) in enumerate(outputs, start=1):
             os.close(theirs)
             os.set_blocking(ours, False)
-            self._peer.sources[ours] = stream
+            self._relay.sources[ours] = stream
         if their_input != subprocess.DEVNULL:
             os.close(their_input)
 
-    def _start_on_terminal(self, guest: Guest) -> None:
+    def _start_on_terminal(self, command: ExecCommand) -> None:
         ours, theirs = os.openpty()
-        self._peer.on_resize = partial(_resize, ours)
+        self._relay.on_resize = partial(_resize, ours)
         _resize(ours, self._request)
-        guest.start(theirs, theirs, theirs)
+        command.start(theirs, theirs, theirs)
         os.close(theirs)
         os.set_blocking(ours, False)
-        self._peer.sources[ours] = 1
-        self._peer.sink = ours if self._request["stdin"] else None
+        self._relay.sources[ours] = 1
+        self._relay.sink = ours if self._request["stdin"] else None
 
-    def _attend(
+    def _relay_until_exit(
         self,
         exit_code: Callable[[], int | None],
         terminal: bool = False,
         limit_s: float | None = None,
     ) -> int | None:
         """None if the container ended first, or the limit passed."""
-        peer = self._peer
+        relay = self._relay
         deadline = math.inf if limit_s is None else time.monotonic() + limit_s
         while (code := exit_code()) is None and self._is_open() and time.monotonic() < deadline:
-            peer.turn(LOOK_INTERVAL_S if peer.sources else 0.005)
-            if peer.input_delivered and peer.sink is not None:
+            relay.turn(LOOK_INTERVAL_S if relay.sources else 0.005)
+            if relay.input_delivered and relay.sink is not None:
                 if not terminal:
-                    os.close(peer.sink)
-                elif not _type_end_of_file(peer.sink):
+                    os.close(relay.sink)
+                elif not _type_end_of_file(relay.sink):
                     continue
-                peer.sink = None
+                relay.sink = None
         return code
 
     def _drain(self) -> None:
         """Send what was written before the end. A writer that would not die is not waited for."""
-        peer = self._peer
-        peer.sink = None
-        while peer.sources:
-            if not peer.keeps_up:
-                peer.turn()
-            elif not peer.turn():
+        relay = self._relay
+        relay.sink = None
+        while relay.sources:
+            if not relay.keeps_up:
+                relay.turn()
+            elif not relay.turn():
                 return
 
 

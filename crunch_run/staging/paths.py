@@ -1,4 +1,4 @@
-"""Reaching a container's path in the mirror. Earlier steps may have left any symlink there."""
+"""Reaching a container's path on the node. Its symlinks are followed, but never out of `work`."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from crunch_run.staging.links import resolve
+from crunch_run.staging.listing import Unfollowed
 
 KERNEL_PLACES = ("/proc", "/sys", "/dev")
 PATH_BYTES_MAX = 3072
 NAME_BYTES_MAX = 255
 _STEP = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+
+WORK_IN_AN_IMAGE = "/work"
+LINKS_MAX = 40
 
 
 def problem(path: str) -> str | None:
@@ -51,3 +54,36 @@ def directory(root: str, path: str, create: bool = True) -> Iterator[int]:
         yield fd
     finally:
         os.close(fd)
+
+
+def resolve(work: str, path: str, mirrored: bool = False) -> str:
+    """The real place of a path below `work`. If that is `mirrored`, it stands for `/`."""
+    reached: list[str] = []
+    ahead = path[len(work) :].split("/")[::-1]
+    links = 0
+    while ahead:
+        name = ahead.pop()
+        if name == "..":
+            if not reached and not mirrored:
+                raise Unfollowed("leads outside the work directory")
+            del reached[-1:]
+        elif name not in ("", "."):
+            here = "/".join([work, *reached, name])
+            if not os.path.islink(here):
+                reached.append(name)
+                continue
+            links += 1
+            if links > LINKS_MAX:
+                raise Unfollowed("leads in a circle")
+            target = os.readlink(here)
+            if target.startswith("/"):
+                reached, target = [], target if mirrored else _below_work(work, target)
+            ahead += target.split("/")[::-1]
+    return "/".join([work, *reached])
+
+
+def _below_work(work: str, target: str) -> str:
+    for top in (work, WORK_IN_AN_IMAGE):
+        if f"{target}/".startswith(f"{top}/"):
+            return target[len(top) :]
+    raise Unfollowed("leads outside the work directory")

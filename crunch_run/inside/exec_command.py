@@ -12,9 +12,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from crunch_run import marks, processes
-from crunch_run.engines import ulimits
-from crunch_run.engines.protocol import Launch, StartFailed, to_bytes
+from crunch_run.engines.process_setup import apply_limits
+from crunch_run.engines.protocol import Launch
 from crunch_run.engines.registry import enter
+from crunch_run.errors import StartFailed
+from crunch_run.job import to_bytes
 from crunch_run.processes import Process
 from crunch_run.state.directory import Directory
 from crunch_run.state.pidfile import read_facts
@@ -30,7 +32,7 @@ _SWEEP = """for p in /proc/[0-9]*; do
 done"""
 
 
-class Guest:
+class ExecCommand:
     def __init__(
         self,
         directory: Directory,
@@ -66,7 +68,7 @@ class Guest:
         code = self._process.poll()
         return code if code is None or code >= 0 else 128 - code
 
-    def warn(self) -> None:
+    def terminate(self) -> None:
         """Send TERM to the command and what it started, but not to an engine's client."""
         if self._through_engine and os.geteuid() != 0:
             return self._sweep("TERM")
@@ -121,13 +123,13 @@ class Guest:
         )
 
     def _prepare_child(self) -> None:
-        marks.wear(self._mark)
-        ulimits.apply(self._launch)
+        marks.apply(self._mark)
+        apply_limits(self._launch)
         if self._terminal is not None:
             fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 
 
-def end_guests(mark: int) -> None:
+def end_exec_commands(mark: int) -> None:
     """For a supervisor, once its own descendants are gone. It bears the mark itself."""
     me = processes.identify(os.getpid())
     _kill_all(lambda: set(marks.find([mark], processes.snapshot())) - {me})

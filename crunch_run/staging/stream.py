@@ -25,7 +25,7 @@ class HungUp(BaseException):
     pass
 
 
-class Failure(Refused):
+class TransferError(Refused):
     """`blame` is `request` (final), `moment` (worth repeating) or `node`."""
 
     def __init__(self, message: str, blame: str) -> None:
@@ -33,7 +33,7 @@ class Failure(Refused):
         self.blame = blame
 
 
-class Conversation:
+class TransferStream:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._listening = True
@@ -95,7 +95,7 @@ class Conversation:
 
 
 def _described(error: Exception) -> Json:
-    if isinstance(error, Failure):
+    if isinstance(error, TransferError):
         return {"error": str(error), "blame": error.blame}
     if isinstance(error, OSError):
         if error.errno in NODE_ERRORS:

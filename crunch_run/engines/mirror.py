@@ -1,17 +1,21 @@
-"""Which directories the mirror needs, and which of its parts a step gets mounted."""
+"""Files at absolute paths. The attempt's `work` then mirrors the container's root directory.
+
+So `/data/in.txt` is `work/data/in.txt` on the node. This module makes the mirror's directories,
+chooses which of its parts a step gets mounted, and opens a step's stdin, stdout and stderr in it.
+"""
 
 from __future__ import annotations
 
 import errno
 import os
+import stat
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
-from crunch_run.engines.protocol import StartFailed
 from crunch_run.engines.sandbox import WORK, open_up, workdir
+from crunch_run.errors import StartFailed
 from crunch_run.job import Job, Step
-from crunch_run.mirror import paths
-from crunch_run.staging import patterns
+from crunch_run.staging import paths, patterns
 from crunch_run.staging.listing import Unfollowed
 
 BINDS_MAX = 1000
@@ -19,6 +23,10 @@ _OWN_ERRORS = (
     *(errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP),
     *(errno.EACCES, errno.ENXIO, errno.ENAMETOOLONG),
 )
+
+_READ = os.O_RDONLY
+# Cromwell's script tees its output to this same file, which O_APPEND would then hold twice.
+_WRITE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 
 
 def prepare(root: str, job: Job) -> None:
@@ -103,3 +111,29 @@ def _make(root: str, folder: str) -> None:
 
 def _foreign(job: Job) -> set[str]:
     return {*paths.KERNEL_PLACES, *(mount.target for mount in job.mounts)}
+
+
+def open_stdin(root: str, path: str, cleanup: ExitStack) -> int:
+    with using(path):
+        if not os.path.lexists(root + paths.followed(root, path)):
+            raise StartFailed(f"stdin: no input or earlier step has left a file at {path!r}")
+    return _open(root, path, _READ, cleanup)
+
+
+def open_output(root: str, path: str, other: int | None, cleanup: ExitStack) -> int:
+    """If the other stream has this file too, they share its offset, as with `2>&1`."""
+    fd = _open(root, path, _WRITE, cleanup)
+    return other if other is not None and os.path.sameopenfile(fd, other) else fd
+
+
+def _open(root: str, path: str, flags: int, cleanup: ExitStack) -> int:
+    with using(path):
+        folder, name = os.path.split(paths.followed(root, path))
+        with paths.directory(root, folder) as above:
+            # Without O_NONBLOCK, a FIFO would hold up the supervisor.
+            fd = os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666, dir_fd=above)
+    cleanup.callback(os.close, fd)
+    if not stat.S_ISREG(os.fstat(fd).st_mode):
+        raise StartFailed(f"cannot use {path!r}: it is not a regular file")
+    os.set_blocking(fd, True)
+    return fd

@@ -34,4 +34,4 @@ def _entry(attempt: str, fate: str) -> bytes:
 
 
 def _bucket(directory: Directory, attempt: str) -> str:
-    return f"{directory.ledger}/{crc32(attempt.encode()) % 256:02x}"
+    return f"{directory.used_ids}/{crc32(attempt.encode()) % 256:02x}"

@@ -1,0 +1,17 @@
+"""Why a step did not start, or did not run to its end. Each kind blames something else."""
+
+
+class StartFailed(Exception):
+    """The step cannot run, here or on any node like this one."""
+
+
+class EngineBroken(Exception):
+    """This node's engine does not work, so the step may do better elsewhere."""
+
+
+class StepLost(Exception):
+    """Something outside ended the step, or cut us off from it. The engine itself works."""
+
+
+class NotRunning(Exception):
+    """The container has yet to start, or has just ended."""

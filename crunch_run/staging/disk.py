@@ -1,0 +1,124 @@
+"""Where inputs wait on a node, and how its disk is kept from filling up.
+
+Nothing here is fsynced, so it counts only in the boot that made it.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import stat
+import time
+from contextlib import suppress
+
+from crunch_run import processes
+from crunch_run.state import trash
+from crunch_run.state.directory import Directory
+
+GIB = 2**30
+CACHE_LIFE_S = 24 * 3600
+
+FOLDER = "inputs"
+
+
+class Space:
+    def __init__(self, directory: Directory) -> None:
+        info = os.statvfs(directory.path)
+        total = info.f_blocks * info.f_frsize
+        self.free = info.f_bavail * info.f_frsize
+        self.low_mark = min(total // 20, GIB)
+        self.tidy_mark = min(total // 5, 10 * GIB)
+
+
+def shortage(directory: Directory) -> str | None:
+    """Why the node should get no new work for now."""
+    space = Space(directory)
+    if space.free >= space.low_mark:
+        return None
+    return f"{space.free / 2**20:,.1f} MiB are free, and it needs {space.low_mark / 2**20:,.1f} MiB"
+
+
+def make_room(directory: Directory, wanted: int = 0) -> int:
+    """Delete what is least missed until this much more would fit with ease. Return what is free."""
+
+    def tight() -> bool:
+        space = Space(directory)
+        return space.free - wanted < space.tidy_mark
+
+    if tight():
+        sweep(directory)
+        for _, entry in _cached(directory):
+            if not tight():
+                break
+            remove_if_unused(directory, entry)
+    return Space(directory).free
+
+
+def sweep(directory: Directory) -> None:
+    """Delete what nobody will ask for again."""
+    for boot in children(f"{directory.path}/{FOLDER}"):
+        if os.path.basename(boot) != processes.boot_id():
+            remove(directory, boot)
+    expired = [path for used_at, path in _cached(directory) if time.time() - used_at > CACHE_LIFE_S]
+    for path in children(staged(directory)) + expired:
+        remove_if_unused(directory, path)
+    trash.empty(directory)
+
+
+def _cached(directory: Directory) -> list[tuple[float, str]]:
+    """The least recently used comes first."""
+    found = []
+    for path in children(cache(directory)):
+        with suppress(FileNotFoundError):
+            found.append((os.stat(path).st_mtime, path))
+    return sorted(found)
+
+
+def cache(directory: Directory) -> str:
+    return f"{directory.path}/{FOLDER}/{processes.boot_id()}/cache"
+
+
+def staged(directory: Directory) -> str:
+    """Holds the future work directory of each attempt that has not started, locked by its maker."""
+    return f"{directory.path}/{FOLDER}/{processes.boot_id()}/staged"
+
+
+def hold(path: str, wait: bool = True) -> int | None:
+    """Lock a directory. If we wait it is made as well; if not, None means busy or gone."""
+    while True:
+        if wait:
+            os.makedirs(path, 0o700, exist_ok=True)
+        with suppress(FileNotFoundError):
+            fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+            with suppress(BlockingIOError, FileNotFoundError):
+                fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                if os.path.samestat(os.fstat(fd), os.stat(path)):
+                    return fd
+            os.close(fd)
+        if not wait:
+            return None
+
+
+def remove_if_unused(directory: Directory, path: str) -> bool:
+    fd = hold(path, wait=False)
+    if fd is None:
+        return False
+    try:
+        remove(directory, path)
+    finally:
+        os.close(fd)
+    return True
+
+
+def remove(directory: Directory, path: str) -> None:
+    """It vanishes at once, so that nobody finds half of it."""
+    with suppress(FileNotFoundError):
+        os.chmod(path, stat.S_IRWXU)
+        os.rename(path, f"{directory.trash}/inputs.{os.urandom(8).hex()}")
+        trash.empty(directory)
+
+
+def children(path: str) -> list[str]:
+    with suppress(FileNotFoundError):
+        return [f"{path}/{name}" for name in os.listdir(path)]
+    return []
