@@ -11,27 +11,19 @@ import os
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import IO, NamedTuple
+from typing import IO
 
 from crunch_run import frames
 from crunch_run.protocol import Json, Refused
+from crunch_run.staging.listing import Changed, TreeEntry, Walker, item_of
 
 CHUNK_BYTES = 256 * 1024
 DEPTH_MAX = 200
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 # Set-id bits would let one side run a program as a user of the other.
 _MODE_BITS = 0o1777
-
-
-class Entry(NamedTuple):
-    names: list[str]
-    """From the top of the copy; empty for the top itself."""
-    kind: str
-    mode: int
-    uid: int
-    gid: int
-    mtime_ns: int
-    target: str
+_KINDS = {"file": stat.S_IFREG, "directory": stat.S_IFDIR, "symlink": stat.S_IFLNK}
+_KIND_NAMES = {bits: kind for kind, bits in _KINDS.items()}
 
 
 def as_bytes(name: str) -> bytes:
@@ -59,60 +51,69 @@ def below(root: int, names: Sequence[str]) -> Iterator[int]:
 
 def send(root: int, top: Sequence[str], sink: IO[bytes]) -> None:
     """Write all that `top` names below `root`. What cannot be read is sent as an error."""
-    for header, body in _top_frames(root, top):
+    for header, body in _tree_frames(root, top):
         frames.write(sink, header, body)
     frames.write(sink, {"done": True})
 
 
-def _top_frames(root: int, top: Sequence[str]) -> Iterator[tuple[Json, bytes]]:
+def _tree_frames(root: int, top: Sequence[str]) -> Iterator[tuple[Json, bytes]]:
+    start = os.fsdecode(as_bytes(top[-1])) if top else "."
     try:
-        with below(root, top[:-1]) as parent:
-            yield from _frames(parent, top[-1] if top else ".", [])
+        with below(root, top[:-1]) as parent, Walker(start, parent) as walker:
+            for last in walker:
+                names = _split(_as_text(walker.name))
+                try:
+                    yield from _entry_frames(walker, last)
+                except OSError as error:
+                    yield {"names": names, "error": error.strerror}, b""
+                except Changed:
+                    yield {"names": names, "error": "it changed while it was read"}, b""
     except OSError as error:
         yield {"names": [], "error": error.strerror}, b""
 
 
-def _frames(parent: int, name: str, names: list[str]) -> Iterator[tuple[Json, bytes]]:
-    try:
-        found = os.lstat(as_bytes(name), dir_fd=parent)
-        if stat.S_ISLNK(found.st_mode):
-            target = os.readlink(as_bytes(name), dir_fd=parent).decode("utf-8", "surrogateescape")
-            yield _describe(names, "symlink", found, target), b""
-            return
-        _require_copyable(found, names)
-        fd = os.open(as_bytes(name), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
+def _entry_frames(walker: Walker, last: str) -> Iterator[tuple[Json, bytes]]:
+    item = walker.look()
+    if stat.S_ISLNK(item.mode):
+        yield _header(item._replace(target=os.readlink(last, dir_fd=walker.dir_fd))), b""
+    elif len(walker.above) > DEPTH_MAX:
+        raise OSError(errno.EINVAL, f"more than {DEPTH_MAX} directories deep")
+    elif item.is_directory:
+        walker.enter(item)
+        yield _header(item), b""
+    elif stat.S_ISREG(item.mode):
+        fd = os.open(last, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=walker.dir_fd)
         try:
-            found = os.fstat(fd)
-            _require_copyable(found, names)
-            if stat.S_ISDIR(found.st_mode):
-                children = sorted(map(_as_text, os.listdir(fd)))
-                yield _describe(names, "directory", found), b""
-                for child in children:
-                    yield from _frames(fd, child, [*names, child])
-            else:
-                yield _describe(names, "file", found), b""
-                # A file that keeps growing is copied as it was when it was opened.
-                left = found.st_size
-                while chunk := os.read(fd, min(left, CHUNK_BYTES)):
-                    left -= len(chunk)
-                    yield {}, chunk
-                yield {}, b""
+            # A file that keeps growing is copied as it was when it was opened.
+            item = item_of(item.name, item.path, os.fstat(fd))
+            if not stat.S_ISREG(item.mode):
+                raise Changed(item)
+            yield _header(item), b""
+            left = item.size
+            while chunk := os.read(fd, min(left, CHUNK_BYTES)):
+                left -= len(chunk)
+                yield {}, chunk
+            yield {}, b""
         finally:
             os.close(fd)
-    except OSError as error:
-        yield {"names": names, "error": error.strerror}, b""
-
-
-def _require_copyable(found: os.stat_result, names: list[str]) -> None:
-    if not (stat.S_ISREG(found.st_mode) or stat.S_ISDIR(found.st_mode)):
+    else:
         raise OSError(errno.EINVAL, "not a file, a directory or a symlink")
-    if len(names) > DEPTH_MAX:
-        raise OSError(errno.EINVAL, f"more than {DEPTH_MAX} directories deep")
 
 
-def _describe(names: list[str], kind: str, found: os.stat_result, target: str = "") -> Json:
-    mode = stat.S_IMODE(found.st_mode)
-    return Entry(names, kind, mode, found.st_uid, found.st_gid, found.st_mtime_ns, target)._asdict()
+def _header(item: TreeEntry) -> Json:
+    return {
+        "names": _split(_as_text(item.name)),
+        "kind": _KIND_NAMES[stat.S_IFMT(item.mode)],
+        "mode": stat.S_IMODE(item.mode),
+        "uid": item.owner[0],
+        "gid": item.owner[1],
+        "mtime_ns": item.mtime_ns,
+        "target": _as_text(item.target),
+    }
+
+
+def _split(name: str) -> list[str]:
+    return name.split("/") if name else []
 
 
 def receive(root: int, top: Sequence[str], source: IO[bytes]) -> Iterator[Json]:
@@ -124,27 +125,27 @@ def receive(root: int, top: Sequence[str], source: IO[bytes]) -> Iterator[Json]:
     while not (header := _next(source).header).get("done"):
         names = _names(header.get("names"))
         if "error" in header:
-            yield _result(names, None, str(header["error"])[:200])
+            yield _result(TreeEntry("/".join(names), 0, 0, 0), str(header["error"])[:200])
             continue
-        entry = _entry(header)
-        if entry.kind == "file":
-            yield _receive_file(root, top, entry, source)
+        item = _item(names, header)
+        if stat.S_ISREG(item.mode):
+            yield _receive_file(root, top, item, source)
             continue
         try:
-            if entry.kind == "symlink":
-                yield _make_symlink(root, top, entry)
+            if stat.S_ISLNK(item.mode):
+                yield _make_symlink(root, top, item)
             elif top or names:
                 _make_directory(root, [*top, *names])
-                directories.append(entry)
+                directories.append(item)
         except OSError as error:
-            yield _result(names, entry.kind, error.strerror)
+            yield _result(item, error.strerror)
     # Last, since a directory's mode may forbid filling it.
-    for entry in reversed(directories):
+    for item in reversed(directories):
         try:
-            with below(root, [*top, *entry.names]) as fd:
-                yield _result(entry.names, entry.kind, owner_kept=_apply(entry, fd))
+            with below(root, [*top, *_split(item.name)]) as fd:
+                yield _result(item, owner_kept=_apply(item, fd))
         except OSError as error:
-            yield _result(entry.names, entry.kind, error.strerror)
+            yield _result(item, error.strerror)
 
 
 def _next(source: IO[bytes]) -> frames.Frame:
@@ -170,28 +171,26 @@ def _names(names: object) -> list[str]:
     return names
 
 
-def _entry(header: Json) -> Entry:
-    entry = Entry._make(map(header.get, Entry._fields))
-    ranges = [(number, 0, 2**32 - 1) for number in (entry.mode, entry.uid, entry.gid)]
-    ranges.append((entry.mtime_ns, -(2**63), 2**63))
+def _item(names: list[str], header: Json) -> TreeEntry:
+    kind, target = header.get("kind"), header.get("target", 0)
+    mode, uid, gid, mtime_ns = (header.get(key, "") for key in ("mode", "uid", "gid", "mtime_ns"))
+    ranges = [*((number, 0, 2**32 - 1) for number in (mode, uid, gid)), (mtime_ns, -(2**63), 2**63)]
     if (
-        entry.kind not in ("file", "directory", "symlink")
-        or not _is_text(entry.target)
+        not (isinstance(kind, str) and kind in _KINDS)
+        or not _is_text(target)
         or not all(type(number) is int and low <= number < high for number, low, high in ranges)
     ):
         raise Refused("the other side sent a malformed entry")
-    return entry
+    return TreeEntry(
+        "/".join(names), _KINDS[kind] | mode & _MODE_BITS, 0, mtime_ns, (uid, gid), target
+    )
 
 
 def _result(
-    names: list[str],
-    kind: str | None,
-    error: str | None = None,
-    size: int = 0,
-    owner_kept: bool = False,
+    item: TreeEntry, error: str | None = None, size: int = 0, owner_kept: bool = False
 ) -> Json:
-    path = "/".join(names)
-    return {"path": path, "kind": kind, "size": size, "owner_kept": owner_kept, "error": error}
+    kind = _KIND_NAMES.get(stat.S_IFMT(item.mode))
+    return {"path": item.name, "kind": kind, "size": size, "owner_kept": owner_kept, "error": error}
 
 
 def _make_directory(root: int, names: list[str]) -> None:
@@ -218,35 +217,35 @@ def _replacing(root: int, names: list[str]) -> Iterator[tuple[int, str]]:
             raise
 
 
-def _make_symlink(root: int, top: Sequence[str], entry: Entry) -> Json:
-    steps = [step for step in entry.target.split("/") if step not in ("", ".")]
+def _make_symlink(root: int, top: Sequence[str], item: TreeEntry) -> Json:
+    steps = [step for step in item.target.split("/") if step not in ("", ".")]
     ups = steps.count("..")
     # A `..` after a name could follow another link, and so climb further than it seems to.
-    if entry.target.startswith("/") or steps[:ups] != [".."] * ups or ups >= len(entry.names):
-        raise OSError(errno.ELOOP, f"a symlink that leads out of the copy, to {entry.target!r}")
-    with _replacing(root, [*top, *entry.names]) as (parent, draft):
-        os.symlink(as_bytes(entry.target), draft, dir_fd=parent)
+    if item.target.startswith("/") or steps[:ups] != [".."] * ups or ups >= len(_split(item.name)):
+        raise OSError(errno.ELOOP, f"a symlink that leads out of the copy, to {item.target!r}")
+    with _replacing(root, [*top, *_split(item.name)]) as (parent, draft):
+        os.symlink(as_bytes(item.target), draft, dir_fd=parent)
         with suppress(OSError):
-            os.chown(draft, entry.uid, entry.gid, dir_fd=parent, follow_symlinks=False)
-        kept = _has_owner(os.lstat(draft, dir_fd=parent), entry)
-    return _result(entry.names, entry.kind, owner_kept=kept)
+            os.chown(draft, *item.owner, dir_fd=parent, follow_symlinks=False)
+        kept = _has_owner(os.lstat(draft, dir_fd=parent), item)
+    return _result(item, owner_kept=kept)
 
 
-def _receive_file(root: int, top: Sequence[str], entry: Entry, source: IO[bytes]) -> Json:
+def _receive_file(root: int, top: Sequence[str], item: TreeEntry, source: IO[bytes]) -> Json:
     content = _content(source)
     try:
-        with _replacing(root, [*top, *entry.names]) as (parent, draft):
+        with _replacing(root, [*top, *_split(item.name)]) as (parent, draft):
             fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
             with open(fd, "wb") as file:
                 size = sum(map(file.write, content))
                 file.flush()
-                kept = _apply(entry, fd)
+                kept = _apply(item, fd)
     except OSError as error:
         with suppress(OSError):
             for _ in content:
                 pass
-        return _result(entry.names, entry.kind, error.strerror)
-    return _result(entry.names, entry.kind, size=size, owner_kept=kept)
+        return _result(item, error.strerror)
+    return _result(item, size=size, owner_kept=kept)
 
 
 def _content(source: IO[bytes]) -> Iterator[bytes]:
@@ -256,14 +255,14 @@ def _content(source: IO[bytes]) -> Iterator[bytes]:
         raise OSError(errno.EIO, str(frame.header["error"])[:200])
 
 
-def _apply(entry: Entry, fd: int) -> bool:
+def _apply(item: TreeEntry, fd: int) -> bool:
     """Return whether the owner could be kept: only root may give a file away."""
     with suppress(OSError):
-        os.fchown(fd, entry.uid, entry.gid)
-    os.fchmod(fd, entry.mode & _MODE_BITS)
-    os.utime(fd, ns=(entry.mtime_ns, entry.mtime_ns))
-    return _has_owner(os.fstat(fd), entry)
+        os.fchown(fd, *item.owner)
+    os.fchmod(fd, stat.S_IMODE(item.mode))
+    os.utime(fd, ns=(item.mtime_ns, item.mtime_ns))
+    return _has_owner(os.fstat(fd), item)
 
 
-def _has_owner(found: os.stat_result, entry: Entry) -> bool:
-    return (found.st_uid, found.st_gid) == (entry.uid, entry.gid)
+def _has_owner(found: os.stat_result, item: TreeEntry) -> bool:
+    return (found.st_uid, found.st_gid) == item.owner

@@ -10,11 +10,10 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Generator, Iterable
-from typing import NamedTuple
 
 from crunch_run.frames import Frame
 from crunch_run.protocol import Refused
-from crunch_run.staging.listing import DEPTH_MAX, Changed, Item, item_of
+from crunch_run.staging.listing import DEPTH_MAX, Changed, TreeEntry, item_of
 
 CHUNK_BYTES = 1024 * 1024
 ENTRIES_PER_FRAME = 500
@@ -24,32 +23,21 @@ PERMISSIONS = 0o777
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
-class Entry(NamedTuple):
-    name: str
-    mode: int
-    size: int
-    mtime_ns: int
-
-
 class Malformed(Refused):
     pass
 
 
-def entry_of(item: Item) -> Entry:
-    return Entry(item.name, item.mode, item.size, item.mtime_ns)
-
-
-def read_entries(frame: Frame) -> list[Entry]:
+def read_entries(frame: Frame) -> list[TreeEntry]:
     raw = frame.header.get("entries")
     if not isinstance(raw, list):
         raise Malformed("a frame has no entries")
     return [_checked(entry) for entry in raw]
 
 
-def _checked(raw: object) -> Entry:
+def _checked(raw: object) -> TreeEntry:
     if not isinstance(raw, list) or list(map(type, raw)) != [str, int, int, int]:
         raise Malformed("an entry is not a name, a mode, a size and a time")
-    entry = Entry(*raw)
+    entry = TreeEntry(*raw)
     parts = entry.name.split("/") if entry.name else []
     try:
         # Escaped bytes that are valid UTF-8 together would give one file two names.
@@ -66,7 +54,7 @@ def _checked(raw: object) -> Entry:
     return entry
 
 
-def chunks(item: Item) -> Generator[bytes, None, None]:
+def chunks(item: TreeEntry) -> Generator[bytes, None, None]:
     """The contents of the very file that was listed, as it was then."""
     try:
         fd = os.open(item.path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
@@ -77,8 +65,8 @@ def chunks(item: Item) -> Generator[bytes, None, None]:
         while left:
             chunk = os.read(fd, min(left, CHUNK_BYTES))
             now = item_of(item.name, item.path, os.fstat(fd))
-            # A new or deleted hard link changes ctime, and nothing that matters here.
-            if not chunk or now._replace(ctime_ns=item.ctime_ns) != item:
+            # A new hard link or owner changes nothing that matters here.
+            if not chunk or now._replace(ctime_ns=item.ctime_ns, owner=item.owner) != item:
                 raise Changed(item)
             left -= len(chunk)
             yield chunk
@@ -86,8 +74,8 @@ def chunks(item: Item) -> Generator[bytes, None, None]:
         os.close(fd)
 
 
-def pack(items: Iterable[Item], contents: bool = True) -> Generator[Frame, None, None]:
-    entries: list[Entry] = []
+def pack(items: Iterable[TreeEntry], contents: bool = True) -> Generator[Frame, None, None]:
+    entries: list[tuple[str, int, int, int]] = []
     pieces: list[bytes] = []
     size = characters = 0
 
@@ -100,7 +88,7 @@ def pack(items: Iterable[Item], contents: bool = True) -> Generator[Frame, None,
     for item in items:
         if len(entries) >= ENTRIES_PER_FRAME or characters >= NAME_CHARACTERS_PER_FRAME:
             yield flush()
-        entries.append(entry_of(item))
+        entries.append(item[:4])
         characters += len(item.name)
         for chunk in chunks(item) if contents and item.size else ():
             pieces.append(chunk)
@@ -119,8 +107,8 @@ class Unpacker:
         self._directory_fd = directory_fd
         self._top = top
         self._write_back = write_back
-        self._directories: list[tuple[str, Entry]] = []
-        self._open: tuple[int, Entry] | None = None
+        self._directories: list[tuple[str, TreeEntry]] = []
+        self._open: tuple[int, TreeEntry] | None = None
         self._left = self._unflushed = 0
 
     def take(self, frame: Frame) -> None:
@@ -147,7 +135,7 @@ class Unpacker:
         if opened:
             os.close(opened[0])
 
-    def _begin(self, entry: Entry) -> None:
+    def _begin(self, entry: TreeEntry) -> None:
         path = f"{self._top}/{entry.name}" if entry.name else self._top
         self.count += 1
         if not stat.S_ISDIR(entry.mode):

@@ -1,14 +1,16 @@
-"""Finding the files of an input or an output. Both ends use this, each with its rule for links."""
+"""Walking a tree of files, and listing those of an input or an output. Both ends use this."""
 
 from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 from crunch_run.protocol import Refused
-from crunch_run.staging.patterns import Glob
+
+if TYPE_CHECKING:
+    from crunch_run.staging.patterns import Glob
 
 ENTRIES_MAX = 1_000_000
 DEPTH_MAX = 100
@@ -16,16 +18,22 @@ DRAFT_PREFIX = ".crunch-draft-"
 _STEP = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-class Item(NamedTuple):
+class TreeEntry(NamedTuple):
+    """One entry of a tree, whether it was found on this disk or read from either wire format."""
+
     name: str
-    """Below the top of the transfer, which is itself ''."""
-    path: str
-    """Where it really is."""
+    """Below the top of the tree, which is itself ''."""
     mode: int
+    """With the bits that give its kind."""
     size: int
     mtime_ns: int
-    ctime_ns: int
-    inode: tuple[int, int]
+    owner: tuple[int, int] = (0, 0)
+    """Its user and group. Only `cp` sends these, and a symlink's `target`."""
+    target: str = ""
+    path: str = ""
+    """Where it really is. This and the rest are known only of what was found on this disk."""
+    ctime_ns: int = 0
+    inode: tuple[int, int] = (0, 0)
 
     @property
     def is_directory(self) -> bool:
@@ -36,10 +44,12 @@ class Unfollowed(Exception):
     """A symlink may not be followed. The text completes 'it is a symlink that'."""
 
 
-def item_of(name: str, path: str, info: os.stat_result) -> Item:
+def item_of(name: str, path: str, info: os.stat_result) -> TreeEntry:
     size = info.st_size if stat.S_ISREG(info.st_mode) else 0
-    inode = info.st_dev, info.st_ino
-    return Item(name, path, info.st_mode, size, info.st_mtime_ns, info.st_ctime_ns, inode)
+    owner, inode = (info.st_uid, info.st_gid), (info.st_dev, info.st_ino)
+    return TreeEntry(
+        name, info.st_mode, size, info.st_mtime_ns, owner, "", path, info.st_ctime_ns, inode
+    )
 
 
 def open_directory(path: str, create: bool = False) -> int:
@@ -73,7 +83,7 @@ def _make_durably(name: str, fd: int) -> None:
     sync_directory(fd)
 
 
-def look_at(name: str, path: str) -> Item:
+def look_at(name: str, path: str) -> TreeEntry:
     above, last = os.path.split(path)
     fd = open_directory(above)
     try:
@@ -83,8 +93,69 @@ def look_at(name: str, path: str) -> Item:
 
 
 class Changed(Refused):
-    def __init__(self, item: Item) -> None:
+    def __init__(self, item: TreeEntry) -> None:
         super().__init__(f"{item.path!r} changed while it was read")
+
+
+class Walker:
+    """Goes through a tree, depth first and in order of name, yielding the last name of each entry.
+
+    It begins with `top`, and goes into a directory only if its user calls `enter`. It reaches each
+    entry through the descriptor of its directory, so it follows no symlink, even a new one.
+    """
+
+    def __init__(self, top: str, dir_fd: int | None = None) -> None:
+        self.above: list[TreeEntry] = []
+        """The directories that hold the present entry, from the top down."""
+        self.dir_fd = dir_fd
+        self._last = top
+        self._levels: list[tuple[int, Iterator[str]]] = []
+
+    def __enter__(self) -> Walker:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._levels:
+            self._leave()
+
+    def __iter__(self) -> Iterator[str]:
+        yield self._last
+        while self._levels:
+            self.dir_fd, names = self._levels[-1]
+            self._last = next(names, "")
+            if self._last:
+                yield self._last
+            else:
+                self._leave()
+
+    @property
+    def name(self) -> str:
+        if not self.above:
+            return ""
+        folder = self.above[-1].name
+        return f"{folder}/{self._last}" if folder else self._last
+
+    def look(self) -> TreeEntry:
+        path = f"{self.above[-1].path}/{self._last}" if self.above else self._last
+        return item_of(self.name, path, os.lstat(self._last, dir_fd=self.dir_fd))
+
+    def enter(self, directory: TreeEntry, elsewhere: bool = False) -> None:
+        """Its entries come next. `elsewhere` is for a symlink's target, which has its own path."""
+        place = directory.path if elsewhere else self._last
+        fd = os.open(place, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=self.dir_fd)
+        try:
+            info = os.fstat(fd)
+            if (info.st_dev, info.st_ino) != directory.inode:
+                raise Changed(directory)
+            self._levels.append((fd, iter(sorted(os.listdir(fd)))))
+        except BaseException:
+            os.close(fd)
+            raise
+        self.above.append(directory)
+
+    def _leave(self) -> None:
+        os.close(self._levels.pop()[0])
+        self.above.pop()
 
 
 class Listing:
@@ -94,30 +165,61 @@ class Listing:
     """
 
     def __init__(self, follow: Callable[[str], str]) -> None:
-        self.items: list[Item] = []
+        self.items: list[TreeEntry] = []
         self.skipped: list[tuple[str, str]] = []
         self._follow = follow
-        self._visits = 0
+        self._count = 0
 
-    def add(self, item: Item, glob: Glob | None = None, above: tuple[Item, ...] = ()) -> None:
-        self._visits += 1
-        if self._visits > ENTRIES_MAX:
+    def add(self, top: TreeEntry, glob: Glob | None = None) -> None:
+        """Add a tree; or with a glob, its matches and the directories that lead to them."""
+        globs: list[Glob | None] = []  # What is left to match, in each of `walker.above`.
+        listed = 0  # How many of `walker.above` are in `items`.
+        with Walker(top.path) as walker:
+            for name in walker:
+                depth = len(walker.above)
+                del globs[depth:]
+                listed = min(listed, depth)
+                if depth and name.startswith(DRAFT_PREFIX):
+                    continue
+                if depth and (glob := globs[-1]):
+                    if (rest := glob.enter(name)) is None:
+                        continue
+                    glob = None if rest.matched else rest
+                item = self._take(walker, None if depth else top, wanted=glob is None)
+                if item is None:
+                    continue
+                globs.append(glob)
+                if glob is None:
+                    self.items += (*walker.above[listed:depth], item)
+                    listed = depth + 1
+
+    def _take(self, walker: Walker, top: TreeEntry | None, wanted: bool) -> TreeEntry | None:
+        """The present entry, followed if it is a symlink and entered if it is a directory."""
+        self._count += 1
+        if self._count > ENTRIES_MAX:
             raise Refused(f"it has more than the limit of {ENTRIES_MAX:,} files")
         try:
-            if stat.S_ISLNK(item.mode):
-                item = self._target(item, above)
+            item = top or walker.look()
+        except FileNotFoundError:
+            raise Changed(walker.above[-1]) from None
+        is_link = stat.S_ISLNK(item.mode)
+        try:
+            item = self._target(item, walker.above) if is_link else item
         except Unfollowed as why:
-            if glob is None:
-                self.skipped.append((item.name, f"is a symlink that {why}"))
-            return
-        if item.is_directory:
-            self._add_directory(item, glob, above)
-        elif glob is None and stat.S_ISREG(item.mode):
-            self.items.append(item)
-        elif glob is None:
-            self.skipped.append((item.name, "is neither a file nor a directory"))
+            problem = f"is a symlink that {why}"
+        else:
+            if item.is_directory:
+                if len(walker.above) >= DEPTH_MAX:
+                    raise Refused(f"its directories nest deeper than the limit of {DEPTH_MAX}")
+                walker.enter(item, elsewhere=is_link)
+            if item.is_directory or stat.S_ISREG(item.mode):
+                return item
+            problem = "is neither a file nor a directory"
+        if wanted:
+            self.skipped.append((item.name, problem))
+        return None
 
-    def _target(self, link: Item, above: tuple[Item, ...]) -> Item:
+    def _target(self, link: TreeEntry, above: list[TreeEntry]) -> TreeEntry:
         try:
             target = look_at(link.name, self._follow(link.path))
         except (FileNotFoundError, NotADirectoryError):
@@ -125,33 +227,3 @@ class Listing:
         if stat.S_ISLNK(target.mode) or any(target.inode == outer.inode for outer in above):
             raise Unfollowed("leads in a circle")
         return target
-
-    def _add_directory(self, item: Item, glob: Glob | None, above: tuple[Item, ...]) -> None:
-        if len(above) >= DEPTH_MAX:
-            raise Refused(f"its directories nest deeper than the limit of {DEPTH_MAX}")
-        self.items.append(item)
-        count, above = len(self.items), (*above, item)
-        for name, info in _children(item):
-            rest = glob.enter(name) if glob else None
-            if glob is None or rest is not None:
-                child = item_of(
-                    f"{item.name}/{name}" if item.name else name, f"{item.path}/{name}", info
-                )
-                self.add(child, None if rest is None or rest.matched else rest, above)
-        if glob is not None and len(self.items) == count:
-            self.items.pop()
-
-
-def _children(directory: Item) -> list[tuple[str, os.stat_result]]:
-    fd = os.open(directory.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        info = os.fstat(fd)
-        if (info.st_dev, info.st_ino) != directory.inode:
-            raise Changed(directory)
-        names = sorted(name for name in os.listdir(fd) if not name.startswith(DRAFT_PREFIX))
-        try:
-            return [(name, os.stat(name, dir_fd=fd, follow_symlinks=False)) for name in names]
-        except FileNotFoundError:
-            raise Changed(directory) from None
-    finally:
-        os.close(fd)

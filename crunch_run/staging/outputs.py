@@ -9,7 +9,7 @@ from crunch_run import processes
 from crunch_run.frames import Frame
 from crunch_run.protocol import Json, Refused, id_field
 from crunch_run.staging import archive, patterns
-from crunch_run.staging.listing import Item, Listing, Unfollowed, look_at
+from crunch_run.staging.listing import Listing, TreeEntry, Unfollowed, look_at
 from crunch_run.staging.paths import resolve
 from crunch_run.staging.stream import TransferError, TransferStream
 from crunch_run.state import spares
@@ -60,7 +60,7 @@ class _Collector:
     def __init__(self, directory: Directory, stream: TransferStream) -> None:
         self._directory = directory
         self._stream = stream
-        self._items: dict[str, Item] = {}
+        self._items: dict[str, TreeEntry] = {}
 
     def answer(self, request: Frame) -> Json:
         op = request.header.get("op")
@@ -130,7 +130,7 @@ def find_in_mirror(root: str, path: str, prefix: str | None) -> Listing:
     return listing
 
 
-def _renamed(items: list[Item], base: str, prefix: str) -> list[Item]:
+def _renamed(items: list[TreeEntry], base: str, prefix: str) -> list[TreeEntry]:
     folder = items[0]._replace(mode=_PLAIN_DIRECTORY)
     named = {"": folder}
     for item in items:

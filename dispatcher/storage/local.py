@@ -12,7 +12,7 @@ from typing import TypeVar
 from crunch_run.frames import Frame
 from crunch_run.staging import archive, patterns
 from crunch_run.staging.cache import LARGE_BYTES
-from crunch_run.staging.listing import Item, Listing, Unfollowed, look_at
+from crunch_run.staging.listing import Listing, TreeEntry, Unfollowed, look_at
 from dispatcher.model.errors import Deposed, InvalidInput
 from dispatcher.storage.draft_tree import DraftTree
 from dispatcher.storage.protocol import (
@@ -94,11 +94,11 @@ class LocalPlace:
         disk_bytes = sum(-(-item.size // BLOCK_BYTES) * BLOCK_BYTES for item in small)
         return [Parcel(_key(small), partial(self._send_archive, small, disk_bytes)), *large]
 
-    async def _send_archive(self, items: list[Item], disk_bytes: int, sink: InputSink) -> None:
+    async def _send_archive(self, items: list[TreeEntry], disk_bytes: int, sink: InputSink) -> None:
         await sink.archive(self._read(archive.pack(items)), disk_bytes, items[0].is_directory)
 
-    async def _send_file(self, item: Item, sink: InputSink) -> None:
-        await sink.file(self._read(_contents(item)), archive.entry_of(item))
+    async def _send_file(self, item: TreeEntry, sink: InputSink) -> None:
+        await sink.file(self._read(_contents(item)), item)
 
     async def _read(self, frames: Generator[Frame, None, None]) -> Frames:
         with closing(frames):
@@ -130,12 +130,12 @@ class _LocalDraft:
             self._tree.close()
 
 
-def _contents(item: Item) -> Generator[Frame, None, None]:
+def _contents(item: TreeEntry) -> Generator[Frame, None, None]:
     for chunk in archive.chunks(item):
         yield Frame({}, chunk)
 
 
-def _list(roots: Roots, url: str, location: LocalPath) -> list[Item]:
+def _list(roots: Roots, url: str, location: LocalPath) -> list[TreeEntry]:
     path, glob = str(location.path), None
     below = str(location.path.relative_to(location.root))
     # A name that exists is never a pattern.
@@ -163,7 +163,7 @@ def _follow(roots: Roots, link: str) -> str:
     return str(target.path)
 
 
-def _key(items: list[Item]) -> str:
+def _key(items: list[TreeEntry]) -> str:
     digest = hashlib.sha256()
     for item in items:
         # A directory's times and inode change with files that a glob does not even match.

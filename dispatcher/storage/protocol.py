@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from crunch_run.frames import Frame
-from crunch_run.staging.listing import Item
+from crunch_run.staging.listing import TreeEntry
 from dispatcher.model.errors import DispatchError
 
 DEFAULT_MODE = 0o644
@@ -45,7 +45,7 @@ class InputSink(Protocol):
     async def archive(self, frames: Frames, disk_bytes: int, is_directory: bool) -> None:
         """Send the whole input, or all but its large files, in the format of `archive.pack`."""
 
-    async def file(self, frames: Frames, entry: Item) -> None:
+    async def file(self, frames: Frames, entry: TreeEntry) -> None:
         """Send one file, as the bodies of the frames."""
 
     async def download(self, download: Download) -> None: ...
@@ -69,7 +69,7 @@ class OutputSource(Protocol):
     async def archive(self, take: Callable[[Frame], Awaitable[None]]) -> None:
         """Have it sent to the dispatcher, in the format of `archive.pack`."""
 
-    async def files(self) -> list[Item]:
+    async def files(self) -> list[TreeEntry]:
         """Its regular files, without their contents."""
 
     async def put(

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from crunch_run.protocol import Refused
 from crunch_run.staging import patterns
-from crunch_run.staging.listing import Item, Listing, look_at
+from crunch_run.staging.listing import Listing, TreeEntry, look_at
 from dispatcher.cli.signals import Interrupted
 from dispatcher.cli.submitting.file_urls import OwnPath, inputs_of, own_files, with_urls
 from dispatcher.cli.submitting.jobs import Job
@@ -160,7 +160,7 @@ def _check_writable(url: str) -> None:
         raise InvalidInput(f"cannot write {url!r}: {str(nearest)!r} is not a writable directory")
 
 
-def _listings(urls: set[OwnPath]) -> Iterator[tuple[str, list[Item]]]:
+def _listings(urls: set[OwnPath]) -> Iterator[tuple[str, list[TreeEntry]]]:
     """What is missing is left out: an earlier step may write it, or else the server names it."""
     whole: set[Path] = set()
     for url in sorted(urls, key=lambda url: Path(url).parts):
@@ -179,7 +179,7 @@ def _listings(urls: set[OwnPath]) -> Iterator[tuple[str, list[Item]]]:
             yield path, listing.items
 
 
-def _packed(path: str, items: list[Item]) -> Iterator[bytes]:
+def _packed(path: str, items: list[TreeEntry]) -> Iterator[bytes]:
     with _reading(path):
         yield from packed(items)
 

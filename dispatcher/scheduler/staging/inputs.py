@@ -5,7 +5,7 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from crunch_run.protocol import Json
-from crunch_run.staging.listing import Item
+from crunch_run.staging.listing import TreeEntry
 from dispatcher.model.container import Container
 from dispatcher.model.files import Input
 from dispatcher.model.mirror import absolute, needs_mirror
@@ -66,7 +66,7 @@ class _NodeSink:
         request = {"op": "archive", "path": path, "key": self._key, "size": disk_bytes}
         await self._offer(request, frames)
 
-    async def file(self, frames: Frames, entry: Item) -> None:
+    async def file(self, frames: Frames, entry: TreeEntry) -> None:
         request = self._file_request(entry.name, entry.size, entry.mode)
         await self._offer(request | {"mtime_ns": entry.mtime_ns}, frames)
 

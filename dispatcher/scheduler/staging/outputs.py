@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from crunch_run.frames import Frame
 from crunch_run.staging.archive import Malformed, read_entries
-from crunch_run.staging.listing import ENTRIES_MAX, Item
+from crunch_run.staging.listing import ENTRIES_MAX, TreeEntry
 from dispatcher.model.container import ADMIN, Spec
 from dispatcher.model.errors import InvalidInput
 from dispatcher.model.files import Collected, Output
@@ -155,8 +155,8 @@ class _NodeSource:
                 if len(self.listing) < self._listed_max:
                     self._list(read_entries(frame))
 
-    async def files(self) -> list[Item]:
-        entries: list[Item] = []
+    async def files(self) -> list[TreeEntry]:
+        entries: list[TreeEntry] = []
         await self._stream.send({"op": "send", "contents": False})
         async with aclosing(self._stream.series()) as frames:
             async for frame in frames:
@@ -182,7 +182,7 @@ class _NodeSource:
             raise NodeError("the runner sent a bad ETag")
         return etag
 
-    def _list(self, entries: Iterable[Item]) -> None:
+    def _list(self, entries: Iterable[TreeEntry]) -> None:
         files = [(one.name[:NAME_MAX], one.size) for one in entries if stat.S_ISREG(one.mode)]
         self.listing += files[: self._listed_max - len(self.listing)]
 

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from crunch_run.staging.listing import Item, Listing, look_at
+from crunch_run.staging.listing import Listing, TreeEntry, look_at
 from crunch_run.state.trash import remove_tree
 from dispatcher.model.errors import NotFound, StorageFull
 from dispatcher.storage.roots import TRANSFERS
@@ -43,7 +43,7 @@ class Areas:
         with (self._top / area / "uploaded").open("a") as file:
             file.writelines(f"{line}\n" for line in new - self._uploaded(area))
 
-    def results(self, area: str, path: Path, expected: Expected) -> list[Item]:
+    def results(self, area: str, path: Path, expected: Expected) -> list[TreeEntry]:
         """What was uploaded is left out: the user may have changed the originals since."""
         uploaded = self._uploaded(area)
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -76,11 +76,11 @@ def _age_s(path: Path) -> float:
     return time.time() - path.stat().st_mtime
 
 
-def _items(path: Path) -> list[Item]:
+def _items(path: Path) -> list[TreeEntry]:
     listing = Listing(follow=lambda link: link)
     listing.add(look_at("", str(path)))
     return listing.items
 
 
-def _identity(item: Item) -> str:
+def _identity(item: TreeEntry) -> str:
     return f"{item.size} {item.inode[1]} {item.ctime_ns}"

@@ -9,11 +9,11 @@ from pathlib import Path
 from crunch_run import frames
 from crunch_run.staging import archive, patterns
 from crunch_run.staging.archive import Malformed
-from crunch_run.staging.listing import ENTRIES_MAX, Item
+from crunch_run.staging.listing import ENTRIES_MAX, TreeEntry
 from dispatcher.storage.draft_tree import DraftTree
 
 
-def packed(items: Sequence[Item]) -> Iterator[bytes]:
+def packed(items: Sequence[TreeEntry]) -> Iterator[bytes]:
     yield frames.pack({"count": len(items), "size": sum(item.size for item in items)})
     for frame in archive.pack(items):
         yield frames.pack(*frame)
