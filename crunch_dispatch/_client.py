@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar, overload
 
 from crunch_dispatch._container import Container, ExecResult, NewContainer, State, from_reply
-from dispatcher.client import following, sandboxes
+from dispatcher.client import following
 from dispatcher.client.api import ApiClient
 from dispatcher.client.discovery import locator
 from dispatcher.client.transport import READ_TIMEOUT_S
@@ -124,7 +124,7 @@ class Client:
     ) -> Container:
         """Start one, and return it once it takes `exec`. If that wait ends early, cancel it."""
         uuid = self._api.submit({**_entry(fields or {}), "sandbox": True})[0]["uuid"]
-        sandboxes.await_ready(self._api, uuid, _seconds(timeout))
+        following.await_ready(self._api, uuid, _seconds(timeout))
         return self.get(uuid)
 
     def exec(
@@ -138,7 +138,7 @@ class Client:
     ) -> ExecResult:
         """Run a command inside a running container. It is never repeated."""
         # aiohttp is slow to import.
-        from dispatcher.client.conversation import Conversation
+        from dispatcher.client.exec_socket import ExecSocket
 
         if isinstance(command, str):
             raise InvalidInput('command: must be a list of arguments, such as ["sh", "-c", "ls"]')
@@ -147,7 +147,7 @@ class Client:
             input = input.encode() if isinstance(input, str) else bytes(memoryview(input))
         words = [fspath(word) for word in command]
         opening = {"command": words, "stdin": input is not None, "timeout": _seconds(timeout)}
-        with Conversation(self._api, self._running(container), "exec", opening) as talk:
+        with ExecSocket(self._api, self._running(container), "exec", opening) as talk:
             stdout, stderr = talk.exchange(input)
         return ExecResult(
             exit_code=talk.exit_code, end_reason=talk.end_reason, stdout=stdout, stderr=stderr
@@ -178,7 +178,7 @@ class Client:
 
     def _running(self, container: Container | str) -> str:
         """Asking first rides out an outage, and tells why one is not running."""
-        return sandboxes.require_running(self._api.get(_uuid(container)))
+        return following.require_running(self._api.get(_uuid(container)))
 
     def _await_end(self, uuid: str, deadline: float) -> Container:
         while True:

@@ -13,7 +13,7 @@ from dispatcher.config.fields import Mark, Section
 from dispatcher.config.load import parse_config
 from dispatcher.config.schema import ClusterSettings
 from dispatcher.drivers.registry import BUILT_IN
-from dispatcher.service.changes import fixed_at_start
+from dispatcher.service.startup_checks import fixed_at_start
 from docgen.markdown import code, described, link, table
 
 _NOTES = {

@@ -44,18 +44,18 @@ def _report(**fields: object) -> None:
         write(STDOUT, json.dumps(fields).encode() + b"\n")
 
 
-async def _serve_until_dismissed(config: Config) -> None:
-    dismissed = asyncio.Event()
+async def _serve_until_stdin_ends(config: Config) -> None:
+    stop = asyncio.Event()
     loop = asyncio.get_running_loop()
     for number in ENDING:
-        loop.add_signal_handler(number, dismissed.set)
+        loop.add_signal_handler(number, stop.set)
     with tempfile.TemporaryDirectory(prefix="crunch-dispatch-") as state_dir:
         async with Service(_private(config, Path(state_dir))) as service:
             failure = service.scheduler.failure
-            failure.add_done_callback(lambda _: dismissed.set())
+            failure.add_done_callback(lambda _: stop.set())
             _report(url=service.url, token=service.token)
-            loop.add_reader(sys.stdin, dismissed.set)
-            await dismissed.wait()
+            loop.add_reader(sys.stdin, stop.set)
+            await stop.wait()
             loop.remove_reader(sys.stdin)
             if failure.done():
                 complain(f"a bug stopped the local dispatcher: {failure.exception()!r}")
@@ -66,7 +66,7 @@ def main() -> None:
     configure_logging("error", "text")
     try:
         config = load_config(Path(sys.argv[1]) if sys.argv[1:] else None)
-        asyncio.run(_serve_until_dismissed(config))
+        asyncio.run(_serve_until_stdin_ends(config))
     except (DispatchError, OSError) as error:
         _report(errors=str(error).splitlines(), bad_input=isinstance(error, InvalidInput))
 

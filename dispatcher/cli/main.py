@@ -32,7 +32,7 @@ MODULE_OF_COMMAND = {
     "pause": "maintenance",
     "drain": "maintenance",
     "resume": "maintenance",
-    "environments": "environments",
+    "environments": "capacity",
     "check": "upkeep",
     "backup": "upkeep",
     "restore": "upkeep",

@@ -1,20 +1,66 @@
-"""Options that several commands share."""
+"""Options and arguments that several commands share, and their completion in a shell."""
 
-from collections.abc import Callable
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
-from dispatcher.cli import completion
 from dispatcher.cli.terminal import complain
 from dispatcher.client.api import ApiClient
+from dispatcher.client.background import Background
 from dispatcher.client.discovery import locator
 from dispatcher.config.paths import arvados_file
+from dispatcher.model.errors import DispatchError
 from dispatcher.model.units import parse_duration
 
+COMPLETION_WAIT_S = 2.0
+COMPLETIONS_MAX = 200
+_PLAIN_WORD = re.compile(r"\w[\w.@+/:-]*")
+"""Bash puts a completion on the line unquoted, and any user may name a container."""
+
 Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def complete_container(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
+    def references(client: ApiClient) -> Iterable[str]:
+        pages = (
+            client.page(state=s, order="newest", limit=COMPLETIONS_MAX) for s in ("Running", None)
+        )
+        items = {item["uuid"]: item for page in pages for item in page["items"]}
+        bearers = Counter(item["name"] for item in items.values())
+        for uuid, item in items.items():
+            shared = item["row"] and bearers[item["name"]] > 1
+            yield item["name"] if _offers(item["name"], typed) and not shared else uuid
+
+    return _completions(context, references, typed)
+
+
+def complete_instance(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
+    return _completions(
+        context, lambda client: (item["id"] or "" for item in client.instances()), typed
+    )
+
+
+def _offers(word: str, typed: str) -> bool:
+    return word.startswith(typed) and bool(_PLAIN_WORD.fullmatch(word))
+
+
+def _completions(
+    context: click.Context, words: Callable[[ApiClient], Iterable[str]], typed: str
+) -> list[str]:
+    """A server that is away or slow gives nothing: an error would spoil the line being typed."""
+    found: list[str] = []
+    config = context.params.get("config")
+    with suppress(DispatchError, OSError):
+        # No shell has expanded the words of a line that is still being typed.
+        client = ApiClient(locator(config and config.expanduser()), 0)
+        Background(lambda: found.extend(words(client))).join(COMPLETION_WAIT_S)
+    return [word for word in dict.fromkeys(found) if _offers(word, typed)]
 
 
 def seconds(text: str) -> float:
@@ -63,10 +109,10 @@ patience_option = click.option(
     metavar="DURATION",
     help="How long to keep trying if the server goes away.",
 )
-container_argument = click.argument("container", shell_complete=completion.containers)
+container_argument = click.argument("container", shell_complete=complete_container)
 selection_options = stacked(
     click.argument(
-        "references", nargs=-1, metavar="[CONTAINER]...", shell_complete=completion.containers
+        "references", nargs=-1, metavar="[CONTAINER]...", shell_complete=complete_container
     ),
     click.option("--submission", metavar="ID", help="Every container of one submission."),
     click.option("--all", "everything", is_flag=True, help="Every unfinished container."),

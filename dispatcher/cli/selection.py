@@ -8,8 +8,8 @@ from contextlib import suppress
 import click
 
 from dispatcher.client.api import ApiClient
+from dispatcher.client.following import require_running
 from dispatcher.client.replies import Json, is_final
-from dispatcher.client.sandboxes import require_running
 from dispatcher.model.errors import InvalidInput, NotFound
 
 UNFINISHED = "Queued,Locked,Running"

@@ -15,7 +15,7 @@ from crunch_run.inside import copying
 from crunch_run.protocol import Refused
 from dispatcher.client.api import ApiClient
 from dispatcher.client.background import Background
-from dispatcher.client.conversation import Conversation
+from dispatcher.client.exec_socket import ExecSocket
 from dispatcher.client.replies import Json
 from dispatcher.model.errors import DispatchError, InvalidInput
 
@@ -56,27 +56,27 @@ def _copy_out(client: ApiClient, uuid: str, source: str, destination: str) -> It
     else:
         parent, name = os.path.split(os.path.realpath(destination))
     opening = {"direction": "out", "path": source}
-    with _directory(parent) as root, Conversation(client, uuid, "cp", opening) as conversation:
-        yield from copying.receive(root, [name] if name else [], _reader(conversation))
+    with _directory(parent) as root, ExecSocket(client, uuid, "cp", opening) as session:
+        yield from copying.receive(root, [name] if name else [], _reader(session))
 
 
 def _copy_in(client: ApiClient, uuid: str, source: str, destination: str) -> Iterator[Json]:
     os.stat(source)
     parent, name = os.path.split(os.path.realpath(source))
     opening = {"direction": "in", "path": destination, "name": _own_name(source)}
-    with _directory(parent) as root, Conversation(client, uuid, "cp", opening) as conversation:
-        Background(partial(_send, root, name, conversation))
-        reader = _reader(conversation)
+    with _directory(parent) as root, ExecSocket(client, uuid, "cp", opening) as session:
+        Background(partial(_send, root, name, session))
+        reader = _reader(session)
         while frame := frames.read(reader):
             result = _Result.model_validate(frame.header)
             yield {**vars(result), "path": str(result.path)}
 
 
-def _send(root: int, name: str, conversation: Conversation) -> None:
+def _send(root: int, name: str, session: ExecSocket) -> None:
     try:
-        copying.send(root, [name] if name else [], io.BufferedWriter(_Input(conversation)))
+        copying.send(root, [name] if name else [], io.BufferedWriter(_Input(session)))
     finally:
-        conversation.tell("eof")
+        session.tell("eof")
 
 
 @contextmanager
@@ -88,19 +88,19 @@ def _directory(path: str) -> Iterator[int]:
         os.close(descriptor)
 
 
-def _reader(conversation: Conversation) -> io.BufferedReader:
-    return io.BufferedReader(_Output(conversation))
+def _reader(session: ExecSocket) -> io.BufferedReader:
+    return io.BufferedReader(_Output(session))
 
 
 class _Input(io.RawIOBase):
-    def __init__(self, conversation: Conversation) -> None:
-        self._conversation = conversation
+    def __init__(self, session: ExecSocket) -> None:
+        self._session = session
 
     def writable(self) -> bool:
         return True
 
     def write(self, data: Any) -> int:
-        if not self._conversation.write(bytes(data)):
+        if not self._session.write(bytes(data)):
             raise BrokenPipeError
         return len(data)
 
@@ -108,9 +108,9 @@ class _Input(io.RawIOBase):
 class _Output(io.RawIOBase):
     """The node's stdout. Its stderr holds why the whole copy failed, if it did."""
 
-    def __init__(self, conversation: Conversation) -> None:
-        self._conversation = conversation
-        self._pieces = conversation.outputs()
+    def __init__(self, session: ExecSocket) -> None:
+        self._session = session
+        self._pieces = session.outputs()
         self._rest = memoryview(b"")
         self._complaint = b""
 
@@ -124,7 +124,7 @@ class _Output(io.RawIOBase):
                 self._rest = memoryview(data)
             elif stream == 2:
                 self._complaint = (self._complaint + data)[-1000:]
-            elif self._conversation.exit_code:
+            elif self._session.exit_code:
                 raise Refused(self._complaint.decode(errors="replace") or "the copy broke off")
             else:
                 return 0

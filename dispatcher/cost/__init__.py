@@ -1,1 +1,1 @@
-"""Where the money went. `billing`, `grouping` and `sizing` are pure."""
+"""Where the money went. `billing`, `sizing` and `tally` are pure."""

@@ -39,7 +39,7 @@ class Window(NamedTuple):
     """Containers that ended by then may have been deleted."""
 
 
-class Stay(NamedTuple, Generic[Payer]):
+class Occupancy(NamedTuple, Generic[Payer]):
     """An attempt's time on a VM."""
 
     start: float
@@ -54,7 +54,7 @@ class Charge(NamedTuple, Generic[Payer]):
     """Days since the epoch, in UTC."""
     amount: int
     first: bool = False
-    """No earlier charge in this window was for the same stay."""
+    """No earlier charge in this window was for the same occupancy."""
 
 
 def bill(vm: InstanceRecord, window: Window) -> int:
@@ -64,10 +64,10 @@ def bill(vm: InstanceRecord, window: Window) -> int:
 
 
 def charges(
-    vm: InstanceRecord, stays: Iterable[Stay[Payer]], window: Window
+    vm: InstanceRecord, occupancies: Iterable[Occupancy[Payer]], window: Window
 ) -> Iterator[Charge[Payer]]:
-    """They add up to `bill`. Stays come in the order of their starts; only open ones are kept."""
-    sweep = _Sweep(vm, iter(stays))
+    """They add up to `bill`. Occupancies must be sorted by their starts."""
+    sweep = _Sweep(vm, iter(occupancies))
     at, end = _life(vm, window)
     while at < end:
         day = int(at // DAY_S)
@@ -134,12 +134,12 @@ class _Open(NamedTuple, Generic[Payer]):
 class _Sweep(Generic[Payer]):
     """Walks a VM's life. `level` is what one unit of share has cost so far."""
 
-    def __init__(self, vm: InstanceRecord, stays: Iterator[Stay[Payer]]) -> None:
+    def __init__(self, vm: InstanceRecord, occupancies: Iterator[Occupancy[Payer]]) -> None:
         self._meter = _Meter(vm)
         self._ready_at = math.inf if vm.ready_at is None else vm.ready_at
         self._warm_changes = (*vm.warm_changes, math.inf)
-        self._stays = stays
-        self._next = next(stays, None)
+        self._occupancies = occupancies
+        self._next = next(occupancies, None)
         self._numbers = itertools.count()
         self._open: list[_Open[Payer]] = []
         self._load = 0
@@ -173,13 +173,13 @@ class _Sweep(Generic[Payer]):
         yield from (Charge(kind, day, amount) for kind, amount in overheads.items())
 
     def _admit(self, at: float) -> None:
-        while (stay := self._next) and stay.start <= at:
-            if stay.end > at:
-                share, number = round(stay.share * _WHOLE_VM), next(self._numbers)
-                entry = _Open(stay.end, number, share, stay.payer, self._level, True)
+        while (occupancy := self._next) and occupancy.start <= at:
+            if occupancy.end > at:
+                share, number = round(occupancy.share * _WHOLE_VM), next(self._numbers)
+                entry = _Open(occupancy.end, number, share, occupancy.payer, self._level, True)
                 heapq.heappush(self._open, entry)
                 self._load += share
-            self._next = next(self._stays, None)
+            self._next = next(self._occupancies, None)
 
     def _settle(self, at: float, day: int, everyone: bool) -> list[Charge[Payer]]:
         due = []

@@ -1,4 +1,4 @@
-"""`MonthlyBudget`: keeps the tally going across restarts, and holds back who has spent theirs."""
+"""`MonthlyBudget`: keeps the tally going across restarts, and holds back users who are over it."""
 
 import asyncio
 import math
@@ -10,9 +10,8 @@ from functools import partial
 from typing import NamedTuple
 
 from dispatcher.config.schema import Config
-from dispatcher.cost import grouping
 from dispatcher.cost.billing import DAY_S, NANO, Window
-from dispatcher.cost.report import open_report
+from dispatcher.cost.report import date_of, open_report
 from dispatcher.cost.tally import Month, Tally, Vm
 from dispatcher.model.container import Attempt, Container
 from dispatcher.model.errors import StorageError
@@ -31,7 +30,7 @@ LONGEST_GAP_S = 3600.0
 """With nothing running, only in case the time of day is set."""
 
 
-class Standing(NamedTuple):
+class BudgetStatus(NamedTuple):
     user: str
     budget: float
     spent: float | None
@@ -78,10 +77,10 @@ class Budgets:
         self._review()
         self._alarm.ring()
 
-    def standings(self) -> list[Standing]:
+    def standings(self) -> list[BudgetStatus]:
         tally = self._tally
         return [
-            Standing(user, budget, max(0, tally.spent[user]) / NANO if tally else None)
+            BudgetStatus(user, budget, max(0, tally.spent[user]) / NANO if tally else None)
             for user, budget in self._limits.items()
         ]
 
@@ -93,9 +92,9 @@ class Budgets:
         while not self._limits:
             await self._alarm.sleep()
         while True:
-            await self._see_the_month_out()
+            await self._track_this_month()
 
-    async def _see_the_month_out(self) -> None:
+    async def _track_this_month(self) -> None:
         until_stored, transact = self._pool.context.until_stored, self._database.transact
         stored = await until_stored(partial(transact, spending.load))
         self._newest = await until_stored(partial(transact, rows.last_sequence))
@@ -153,9 +152,9 @@ class Budgets:
             self._tally.count(now)
         else:
             self._tally = None
-        resumes = grouping.date_of(int(Month.of(now).end // DAY_S))
-        for standing in self.standings():
-            self._scheduler.hold(standing.user, _why_held(standing, resumes))
+        resumes = date_of(int(Month.of(now).end // DAY_S))
+        for status in self.standings():
+            self._scheduler.hold(status.user, _why_held(status, resumes))
         return self._tally is not None
 
     def _sums(self, tally: Tally) -> StoredSpending:
@@ -171,12 +170,12 @@ class Budgets:
             self._stored_until = sums.until
 
 
-def _why_held(standing: Standing, resumes: str) -> str | None:
-    user, budget, spent = standing
+def _why_held(status: BudgetStatus, resumes: str) -> str | None:
+    user, budget, spent = status
     limit = f"MonthlyBudget ({format_price(budget)})"
     if spent is None:
         return f"what {user} has spent of their {limit} is being read"
-    if not standing.exhausted:
+    if not status.exhausted:
         return None
     until = f"until {resumes} (UTC), or " if budget else ""
     return f"{user} has spent {spent:.4f} of their {limit}: it waits {until}until that is raised"

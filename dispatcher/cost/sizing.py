@@ -26,7 +26,7 @@ class Use(NamedTuple):
     cpu_measures: int = 0
 
 
-class Spending(NamedTuple):
+class RequestCost(NamedTuple):
     request: Resources
     preemptible: bool
     amount: int
@@ -68,8 +68,8 @@ def suggest(request: Resources, use: Use) -> Resources:
     return request
 
 
-def advise(name: str, use: Use, spendings: Iterable[Spending], config: Config) -> Advice | None:
-    costliest: Spending | None = None
+def advise(name: str, use: Use, spendings: Iterable[RequestCost], config: Config) -> Advice | None:
+    costliest: RequestCost | None = None
     total = saving = 0
     for spending in spendings:
         request, preemptible, amount = spending

@@ -9,7 +9,7 @@ from itertools import chain
 from typing import NamedTuple, Protocol
 
 from dispatcher.cost import billing
-from dispatcher.cost.billing import NANO, Overhead, Stay, Window
+from dispatcher.cost.billing import NANO, Occupancy, Overhead, Window
 from dispatcher.model.container import Attempt, Container
 from dispatcher.model.instance import InstanceRecord
 
@@ -33,13 +33,16 @@ class Vm(Protocol):
 class _Tracked:
     attempt_id: str
     vm: Vm
-    stays: tuple[Stay[str], ...] = ()
+    occupancies: tuple[Occupancy[str], ...] = ()
     """One for each size that it has had."""
-    counted: tuple[Stay[str], ...] = ()
+    counted: tuple[Occupancy[str], ...] = ()
     """What they were taken to be at the last count."""
 
     def differs_from(self) -> float:
-        old, new = ({at for stay in s for at in stay[:2]} for s in (self.counted, self.stays))
+        old, new = (
+            {at for occupancy in s for at in occupancy[:2]}
+            for s in (self.counted, self.occupancies)
+        )
         return min(old ^ new, default=math.inf)
 
 
@@ -68,13 +71,13 @@ class Tally:
         if tracked and not (attempt and attempt.id == tracked.attempt_id):
             # One that never started is erased, and costs nothing.
             ended = next((a for a in container.attempts if a.id == tracked.attempt_id), None)
-            tracked.stays = _stays(ended, container.owner) if ended else ()
+            tracked.occupancies = _occupancies(ended, container.owner) if ended else ()
             self._ended.append(self._open.pop(container.uuid))
             tracked = None
         if attempt and not tracked and (vm := self._vm_of(attempt)):
             tracked = self._open[container.uuid] = _Tracked(attempt.id, vm)
-        if attempt and tracked and len(tracked.stays) <= len(attempt.earlier):
-            tracked.stays = _stays(attempt, container.owner)
+        if attempt and tracked and len(tracked.occupancies) <= len(attempt.earlier):
+            tracked.occupancies = _occupancies(attempt, container.owner)
             self._add_rate(tracked)
 
     def count(self, now: float) -> None:
@@ -86,7 +89,7 @@ class Tally:
             since = max(self.month.start, min(now, self.until, *map(_Tracked.differs_from, group)))
             vm = group[0].vm.record
             self.spent.subtract(_charges(vm, (t.counted for t in group), since, self.until))
-            self.spent.update(_charges(vm, (t.stays for t in group), since, now))
+            self.spent.update(_charges(vm, (t.occupancies for t in group), since, now))
         self.until = now
         self._mark_counted()
 
@@ -94,23 +97,23 @@ class Tally:
         self._ended.clear()
         self.rates.clear()
         for tracked in self._open.values():
-            tracked.counted = tracked.stays
+            tracked.counted = tracked.occupancies
             self._add_rate(tracked)
 
     def _add_rate(self, tracked: _Tracked) -> None:
-        stay = tracked.stays[-1]
-        self.rates[stay.payer] += tracked.vm.record.price * stay.share * NANO / 3600
+        occupancy = tracked.occupancies[-1]
+        self.rates[occupancy.payer] += tracked.vm.record.price * occupancy.share * NANO / 3600
 
 
-def _stays(attempt: Attempt, owner: str) -> tuple[Stay[str], ...]:
-    return tuple(Stay(span.start, span.end, span.share, owner) for span in attempt.spans())
+def _occupancies(attempt: Attempt, owner: str) -> tuple[Occupancy[str], ...]:
+    return tuple(Occupancy(span.start, span.end, span.share, owner) for span in attempt.spans())
 
 
 def _charges(
-    vm: InstanceRecord, stays: Iterable[Iterable[Stay[str]]], since: float, until: float
+    vm: InstanceRecord, occupancies: Iterable[Iterable[Occupancy[str]]], since: float, until: float
 ) -> Mapping[str, int]:
     sums: Counter[str] = Counter()
-    for charge in billing.charges(vm, sorted(chain(*stays)), Window(until, since)):
+    for charge in billing.charges(vm, sorted(chain(*occupancies)), Window(until, since)):
         if not isinstance(charge.payer, Overhead):
             sums[charge.payer] += charge.amount
     return sums

@@ -11,12 +11,11 @@ from dispatcher.queue.arvados.client import ArvadosClient, HttpTransport
 from dispatcher.queue.arvados.poller import PollSettings
 from dispatcher.queue.arvados.queue import ArvadosQueue
 from dispatcher.queue.sql.database import Database
-from dispatcher.service import succession
+from dispatcher.service import startup_checks
 from dispatcher.service.base import BaseService
-from dispatcher.service.instance_set import records_in
 from dispatcher.service.leadership import Lead, lead_arvados
-from dispatcher.service.queue_database import open_database
 from dispatcher.service.retention import SWEEP_GAP_S, delete_instances
+from dispatcher.service.stores import open_database, records_in
 from dispatcher.worker.arvados.connector import ArvadosConnector
 from dispatcher.worker.arvados.runner import load_runner
 from dispatcher.worker.tags import ArvadosTags
@@ -35,8 +34,8 @@ class ArvadosService(BaseService):
         self.epoch = database.epoch
         records = await records_in(database, config)
         name = "the Arvados cluster with this SystemRootToken"
-        succession.claim_directory(config, name, records.instance_set_id, just_restored=False)
-        await succession.claim_key(config, database)
+        startup_checks.claim_directory(config, name, records.instance_set_id, just_restored=False)
+        await startup_checks.claim_key(config, database)
         self.queue = await self._open_queue(stack, lead)
         self._assemble(
             stack,

@@ -12,12 +12,11 @@ from dispatcher.model.container import State
 from dispatcher.model.errors import Occupied
 from dispatcher.queue.protocol import Restoration
 from dispatcher.queue.sql.queue import SqlQueue
-from dispatcher.service import succession
+from dispatcher.service import startup_checks
 from dispatcher.service.base import BaseService
-from dispatcher.service.instance_set import records_in
 from dispatcher.service.leadership import may_have_standby
-from dispatcher.service.queue_database import open_database
 from dispatcher.service.retention import Retention
+from dispatcher.service.stores import open_database, records_in
 from dispatcher.worker.ssh.connector import SshConnector
 
 
@@ -37,7 +36,7 @@ class Service(BaseService):
             try:
                 await database.lead(config.dispatch.lease_s)
             except Occupied:
-                await succession.check_standbys_key(config, database)
+                await startup_checks.check_standbys_key(config, database)
                 raise
         records = await records_in(database, config)
         self.queue = await SqlQueue.open(
@@ -54,10 +53,10 @@ class Service(BaseService):
             await database.lead()
         self.epoch = database.epoch
         just_restored = self.queue.restoration is Restoration.UNSURVEYED
-        succession.claim_directory(
+        startup_checks.claim_directory(
             config, database.name, records.instance_set_id, just_restored=just_restored
         )
-        await succession.claim_key(config, database)
+        await startup_checks.claim_key(config, database)
         thread = stack.enter_context(ThreadPoolExecutor(1, "budgets"))
         self._assemble(
             stack,

@@ -19,10 +19,10 @@ from dispatcher.drivers.registry import open_driver
 from dispatcher.model.errors import Deposed, DispatchError
 from dispatcher.queue.protocol import Queue
 from dispatcher.scheduler.scheduler import Scheduler
-from dispatcher.service import state_dir, succession
-from dispatcher.service.changes import check_change, check_config
+from dispatcher.service import startup_checks, state_dir
 from dispatcher.service.leadership import Lead, may_have_standby
 from dispatcher.service.listener import listen
+from dispatcher.service.startup_checks import check_change, check_config
 from dispatcher.storage.logs import FileLogs
 from dispatcher.worker.node import Connect
 from dispatcher.worker.pool import Pool
@@ -145,4 +145,4 @@ class BaseService(ABC):
         if all(fleet.lister.has_listed and not fleet.workers for fleet in fleets):
             with suppress(Deposed):
                 self.pool.context.require_lead()
-                succession.note_no_instances(self.config, set_id)
+                startup_checks.note_no_instances(self.config, set_id)

@@ -15,13 +15,13 @@ from dispatcher.model.units import format_size
 from dispatcher.service.cloud_access import chosen_clouds, open_cloud
 from dispatcher.worker.calls import Operation
 
-Entry = dict[str, Any]
+TypeEntry = dict[str, Any]
 
 NAMES_SHOWN = 5
 
 
 @dataclass(frozen=True, slots=True)
-class Filter:
+class CatalogFilter:
     families: Sequence[str] = ()
     arch: str | None = None
     min_vcpus: int | None = None
@@ -56,7 +56,7 @@ def _within(amount: int, least: int | None, most: int | None) -> bool:
 
 @dataclass(slots=True)
 class Catalog:
-    types: dict[str, Entry] = field(default_factory=dict)
+    types: dict[str, TypeEntry] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
     def as_yaml(self) -> str:
@@ -68,7 +68,9 @@ class Catalog:
         return "".join(lines)
 
 
-async def read_catalog(config: Config, cloud: str | None, wanted: Filter, spot: bool) -> Catalog:
+async def read_catalog(
+    config: Config, cloud: str | None, wanted: CatalogFilter, spot: bool
+) -> Catalog:
     """Of every chosen cloud that has a price list. Raises if any of those fails."""
     lists: dict[str, Sequence[Product]] = {}
     for name in chosen_clouds(config, cloud):
@@ -100,8 +102,8 @@ async def read_catalog(config: Config, cloud: str | None, wanted: Filter, spot: 
     return catalog
 
 
-def _entries(product: Product, cloud: str | None, spot: bool) -> dict[str, Entry]:
-    entry: Entry = {"Cloud": cloud} if cloud else {}
+def _entries(product: Product, cloud: str | None, spot: bool) -> dict[str, TypeEntry]:
+    entry: TypeEntry = {"Cloud": cloud} if cloud else {}
     entry["ProviderType"] = product.provider_type
     entry["VCPUs"] = product.vcpus
     entry["RAM"] = format_size(product.ram_bytes, exact=True)
@@ -127,11 +129,11 @@ def _entries(product: Product, cloud: str | None, spot: bool) -> dict[str, Entry
     return entries
 
 
-def _priced(entry: Entry, price: float | None) -> Entry:
+def _priced(entry: TypeEntry, price: float | None) -> TypeEntry:
     return entry if price is None else entry | {"Price": round(price, 9)}
 
 
-def _warnings(types: dict[str, Entry]) -> list[str]:
+def _warnings(types: dict[str, TypeEntry]) -> list[str]:
     warnings = []
     if unpriced := [name for name, entry in types.items() if "Price" not in entry]:
         warnings.append(

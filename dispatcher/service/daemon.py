@@ -20,10 +20,9 @@ from dispatcher.model.errors import ADD_A_TOKEN, Deposed, DispatchError, Occupie
 from dispatcher.service import state_dir, systemd
 from dispatcher.service.assembly import Service
 from dispatcher.service.base import BaseService
-from dispatcher.service.changes import check_change
-from dispatcher.service.leadership import may_have_standby
+from dispatcher.service.leadership import Standby, may_have_standby
 from dispatcher.service.logging import configure_logging
-from dispatcher.service.standby import Standby
+from dispatcher.service.startup_checks import check_change
 
 log = structlog.get_logger()
 
@@ -33,7 +32,7 @@ PAUSE_AFTER_FAILED_TAKEOVER_S = 1.0
 def serve(config_path: Path | None) -> None:
     """Returns after SIGTERM or SIGINT. Containers run on, for the next dispatcher to adopt."""
     config = load_config(config_path)
-    _take_up(config)
+    _apply_logging(config)
     if config.source and not config.management_token:
         # Among lines of JSON, or above the log's level, this would be missed.
         sys.stderr.write(
@@ -64,20 +63,20 @@ class _Daemon:
             if not may_have_standby(self._config):
                 return await self._lead()
             stack.enter_context(state_dir.share(self._config.dispatch.state_dir))
-            while (setback := await self._try_to_lead()) and await self._stand_by(setback):
+            while (reason := await self._try_to_lead()) and await self._stand_by(reason):
                 pass
 
     async def _try_to_lead(self) -> DispatchError | None:
         """Why we do not lead, or None once we are told to stop."""
         try:
             await self._lead()
-        except (Occupied, Deposed, StorageError) as setback:
+        except (Occupied, Deposed, StorageError) as reason:
             # At the very start, a wrong URL is likelier than an outage, and must be noticed.
-            if isinstance(setback, StorageError) and not self._has_started:
+            if isinstance(reason, StorageError) and not self._has_started:
                 raise
-            if not isinstance(setback, Occupied):
-                log.warning("not leading", reason=str(setback))
-            return setback
+            if not isinstance(reason, Occupied):
+                log.warning("not leading", reason=str(reason))
+            return reason
         return None
 
     async def _lead(self) -> None:
@@ -102,13 +101,13 @@ class _Daemon:
             log.critical("a bug stopped the scheduler", exc_info=error)
             raise DispatchError("stopped by a bug; containers run on, and a restart adopts them")
 
-    async def _stand_by(self, setback: DispatchError) -> bool:
+    async def _stand_by(self, reason: DispatchError) -> bool:
         """True when the lease is free, and False when we are told to stop."""
-        await self._standby.begin(str(setback))
+        await self._standby.begin(str(reason))
         self._has_started = True
 
         async def wait() -> None:
-            if isinstance(setback, StorageError):
+            if isinstance(reason, StorageError):
                 await asyncio.sleep(PAUSE_AFTER_FAILED_TAKEOVER_S)
             await self._standby.until_vacant()
 
@@ -155,7 +154,7 @@ class _Daemon:
             systemd.notify("READY=1\nSTATUS=The last reload was refused: see the log")
         else:
             self._config = config
-            _take_up(config)
+            _apply_logging(config)
             log.info("config reloaded")
             systemd.notify(f"READY=1\nSTATUS={'' if service else 'Standing by'}")
         if service:
@@ -170,7 +169,7 @@ def _kind_of_service(config: Config) -> type[BaseService]:
     return ArvadosService
 
 
-def _take_up(config: Config) -> None:
+def _apply_logging(config: Config) -> None:
     configure_logging(config.system_logs.log_level, config.system_logs.format)
     for warning in config.warnings:
         log.warning("config", problem=warning)

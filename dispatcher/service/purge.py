@@ -1,33 +1,164 @@
-"""Finds, and on request destroys, all that carries our tag."""
+"""Finds, and on request destroys, all that carries our tag: in one cloud, or in all of them."""
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from dispatcher.config.schema import Config
 from dispatcher.config.sections.cloud import LOOPBACK, STATIC
 from dispatcher.config.sections.queue import ARVADOS, SQLITE
-from dispatcher.drivers.protocol import Stocked, location_of
+from dispatcher.drivers.protocol import CloudError, Instance, Status, Stocked, Tags, location_of
 from dispatcher.model.errors import Conflict, DispatchError, InvalidInput, Occupied
 from dispatcher.model.instance import InstanceRecord
-from dispatcher.service import instance_set, state_dir, succession
-from dispatcher.service.clearance import Clearance, Item
-from dispatcher.service.cloud_access import chosen_clouds, open_cloud
+from dispatcher.service import startup_checks, state_dir, stores
+from dispatcher.service.cloud_access import Cloud, chosen_clouds, open_cloud
 from dispatcher.service.leadership import lead_arvados
-from dispatcher.service.queue_database import open_database
-from dispatcher.worker.tags import TagScheme
+from dispatcher.service.stores import open_database
+from dispatcher.worker.tags import TagScheme, bears
+from dispatcher.worker.timing import backoff_s, now
+
+FIRST_PAUSE_S = 0.25
+LISTINGS_MAX = 4
+"""Failures in a row, with nothing else to wait for, after which a cloud counts as unreachable."""
 
 
 @dataclass(slots=True)
-class Findings:
+class PurgeItem:
+    kind: Literal["instance", "leftover"]
+    id: str
+    provider_type: str = ""
+    state: str = ""
+    gone: bool = False
+    error: str = ""
+
+
+class CloudPurge:
+    """Removes all that bears some tags from one cloud, until the cloud confirms that it is gone.
+
+    `survey` only looks. `clear` repeats its destroys, and leaves what fails in `problems`.
+    """
+
+    def __init__(self, cloud: Cloud, tags: Tags, suspects: Iterable[str] = ()) -> None:
+        """`suspects` are asked for by id if no listing shows them, and must bear the tags too."""
+        self._suspects = set(suspects)
+        self._cloud = cloud
+        self._tags = tags
+        self._items: dict[tuple[str, str], PurgeItem] = {}
+        self._destroyed: set[str] = set()
+        self.listing_errors: list[str] = []
+        """Of the last survey. With any, there may be more than `items`."""
+
+    @property
+    def items(self) -> list[PurgeItem]:
+        return list(self._items.values())
+
+    @property
+    def problems(self) -> list[str]:
+        return self.listing_errors + [
+            f"{item.kind} {item.id} is not confirmed gone: {item.error or 'the cloud still has it'}"
+            for item in self._remaining()
+        ]
+
+    def include(self, instance_id: str) -> PurgeItem:
+        """Also for an instance that listings may not show yet."""
+        return self._items.setdefault(("instance", instance_id), PurgeItem("instance", instance_id))
+
+    async def survey(self) -> None:
+        """Changes nothing in the cloud."""
+        errors = []
+        try:
+            for instance in await self._cloud.instances(self._tags):
+                self._note(instance)
+            for instance_id in sorted(self._suspects):
+                found = await self._cloud.lookup(instance_id)
+                if (
+                    found
+                    and found.status is not Status.TERMINATED
+                    and bears(found.tags, self._tags)
+                ):
+                    self._note(found)
+                self._suspects.discard(instance_id)
+        except CloudError as error:
+            errors.append(f"cannot list instances: {error}")
+        try:
+            self._note_leftovers(await self._cloud.leftovers(self._tags))
+        except CloudError as error:
+            errors.append(f"cannot list leftovers: {error}")
+        self.listing_errors = errors
+
+    async def clear(self, timeout_s: float) -> None:
+        """Whatever fails shows in `problems`."""
+        self.listing_errors = ["the cloud did not answer in time"]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await self._clear()
+
+    async def _clear(self) -> None:
+        rounds = failed_listings = 0
+        while True:
+            began_at = now()
+            # Last of all comes a survey, since a destroy can itself leave a disk behind.
+            await self.survey()
+            failed_listings = failed_listings + 1 if self.listing_errors else 0
+            remaining = self._remaining()
+            if not remaining and not 0 < failed_listings < LISTINGS_MAX:
+                return
+            await asyncio.gather(*map(self._remove, remaining))
+            rounds += 1
+            pause_s = backoff_s(rounds, FIRST_PAUSE_S, self._cloud.settings.timeout_shutdown_s)
+            await asyncio.sleep(began_at + pause_s - now())
+
+    def _remaining(self) -> list[PurgeItem]:
+        return [item for item in self._items.values() if not item.gone]
+
+    def _note(self, instance: Instance) -> None:
+        item = self.include(instance.id)
+        item.provider_type, item.state = instance.provider_type, instance.status.value
+        self._suspects.discard(instance.id)
+
+    def _note_leftovers(self, ids: Iterable[str]) -> None:
+        present = dict.fromkeys(ids)
+        for leftover_id in present:
+            self._items.setdefault(("leftover", leftover_id), PurgeItem("leftover", leftover_id))
+        for item in self._items.values():
+            if item.kind == "leftover":
+                item.gone = item.id not in present
+                item.error = "" if item.gone else item.error
+
+    async def _remove(self, item: PurgeItem) -> None:
+        try:
+            if item.kind == "leftover":
+                await self._cloud.remove_leftover(item.id)
+            else:
+                await self._cloud.destroy(item.id)
+                self._destroyed.add(item.id)
+            item.error = ""
+        except CloudError as error:
+            item.error = str(error)
+        if item.kind == "instance":
+            await self._confirm(item)
+
+    async def _confirm(self, item: PurgeItem) -> None:
+        try:
+            found = await self._cloud.lookup(item.id)
+        except CloudError as error:
+            item.error = item.error or str(error)
+            return
+        if found.status is Status.TERMINATED if found else item.id in self._destroyed:
+            item.gone, item.error = True, ""
+
+
+@dataclass(slots=True)
+class PurgeReport:
     instance_set: str
     clouds: dict[str, str]
     """Those that were searched, each with its driver."""
     owned: set[str] = field(default_factory=set)
     """Clouds whose machines are only released."""
-    items: list[tuple[str, Item]] = field(default_factory=list)
+    items: list[tuple[str, PurgeItem]] = field(default_factory=list)
     """Each with the name of its cloud."""
     problems: list[str] = field(default_factory=list)
 
@@ -40,13 +171,13 @@ async def purge(
     destroy: bool,
     timeout_s: float,
     began: Callable[[], None] = lambda: None,
-) -> Findings:
+) -> PurgeReport:
     """`began` is called once nothing is left to refuse."""
     names = chosen_clouds(config, cloud)
     if set_id is None and config.dispatch.queue == ARVADOS and not config.system_root_token:
         cause = "is unset, and the tag of a cluster's VMs follows from it; or give --instance-set"
         raise InvalidInput(config.locate(f"SystemRootToken: {cause}"))
-    if set_id is None and not instance_set.has_database(config):
+    if set_id is None and not stores.has_database(config):
         [tag] = TagScheme(config.clouds[names[0]].tag_key_prefix, "").ownership
         raise InvalidInput(
             f"{config.dispatch.state_dir} has no instance set: give the dispatcher's --config or, "
@@ -54,14 +185,14 @@ async def purge(
         )
     async with AsyncExitStack() as stack:
         await _lead(stack, config)
-        apart = stack.enter_context(instance_set.trial_config(config))
+        apart = stack.enter_context(stores.cloudtest_config(config))
         set_id, known, used = await _recall(config, set_id)
         if cloud is None:
             _require_clouds(config, used)
-        findings = Findings(set_id, {name: config.clouds[name].driver for name in names})
+        report = PurgeReport(set_id, {name: config.clouds[name].driver for name in names})
         began()
 
-        async def visit(where: Config, name: str, tag_value: str) -> None:
+        async def purge_one(where: Config, name: str, tag_value: str) -> None:
             tags = TagScheme(config.clouds[name].tag_key_prefix, tag_value).ownership
             here = [record for record in known if record.cloud == name and where is config]
             try:
@@ -70,26 +201,28 @@ async def purge(
                         here, opened.settings.driver, await location_of(opened.driver)
                     )
                     if isinstance(opened.driver, Stocked):
-                        findings.owned.add(name)
-                    clearance = Clearance(
+                        report.owned.add(name)
+                    cloud_purge = CloudPurge(
                         opened, tags, [r.instance_id for r in here if r.instance_id]
                     )
-                    await (clearance.clear(timeout_s) if destroy else clearance.survey())
-                findings.items += [(name, item) for item in clearance.items]
-                problems = clearance.problems if destroy else clearance.listing_errors
+                    await (cloud_purge.clear(timeout_s) if destroy else cloud_purge.survey())
+                report.items += [(name, item) for item in cloud_purge.items]
+                problems = cloud_purge.problems if destroy else cloud_purge.listing_errors
             except DispatchError as error:
                 problems = list(error.problems)
-            findings.problems += [f"cloud {name}: {problem}" for problem in problems]
+            report.problems += [f"cloud {name}: {problem}" for problem in problems]
 
-        sets = ((config, set_id), (apart, instance_set.trial_id(set_id)))
-        await asyncio.gather(*(visit(where, name, tag) for name in names for where, tag in sets))
-        await _record_gone(config, known, findings)
-        all_gone = all(item.gone for _, item in findings.items)
-        if destroy and cloud is None and all_gone and not findings.problems:
-            succession.note_no_instances(config, set_id)
-    findings.items.sort(key=lambda found: (found[0], found[1].kind, found[1].id))
-    findings.problems = sorted(set(findings.problems))
-    return findings
+        sets = ((config, set_id), (apart, stores.cloudtest_set_id(set_id)))
+        await asyncio.gather(
+            *(purge_one(where, name, tag) for name in names for where, tag in sets)
+        )
+        await _record_gone(config, known, report)
+        all_gone = all(item.gone for _, item in report.items)
+        if destroy and cloud is None and all_gone and not report.problems:
+            startup_checks.note_no_instances(config, set_id)
+    report.items.sort(key=lambda found: (found[0], found[1].kind, found[1].id))
+    report.problems = sorted(set(report.problems))
+    return report
 
 
 async def _recall(
@@ -97,8 +230,8 @@ async def _recall(
 ) -> tuple[str, Sequence[InstanceRecord], set[tuple[str, str]]]:
     """The set's id, its live records, and the name and driver of each cloud to search."""
     try:
-        if instance_set.has_database(config):
-            async with instance_set.open_records(config) as records:
+        if stores.has_database(config):
+            async with stores.open_records(config) as records:
                 if set_id in (None, records.instance_set_id):
                     live, used = await records.live(), await records.clouds_used()
                     paid = {pair for pair in used if pair[1] not in (LOOPBACK, STATIC)}
@@ -135,11 +268,13 @@ def _require_same_place(
             )
 
 
-async def _record_gone(config: Config, known: Sequence[InstanceRecord], findings: Findings) -> None:
+async def _record_gone(
+    config: Config, known: Sequence[InstanceRecord], report: PurgeReport
+) -> None:
     """Or the next dispatcher would refuse a config that has moved on."""
-    gone = {(name, item.id) for name, item in findings.items if item.gone}
+    gone = {(name, item.id) for name, item in report.items if item.gone}
     if ended := [r for r in known if (r.cloud, r.instance_id) in gone and not r.owned]:
-        async with instance_set.open_records(config) as records:
+        async with stores.open_records(config) as records:
             for record in ended:
                 await records.save(replace(record, gone_at=time.time()))
 

@@ -10,7 +10,7 @@ import pytest
 
 from crunch_run import frames, protocol
 from dispatcher.config.load import parse_config
-from dispatcher.drivers.loopback.listener import Listener
+from dispatcher.drivers.loopback.listener import SshListener
 from dispatcher.scheduler.staging import stager
 from dispatcher.worker.ssh.commands import STREAM_BEGINS
 from test.api.conftest import CONTAINERS, TOKEN, gated, serving
@@ -80,7 +80,7 @@ class BadNode:
         self.complaints = []
 
     def install(self, monkeypatch):
-        honest = Listener._run
+        honest = SshListener._run
 
         async def run(listener, session, command):
             description = json.loads((listener._directory / "instance.json").read_text())
@@ -90,7 +90,7 @@ class BadNode:
                     return await self._take_over(session)
             await honest(listener, session, command)
 
-        monkeypatch.setattr(Listener, "_run", run)
+        monkeypatch.setattr(SshListener, "_run", run)
 
     def turn(self):
         self.active = True

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from dispatcher.cli.following.watch import Watch
+from dispatcher.cli.following.watch import ContainerWatch
 from dispatcher.client.api import ApiClient
 from dispatcher.client.errors import Denied, Unreachable
 from dispatcher.client.transport import Server
@@ -69,7 +69,7 @@ def test_an_end_that_no_event_told_is_found_after_reconnecting():
     running = {"uuid": "a", "submission": "s", "state": "Running", "finished_at": None}
     ended = {**running, "state": "Complete"}
     with scripted(CHUNKED, whole(running), CHUNKED, whole(ended)) as (client, _):
-        assert list(Watch(client, [running]).endings()) == [ended]
+        assert list(ContainerWatch(client, [running]).endings()) == [ended]
 
 
 def test_patience_runs_out():

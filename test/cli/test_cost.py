@@ -4,7 +4,7 @@ from decimal import Decimal
 
 import pytest
 
-from dispatcher.cli import cost_report
+from dispatcher.cli.commands import cost
 
 TOTALS = {"containers": 2.0, "boot": 0.5, "idle": 1.0, "unused": 0.5, "deleted": 0.0, "bill": 4.0}
 
@@ -20,13 +20,13 @@ def rows(text):
 
 @pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@SUM(1)", " =1", "\tx", "\rx", "'x"])
 def test_a_spreadsheet_takes_a_name_for_text(name):
-    assert rows(cost_report.as_csv(report(name), False))[0]["key"] == f"'{name}"
+    assert rows(cost.report_csv(report(name), False))[0]["key"] == f"'{name}"
 
 
 @pytest.mark.parametrize("by", ["name", "day"])
 def test_the_csv_keeps_text_whole_and_adds_up_to_the_bill(by):
     name = 'é,"b";=1\nc'
-    found = rows(cost_report.as_csv(report(name, by=by), False))
+    found = rows(cost.report_csv(report(name, by=by), False))
     assert found[0]["key"] == name
     assert sum(Decimal(row["cost"]) for row in found) == 4
 
@@ -36,32 +36,32 @@ def test_a_terminal_gets_no_control_characters():
     advice |= {"vcpus": 8, "peak_vcpus": None, "suggested_vcpus": 8}
     advice |= {"ram": 2**34, "peak_ram": 2**30, "suggested_ram": 2**31}
     found = report("\x1b[2J", oversized=[advice])
-    lines = cost_report.as_lines(found)
+    lines = cost.report_lines(found)
     assert " ".join(lines[-1].split()) == r"\x1b[2J 3 8 - - 16GiB 1GiB 2GiB 2.0000 1.5000"
-    assert "\x1b" not in "".join(lines) + cost_report.as_csv(found, True)
+    assert "\x1b" not in "".join(lines) + cost.report_csv(found, True)
 
 
 def test_warmth_is_shown_only_where_there_was_some():
     for warm in 0, 0.25:
         found = report("a", warm=warm)
-        assert ("kept warm" in "".join(cost_report.as_lines(found))) is bool(warm)
-        assert ("warm" in cost_report.as_csv(found, False)) is bool(warm)
+        assert ("kept warm" in "".join(cost.report_lines(found))) is bool(warm)
+        assert ("warm" in cost.report_csv(found, False)) is bool(warm)
 
 
 def test_the_limits_that_are_set_make_a_table():
     limits = {"price_per_hour": 1.5, "max_price_per_hour": None, "budgets": []}
-    assert cost_report.limit_lines(limits) == []
+    assert cost.limit_lines(limits) == []
     limits |= {"max_price_per_hour": 20, "resets_at": "2027-02-01T00:00:00.000000Z"}
     limits["budgets"] = [
         {"user": "ann", "budget": 5, "spent": 5.5, "exhausted": True},
         {"user": "bob", "budget": 9, "spent": None, "exhausted": False},
     ]
-    assert [" ".join(line.split()) for line in cost_report.limit_lines(limits)[2:]] == [
+    assert [" ".join(line.split()) for line in cost.limit_lines(limits)[2:]] == [
         "MaxPricePerHour - 1.5000 20.0000 for the fleet",
         "MonthlyBudget ann 5.5000 5.0000 spent; resets on 2027-02-01",
         "MonthlyBudget bob - 9.0000 resets on 2027-02-01",
     ]
-    of_bob = "".join(cost_report.limit_lines(limits, "bob"))
+    of_bob = "".join(cost.limit_lines(limits, "bob"))
     assert "bob" in of_bob and "ann" not in of_bob
 
 

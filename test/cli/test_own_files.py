@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from dispatcher.cli.submitting.file_urls import with_files
-from dispatcher.cli.submitting.jobs import Job
+from dispatcher.cli.submitting.jobs import JobRequest
 from test.service.conftest import own_daemon  # noqa: F401
 from test.support.daemon import CONFIG, cli, gate, start
 from test.support.polling import until
@@ -60,7 +60,7 @@ def home(tmp_path):
 )
 def test_options_become_fields(home, monkeypatch, option, text, url, path):
     monkeypatch.chdir(home)
-    [entry] = with_files(Job([{}], {}, {}), None, **{option: [text]}).entries
+    [entry] = with_files(JobRequest([{}], {}, {}), None, **{option: [text]}).entries
     assert entry == {option: [{"url": url.format(home), "path": path}]}
 
 

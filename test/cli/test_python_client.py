@@ -14,7 +14,7 @@ import pytest
 import crunch_dispatch
 from crunch_dispatch import Client, Conflict, Denied, InvalidInput, NotFound, Unreachable
 from dispatcher.api.intake.specs import NewContainer
-from dispatcher.client.sandboxes import await_ready
+from dispatcher.client.following import await_ready
 from test.cli.test_client import scripted, whole
 from test.support.daemon import gate
 
@@ -158,6 +158,6 @@ def test_a_slow_sandbox_reports_no_empty_status(monkeypatch):
     statuses = ["", "booting", ""]
     replies = [{"state": "Locked", "scheduling_status": status} for status in statuses]
     api, told = Mock(get=Mock(side_effect=[*replies, {"state": "Running"}])), []
-    monkeypatch.setattr("dispatcher.client.sandboxes.time", Mock(monotonic=[9, 9, 9, 0].pop))
+    monkeypatch.setattr("dispatcher.client.following.time", Mock(monotonic=[9, 9, 9, 0].pop))
     await_ready(api, "box", on_status=told.append)
     assert told == ["booting"]

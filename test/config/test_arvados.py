@@ -19,8 +19,8 @@ from dispatcher.config.load import load_config
 from dispatcher.config.paths import ArvadosFile
 from dispatcher.drivers.azure.parameters import PLACEHOLDER
 from dispatcher.model.errors import InvalidInput
-from dispatcher.service.changes import check_change, check_config
 from dispatcher.service.listener import listen
+from dispatcher.service.startup_checks import check_change, check_config
 
 BLANK = (
     "AccessKeyID SecretAccessKey SubnetID Region IAMInstanceProfile SubscriptionID ClientID "

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from dispatcher.cost.billing import DAY_S, NANO, Stay, Window, bill, charges
+from dispatcher.cost.billing import DAY_S, NANO, Occupancy, Window, bill, charges
 from dispatcher.model.instance import EARLIER_PRICES_MAX, InstanceRecord
 
 NOW = Window(now=10 * DAY_S)
@@ -28,7 +28,7 @@ def split(record, stays, window=NOW):
 
 
 def test_boot_idle_and_unused_room_are_apart():
-    stays = [Stay(40, 140, 0.25, "a"), Stay(90, 190, 0.5, "b")]
+    stays = [Occupancy(40, 140, 0.25, "a"), Occupancy(90, 190, 0.5, "b")]
     expected = {"boot": 30, "idle": 70, "a": 25, "b": 50, "unused": 75}
     assert split(vm(0, 250, ready_at=30), stays) == pytest.approx(expected)
 
@@ -36,11 +36,11 @@ def test_boot_idle_and_unused_room_are_apart():
 def test_warmth_takes_the_boot_and_the_empty_time_while_the_vm_is_kept():
     record = vm(0, 250, ready_at=30).marked_warm(True, 10).marked_warm(False, 200)
     expected = {"boot": 10, "warm": 90, "a": 25, "unused": 75, "idle": 50}
-    assert split(record, [Stay(40, 140, 0.25, "a")]) == pytest.approx(expected)
+    assert split(record, [Occupancy(40, 140, 0.25, "a")]) == pytest.approx(expected)
 
 
 def test_shares_beyond_one_vm_are_scaled_down_only_while_they_overlap():
-    stays = [Stay(0, 200, 0.9, "cpu"), Stay(100, 200, 0.6, "ram")]
+    stays = [Occupancy(0, 200, 0.9, "cpu"), Occupancy(100, 200, 0.6, "ram")]
     expected = {"cpu": 150, "ram": 40, "unused": 10}
     assert split(vm(0, 200, ready_at=0), stays) == pytest.approx(expected)
 
@@ -63,7 +63,7 @@ def test_what_an_empty_vm_costs(record, expected):
 
 def test_the_clouds_first_price_counts_from_the_start():
     record = vm(0, 300, ready_at=0).repriced(360, 20).repriced(360, 50).repriced(720, 200)
-    assert split(record, [Stay(100, 300, 1, "a")]) == pytest.approx({"idle": 10, "a": 30})
+    assert split(record, [Occupancy(100, 300, 1, "a")]) == pytest.approx({"idle": 10, "a": 30})
 
 
 def test_a_long_price_history_is_bounded_and_keeps_its_bill():
@@ -85,7 +85,7 @@ def test_the_split_matches_a_count_second_by_second(seed):
 
     (born, gone), (since, until) = span(), span()
     ready, deleted_until, now = rng.choice(moments), rng.choice(moments), moments.stop
-    stays = sorted(Stay(*span(), rng.random(), f"stay {n}") for n in range(rng.randrange(8)))
+    stays = sorted(Occupancy(*span(), rng.random(), f"stay {n}") for n in range(rng.randrange(8)))
     changes = [(at, rng.uniform(0, 99)) for at in sorted([born, *rng.sample(moments, 3)])]
     changes = [change for change in changes if born <= change[0] < gone]
     record = vm(born, ready_at=ready)

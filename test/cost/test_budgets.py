@@ -62,9 +62,7 @@ class Lab(World):
             async def delete(self, attempt_ids): ...
 
         clock, needed_from = self.pool.context.clock, self.budgets.needs_history_from
-        retention = Retention(
-            self.config, self._database, self.queue, NoLogs(), lambda: 1, clock, needed_from
-        )
+        retention = Retention(self._database, self.queue, NoLogs(), lambda: 1, clock, needed_from)
         self.do(self.pool.context.tasks.spawn, retention.run())
         self.advance(0.1)
 

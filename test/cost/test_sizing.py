@@ -1,7 +1,7 @@
 import pytest
 
 from dispatcher.cost.billing import NANO, Window
-from dispatcher.cost.worksheet import Worksheet
+from dispatcher.cost.report import ReportBuilder
 from dispatcher.model.container import Attempt, Container, Outcome, Result
 from dispatcher.model.instance import InstanceRecord
 from test.support.world import GIB, make_config, sleeper
@@ -18,7 +18,7 @@ def advice(*results, name="align", vcpus=4, ram=12 * GIB):
         Attempt("a", "c", "vm", "large", 0.5, n * 3600, 0, (n + 1) * 3600, r, "", ram, 1.0)
         for n, r in enumerate(results)
     )
-    sheet, window = Worksheet("user"), Window(hours * 3600)
+    sheet, window = ReportBuilder("user"), Window(hours * 3600)
     sheet.add_containers([Container("u", 1, spec, 0, "s", attempts=attempts)], window)
     list(sheet.work_through([InstanceRecord("t", "c", "large", 0.5, 0, "vm")], window))
     found = sheet.advice(make_config())

@@ -16,7 +16,7 @@ _CONTEXT.set_forkserver_preload(
         "azure.mgmt.compute.operations",
         "azure.mgmt.network.operations",
         *(f"dispatcher.drivers.{name}.driver" for name in ("azure", "ec2", "openstack")),
-        *(f"dispatcher.service.{name}" for name in ("catalog", "cloudtest.run", "daemon", "purge")),
+        *(f"dispatcher.service.{name}" for name in ("catalog", "cloudtest", "daemon", "purge")),
     ]
 )
 

@@ -8,7 +8,7 @@ import pytest
 from dispatcher.config.load import parse_config
 from dispatcher.drivers.protocol import CloudError, NoCapacity, Order
 from dispatcher.drivers.registry import check_drivers, open_driver
-from dispatcher.drivers.static import leases
+from dispatcher.durable import write_durably
 from dispatcher.model.errors import InvalidInput
 
 OURS = {"ArvadosInstanceSetID": "ours"}
@@ -98,13 +98,13 @@ async def test_a_damaged_lease_is_never_reported_gone(driver_of, order, tmp_path
 
 
 async def test_a_write_that_fails_late_does_not_free_the_host(driver_of, order, monkeypatch):
-    driver, write = driver_of(host()), leases.write_durably
+    driver, write = driver_of(host()), write_durably
 
     def write_and_fail(path, data):
         write(path, data)
         raise OSError("fsync failed")
 
-    monkeypatch.setattr(leases, "write_durably", write_and_fail)
+    monkeypatch.setattr("dispatcher.drivers.static.driver.write_durably", write_and_fail)
     with pytest.raises(CloudError, match="cannot lease a host: fsync failed"):
         await driver.create(order())
     with pytest.raises(NoCapacity):

@@ -23,7 +23,7 @@ from dispatcher.client.discovery import locator
 from dispatcher.config.load import load_config, parse_config
 from dispatcher.drivers.protocol import Order
 from dispatcher.drivers.registry import open_driver
-from dispatcher.service.backup.writing import back_up
+from dispatcher.service.backup import back_up
 from test.crunch_run.client import job
 from test.support.daemon import CONFIG, Daemon, gate
 from test.support.polling import until

@@ -20,8 +20,8 @@ from crunch_run.teardown import end_everything
 from dispatcher.config.load import load_config
 from dispatcher.drivers.registry import open_driver
 from dispatcher.queue.sql import schema, spending
-from dispatcher.service.backup import archive
-from dispatcher.service.backup.restoring import restore
+from dispatcher.service import backup
+from dispatcher.service.backup import restore
 from dispatcher.worker.tags import TagScheme, bears
 from test.formats.freeze import LEASE_TAGS, DaemonWith, static_config, submit_finished
 from test.queue.support import Store
@@ -166,7 +166,7 @@ def test_the_manual_lists_todays_versions():
     manual = (HERE.parents[1] / "docs/upgrading.md").read_text()
     for name, version in {
         "Database": schema.REVISIONS[-1],
-        "Backup": archive.FORMAT,
+        "Backup": backup.FORMAT,
         "Runner's directory": directory.FORMAT,
         "Runner's protocol": protocol.VERSION,
     }.items():

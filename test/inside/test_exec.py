@@ -11,7 +11,7 @@ import aiohttp
 import psutil
 import pytest
 
-from dispatcher.client.conversation import Conversation
+from dispatcher.client.exec_socket import ExecSocket
 from test.inside.conftest import TOKEN, odd_sleep, sleepers
 from test.support.polling import until
 
@@ -22,7 +22,7 @@ def box(site):
 
 
 def converse(site, uuid, *command, **opening):
-    return Conversation(site.client, uuid, "exec", {"command": command, **opening})
+    return ExecSocket(site.client, uuid, "exec", {"command": command, **opening})
 
 
 def gather(conversation):

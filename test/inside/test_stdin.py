@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from dispatcher.client.conversation import Conversation
+from dispatcher.client.exec_socket import ExecSocket
 from dispatcher.model.errors import InvalidInput
 from test.inside.conftest import serving
 from test.support.polling import until
@@ -60,7 +60,7 @@ def test_a_container_whose_client_has_gone_is_cancelled_and_never_sees_an_end(tm
     with serving(tmp_path, stdin_timeout="2s") as site:
         never_fed = site.submit("cat; echo whole", stdin=True)
         left = site.running("cat; echo whole", stdin=True)
-        with Conversation(site.client, left, "stdin", {}) as conversation:
+        with ExecSocket(site.client, left, "stdin", {}) as conversation:
             conversation.write(b"half")
             until(lambda: site.log(left) == b"up\nhalf")
         for uuid in (never_fed, left):

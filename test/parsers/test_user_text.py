@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from crunch_run import image_names
 from dispatcher.api.intake import requests
 from dispatcher.api.intake.specs import NewContainer
-from dispatcher.cli.batch import rows, sheet, template
+from dispatcher.cli.batch import sheet, template
 from dispatcher.config.load import load_config, parse_config
 from dispatcher.config.yaml_text import load_text_scalars
 from dispatcher.model.errors import InvalidInput
@@ -180,10 +180,10 @@ def test_a_template_is_filled_once_with_the_names_that_it_lists(text, cell):
 @example("08-11,012")
 def test_an_array_is_refused_or_can_be_written_back(text):
     try:
-        found = rows.numbers(text, "--array")
+        found = template.numbers(text, "--array")
     except InvalidInput:
         return
-    assert rows.numbers(rows.as_ranges(found), "--array") == sorted(found, key=int)
+    assert template.numbers(template.as_ranges(found), "--array") == sorted(found, key=int)
 
 
 @given(texts(*"aA0./:@_-", "a.io/", "localhost/", "[::1]", "@sha256:" + "0" * 64, max_size=6))

@@ -48,7 +48,7 @@ async def test_a_stale_owners_writes_are_refused(store, queue, place):
 
 async def test_a_command_beside_the_leader_does_not_depose_it(queue, place):
     beside = await Database.open(place, InlineExecutor())
-    await (await SqlRecords.open(beside, "set")).note_trial("cloud", "ec2")
+    await (await SqlRecords.open(beside, "set")).note_cloudtest("cloud", "ec2")
     await beside.close()
     assert await queue.submit([spec()])
 

@@ -10,9 +10,8 @@ import pytest
 from dispatcher.config.load import parse_config
 from dispatcher.model.errors import Conflict, DispatchError, InvalidInput, NotFound, StorageError
 from dispatcher.queue.sql import offline
-from dispatcher.service import state_dir
-from dispatcher.service.backup import restoring, writing
-from dispatcher.service.queue_database import database_place, open_database
+from dispatcher.service import backup, state_dir
+from dispatcher.service.stores import database_place, open_database
 from test.queue.support import Store, run, spec
 from test.support.daemon import gate
 from test.support.polling import until
@@ -25,11 +24,11 @@ def config_in(folder, queue="sqlite"):
 
 
 def back_up(config, target, with_logs=True, overwrite=False):
-    return writing.back_up(config, target, with_logs=with_logs, overwrite=overwrite)
+    return backup.back_up(config, target, with_logs=with_logs, overwrite=overwrite)
 
 
 def restore(config, source, overwrite=False):
-    return restoring.restore(config, source, overwrite=overwrite)
+    return backup.restore(config, source, overwrite=overwrite)
 
 
 def rows(config):
@@ -137,7 +136,7 @@ def test_a_backup_that_fails_leaves_the_last_one_and_nothing_else(old, saved, ne
         back_up(new, saved, overwrite=True)
     with pytest.raises(InvalidInput, match="outside"):
         back_up(old, database_place(old), overwrite=True)
-    monkeypatch.setattr(writing, "_add_rows", full)
+    monkeypatch.setattr(backup, "_add_rows", full)
     with pytest.raises(StorageError, match=r"backup\.zip: .*No space"):
         back_up(old, saved, overwrite=True)
     assert saved.read_bytes() == before
@@ -197,7 +196,7 @@ def test_a_newer_or_altered_backup_replaces_nothing(old, saved, member, change, 
 
 async def test_a_restore_that_was_cut_off_is_not_served(old, saved, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(restoring, "_move_in", lambda *_: 1 / 0)
+        patch.setattr(backup, "_move_in", lambda *_: 1 / 0)
         restore(old, saved, overwrite=True)
     with pytest.raises(StorageError, match="did not finish"):
         async with open_database(old):

@@ -1,7 +1,7 @@
 import pytest
 
 from dispatcher.model.errors import Conflict, StorageError
-from dispatcher.service.queue_database import open_database
+from dispatcher.service.stores import open_database
 from test.queue.support import Store, spec
 from test.service.test_backup import back_up, config_in, old, restore, rows, saved  # noqa: F401
 

@@ -19,11 +19,16 @@ from dispatcher.api.core import PARTS, Parts
 from dispatcher.api.intake import fields, requests
 from dispatcher.api.replies import Json, timestamp, vcpus
 from dispatcher.api.streams import STREAMS
-from dispatcher.cost import grouping
 from dispatcher.cost.billing import NANO, Overhead, Window
-from dispatcher.cost.report import Report, open_report
+from dispatcher.cost.report import (
+    CONTAINER,
+    DAY,
+    CostReport,
+    ReportRow,
+    key_function,
+    open_report,
+)
 from dispatcher.cost.sizing import Advice
-from dispatcher.cost.worksheet import Item
 from dispatcher.model.errors import InvalidInput
 from dispatcher.model.units import parse_duration
 
@@ -34,7 +39,7 @@ routes = web.RouteTableDef()
 
 
 def _known_grouping(by: str) -> str:
-    grouping.key_function(by)
+    key_function(by)
     return by
 
 
@@ -105,7 +110,7 @@ async def _pieces(parts: Parts, query: CostQuery, owner: str | None) -> AsyncGen
         thread.shutdown(wait=False)
 
 
-def _head(report: Report, by: str) -> Json:
+def _head(report: CostReport, by: str) -> Json:
     window = report.window
     has_gaps = window.deleted_until > window.since
     return {
@@ -125,11 +130,11 @@ def _overheads(amounts: Counter[Overhead]) -> Json:
     return {kind.value: amounts[kind] / NANO for kind in Overhead}
 
 
-def _item(item: Item, by: str, report: Report) -> Json:
+def _item(item: ReportRow, by: str, report: CostReport) -> Json:
     reply: Json = {"key": item.key, "attempts": item.attempts, "cost": item.amount / NANO}
-    if by == grouping.CONTAINER:
+    if by == CONTAINER:
         reply["name"] = item.name
-    elif by == grouping.DAY:
+    elif by == DAY:
         overheads = report.overheads_by_date.get(item.key or "", Counter())
         reply |= _overheads(overheads) | {"bill": (item.amount + overheads.total()) / NANO}
     return reply

@@ -7,7 +7,7 @@ from aiohttp import web
 from dispatcher.api.auth import whose
 from dispatcher.api.core import CORE
 from dispatcher.api.replies import timestamp
-from dispatcher.cost.budgets import Budgets, Standing
+from dispatcher.cost.budgets import Budgets, BudgetStatus
 from dispatcher.cost.tally import Month
 from dispatcher.model.stats import Family
 
@@ -48,7 +48,7 @@ def families(app: web.Application) -> Iterator[Family]:
         yield _gauge("monthly_spend", text, {(user,): spent for user, spent in known}, "user")
 
 
-def standings(app: web.Application) -> list[Standing]:
+def standings(app: web.Application) -> list[BudgetStatus]:
     return app[BUDGETS].standings() if BUDGETS in app else []
 
 

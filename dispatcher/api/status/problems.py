@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from dispatcher.cost.budgets import Standing
+from dispatcher.cost.budgets import BudgetStatus
 from dispatcher.model.container import Container, Outcome
 from dispatcher.model.problem import Problem, Trouble
 from dispatcher.model.units import format_price
@@ -50,7 +50,7 @@ def of_workers(pool: Pool) -> Iterator[Problem]:
             yield Problem(Trouble.NODE_DISK_FULL, f"{name}: {worker.low_disk}", cloud, name)
 
 
-def of_budgets(standings: Iterable[Standing]) -> Iterator[Problem]:
+def of_budgets(standings: Iterable[BudgetStatus]) -> Iterator[Problem]:
     for standing in standings:
         if standing.exhausted:
             user, budget, spent = standing

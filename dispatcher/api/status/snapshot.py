@@ -11,7 +11,7 @@ from aiohttp import web
 from dispatcher.api.core import Core
 from dispatcher.api.status import problems
 from dispatcher.api.status.counts import Phase, QueueCounts
-from dispatcher.cost.budgets import Standing
+from dispatcher.cost.budgets import BudgetStatus
 from dispatcher.model.problem import Problem, Trouble
 from dispatcher.model.resources import Resources
 from dispatcher.scheduler.scheduler import Scheduler
@@ -44,7 +44,7 @@ class Snapshot:
 
 class StatusMonitor:
     def __init__(
-        self, core: Core, counts: QueueCounts, standings: Callable[[], list[Standing]]
+        self, core: Core, counts: QueueCounts, standings: Callable[[], list[BudgetStatus]]
     ) -> None:
         self.reload_errors: list[str] = []
         """Why the last reload was refused, if it was."""

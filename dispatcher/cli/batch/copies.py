@@ -8,7 +8,7 @@ from typing import Any
 
 from crunch_run.staging import patterns
 from dispatcher.cli.batch import sheet, template
-from dispatcher.cli.batch.rows import Row, array_rows, as_ranges, in_rows, numbers
+from dispatcher.cli.batch.template import Row, array_rows, as_ranges, in_rows, numbers
 from dispatcher.cli.terminal import complain
 from dispatcher.client.replies import Json, succeeded
 from dispatcher.model.errors import InvalidInput

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from dispatcher.cli.batch.rows import Row
+from dispatcher.cli.batch.template import Row
 from dispatcher.model.errors import InvalidInput
 from dispatcher.model.plan import CONTAINERS_MAX
 
@@ -41,11 +41,11 @@ class UnknownColumns(InvalidInput):
             problems.append(f"{source} has no column {{{{{name}}}}}; {hint} has {listed}.{literal}")
         super().__init__(*problems)
         self.names = names
-        self.header = Record(line, list(columns))
+        self.header = SheetRecord(line, list(columns))
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
+class SheetRecord:
     line: int
     cells: list[str]
     """Trimmed, and not all empty."""
@@ -70,7 +70,9 @@ def read_rows(path: str, names: Sequence[str]) -> list[Row]:
     return parse_rows(read_text(path, source), source, names)
 
 
-def parse_table(text: str, source: str, names: Sequence[str]) -> tuple[str, Record, list[Record]]:
+def parse_table(
+    text: str, source: str, names: Sequence[str]
+) -> tuple[str, SheetRecord, list[SheetRecord]]:
     """The separator, the header that has `names`, and the rows below it."""
     separator, header = _find_header(text, source, names)
     columns = {name: column_of(name, header, source) for name in names}
@@ -130,7 +132,7 @@ def read_text(path: str, source: str) -> str:
 
 def _records(
     text: str, separator: str, source: str, strict_after_line: int | None = None
-) -> Iterator[Record]:
+) -> Iterator[SheetRecord]:
     """Titles may hold any quotes. Below them, one that is left open would swallow rows."""
     lines, line = io.StringIO(text, newline=None), 1
     while True:
@@ -150,7 +152,7 @@ def _records(
                 'A cell that starts with " must end with one, and a " inside it is written ""'
             ) from None
         if any(cells):
-            yield Record(line, cells)
+            yield SheetRecord(line, cells)
         line += reader.line_num
 
 
@@ -163,7 +165,7 @@ def _broken_column(line: str, separator: str) -> int:
     return column
 
 
-def _find_header(text: str, source: str, names: Sequence[str]) -> tuple[str, Record]:
+def _find_header(text: str, source: str, names: Sequence[str]) -> tuple[str, SheetRecord]:
     """The row with most of the wanted columns; of those the widest, and then the first."""
     wanted = set(map(key_of, names))
     separators = "\t,;|" if source.lower().endswith(".tsv") else _SEPARATORS
@@ -197,11 +199,11 @@ def _find_header(text: str, source: str, names: Sequence[str]) -> tuple[str, Rec
     return separator, header
 
 
-def _heads(record: Record, top: Sequence[Record]) -> bool:
+def _heads(record: SheetRecord, top: Sequence[SheetRecord]) -> bool:
     return record.filled > 1 and all(record.filled >= other.filled for other in top)
 
 
-def column_of(name: str, header: Record, source: str) -> int:
+def column_of(name: str, header: SheetRecord, source: str) -> int:
     first, *others = (index for index, key in enumerate(header.keys) if key == key_of(name))
     if others:
         raise InvalidInput(
@@ -211,7 +213,7 @@ def column_of(name: str, header: Record, source: str) -> int:
 
 
 def _fault(
-    record: Record, header: Record, width: int, used: Sequence[int]
+    record: SheetRecord, header: SheetRecord, width: int, used: Sequence[int]
 ) -> tuple[int, str] | None:
     cells = record.cells
     if (extra := next((i for i in range(width, len(cells)) if cells[i]), None)) is not None:
@@ -230,7 +232,7 @@ def _fault(
     return None
 
 
-def _labels(records: Sequence[Record], header: Record, used: Sequence[int]) -> list[str]:
+def _labels(records: Sequence[SheetRecord], header: SheetRecord, used: Sequence[int]) -> list[str]:
     """By the first of the job's columns that tells all rows apart, or else by number."""
     for column in used:
         cells = [record.cells[column] for record in records]

@@ -1,4 +1,4 @@
-"""`capacity`."""
+"""`capacity` and `environments`: the room that the fleet has, and keeps warm."""
 
 from pathlib import Path
 
@@ -9,6 +9,9 @@ from dispatcher.cli.submitting.jobs import with_option_names
 from dispatcher.cli.terminal import print_json, print_lines, table
 from dispatcher.client.replies import Json
 from dispatcher.model.errors import InvalidInput
+from dispatcher.model.units import format_size
+
+ENVIRONMENT_HEADINGS = ("NAME", "VCPUS", "RAM", "NETWORK", "WARM", "IMAGE", "STATUS")
 
 
 @click.command()
@@ -69,3 +72,26 @@ def _capacity_lines(reply: Json) -> list[str]:
     if reply["allowed"] is not None:
         lines.append(f"the user's own limits allow {reply['allowed']} more")
     return lines
+
+
+@click.command()
+@options.common_options
+def environments(config: Path | None, as_json: bool) -> None:
+    """List the environments, and how warm each is."""
+    reply = options.connect(config).call("GET", "/api/v1/environments")
+    if as_json:
+        print_json(reply)
+        return
+    rows = [
+        (
+            item["name"],
+            item["vcpus"],
+            format_size(item["ram"]),
+            item["network"],
+            f"{item['ready']}/{item['warm']}",
+            item["pinned_image"] or item["image"],
+            item["shortfall"] or ("ready" if item["warm"] else "not kept warm"),
+        )
+        for item in reply["items"]
+    ]
+    print_lines(table([ENVIRONMENT_HEADINGS, *rows]) if rows else ["no environments"])

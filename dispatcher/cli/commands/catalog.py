@@ -62,7 +62,7 @@ def catalog(
 
     from dispatcher.config.load import load_config
     from dispatcher.service import configure_logging
-    from dispatcher.service.catalog import Filter, read_catalog
+    from dispatcher.service.catalog import CatalogFilter, read_catalog
 
     configure_logging("warn", "plain")
     loaded = load_config(config)
@@ -70,7 +70,9 @@ def catalog(
         raise InvalidInput(
             "--output: is the config, whose other keys would be lost; name another file"
         )
-    wanted = Filter([glob.strip() for globs in family for glob in globs.split(",")], **limits)
+    wanted = CatalogFilter(
+        [glob.strip() for globs in family for glob in globs.split(",")], **limits
+    )
     found = asyncio.run(read_catalog(loaded, cloud, wanted, spot))
     text = (
         json.dumps({"InstanceTypes": found.types}, indent=2) + "\n" if as_json else found.as_yaml()

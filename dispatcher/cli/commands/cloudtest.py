@@ -16,7 +16,7 @@ from dispatcher.cli.terminal import complain, print_json, print_lines, tell
 if TYPE_CHECKING:
     from dispatcher.config.schema import Config
     from dispatcher.model.instance_type import InstanceType
-    from dispatcher.service.cloudtest.report import Observer, StepResult, TrialReport
+    from dispatcher.service.cloudtest_report import CloudStepResult, CloudTestReport, Observer
 
 
 @click.command()
@@ -29,7 +29,7 @@ def cloudtest(config: Path | None, as_json: bool, cloud: str | None, type_name: 
 
     from dispatcher.config.load import load_config
     from dispatcher.service import configure_logging
-    from dispatcher.service.cloudtest.run import choose_types
+    from dispatcher.service.cloudtest import choose_types
 
     configure_logging("error", "plain")
     loaded = load_config(config)
@@ -54,18 +54,18 @@ def cloudtest(config: Path | None, as_json: bool, cloud: str | None, type_name: 
 
 async def _run(
     config: "Config", types: list["InstanceType"], observer: "Observer", signals: list[int]
-) -> list["TrialReport"]:
+) -> list["CloudTestReport"]:
     import asyncio
 
-    from dispatcher.service.cloudtest.run import run_trials
+    from dispatcher.service.cloudtest import run_cloud_tests
 
     stop = asyncio.Event()
-    trials = asyncio.create_task(run_trials(config, types, observer, stop))
+    tests = asyncio.create_task(run_cloud_tests(config, types, observer, stop))
 
     def note(number: int) -> None:
         # A closing terminal or a supervisor may repeat its signal; only a person means it.
         if number == signal.SIGINT and number in signals:
-            trials.cancel()
+            tests.cancel()
         elif not signals:
             complain("cleaning up; Ctrl-C twice leaves that to `crunch-dispatch purge`")
         signals.append(number)
@@ -74,11 +74,11 @@ async def _run(
     for number in ENDING:
         if signal.getsignal(number) is not signal.SIG_IGN:
             asyncio.get_running_loop().add_signal_handler(number, note, number)
-    return await trials
+    return await tests
 
 
 def _observer(as_json: bool) -> "Observer":
-    from dispatcher.service.cloudtest.report import Observer
+    from dispatcher.service.cloudtest_report import Observer
 
     def show(*lines: str) -> None:
         if as_json:
@@ -87,7 +87,7 @@ def _observer(as_json: bool) -> "Observer":
             with suppress(OSError):
                 print_lines(lines)
 
-    def ended(result: "StepResult") -> None:
+    def ended(result: "CloudStepResult") -> None:
         status = "FAILED" if result.status == "failed" else result.status
         show(f"  {result.step:<9} {status:<7} {result.seconds:6.1f}s  {result.detail}".rstrip())
         if result.advice:

@@ -1,14 +1,29 @@
-"""`cost`."""
+"""`cost`, and its report as tables and as CSV."""
 
+import csv
+import io
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import click
 
-from dispatcher.cli import cost_report, options
-from dispatcher.cli.terminal import STDOUT, complain, print_json, print_lines, write
+from dispatcher.cli import options
+from dispatcher.cli.terminal import STDOUT, complain, print_json, print_lines, safe, table, write
+from dispatcher.client.replies import Json
 from dispatcher.model.errors import NotFound
+from dispatcher.model.units import format_size
+
+OVERHEADS = {
+    "boot": "boot",
+    "idle": "idle and shutdown",
+    "warm": "kept warm",
+    "unused": "room unused on busy VMs",
+    "deleted": "history deleted",
+}
+_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 @click.command()
@@ -44,9 +59,97 @@ def cost(
     if as_json:
         print_json(report)
     elif as_csv:
-        write(STDOUT, cost_report.as_csv(report, os.isatty(STDOUT)).encode())
+        write(STDOUT, report_csv(report, os.isatty(STDOUT)).encode())
     else:
-        print_lines(cost_report.as_lines(report))
+        print_lines(report_lines(report))
         # A dispatcher of an earlier release has no limits.
         with suppress(NotFound):
-            print_lines(cost_report.limit_lines(api.call("GET", "/api/v1/limits"), user))
+            print_lines(limit_lines(api.call("GET", "/api/v1/limits"), user))
+
+
+def report_lines(report: Json) -> list[str]:
+    shown = [kind for kind in OVERHEADS if kind not in ("warm", "deleted") or report.get(kind)]
+    totals = {"containers": "containers"} | {kind: OVERHEADS[kind] for kind in shown}
+    totals["bill"] = "the VMs' bill"
+    if user := report.get("user"):
+        shown, totals = [], {"containers": f"containers of {user}"}
+    lines = [*_items(report, shown), ""] if report["items"] else []
+    lines += table(
+        (label, _money(report[kind]), f"{report[kind] / (report['bill'] or 1):4.0%}")
+        for kind, label in totals.items()
+    )
+    if report["oversized"]:
+        lines += ["", "Requests far above measured use:", *_advice(report["oversized"])]
+    return lines
+
+
+def limit_lines(limits: Json, only_user: str | None = None) -> list[str]:
+    def row(limit: str, user: str | None, used: float | None, most: float, note: str) -> list[Any]:
+        return [limit, user, None if used is None else _money(used), _money(most), note]
+
+    rows = []
+    if cap := limits["max_price_per_hour"]:
+        rows.append(row("MaxPricePerHour", None, limits["price_per_hour"], cap, "for the fleet"))
+    for entry in limits["budgets"]:
+        if only_user and entry["user"] != only_user:
+            continue
+        note = f"{'spent; ' if entry['exhausted'] else ''}resets on {limits['resets_at'][:10]}"
+        rows.append(row("MonthlyBudget", entry["user"], entry["spent"], entry["budget"], note))
+    return ["", *table([["LIMIT", "USER", "USED", "OF", "NOTE"], *rows])] if rows else []
+
+
+def report_csv(report: Json, to_terminal: bool) -> str:
+    def text(value: str | None) -> str:
+        cell = safe(value or "") if to_terminal else value or ""
+        # A spreadsheet would run it. A leading quote is doubled, so that one can always be dropped.
+        risky = cell.lstrip().startswith(_FORMULA_STARTS) or cell.startswith(("\t", "\r", "'"))
+        return f"'{cell}" if risky else cell
+
+    out = io.StringIO()
+    writer = csv.writer(out, quoting=csv.QUOTE_ALL)
+    writer.writerow(("kind", "key", "name", "attempts", "cost"))
+    for item in report["items"]:
+        labels = text(item["key"]), text(item.get("name"))
+        writer.writerow(("containers", *labels, item["attempts"], f"{item['cost']:.9f}"))
+    kinds = [kind for kind in OVERHEADS if kind != "warm" or report.get(kind)]
+    for part in report["items"] if report["by"] == "day" else [report]:
+        writer.writerows((kind, part.get("key"), "", "", f"{part[kind]:.9f}") for kind in kinds)
+    return out.getvalue()
+
+
+def _items(report: Json, overheads: list[str]) -> list[str]:
+    by = report["by"]
+    names = ["name"] if by == "container" else []
+    amounts = ["cost", *overheads, "bill"] if by == "day" else ["cost"]
+    heading = [word.upper() for word in (by, *names, "attempts", *amounts)]
+    rows = (
+        [item[field] for field in ("key", *names, "attempts")] + [_money(item[a]) for a in amounts]
+        for item in report["items"]
+    )
+    return table([heading, *rows])
+
+
+def _advice(oversized: list[Json]) -> list[str]:
+    def cells(entry: Json, resource: str, words: Callable[[Any], str]) -> list[str | None]:
+        asked, peak = entry[resource], entry[f"peak_{resource}"]
+        suggested = entry[f"suggested_{resource}"]
+        used = None if peak is None else words(peak)
+        return [words(asked), used, None if suggested == asked else words(suggested)]
+
+    heading = ["NAME", "RUNS", "VCPUS", "USED", "TRY", "RAM", "USED", "TRY", "COST", "WOULD SAVE"]
+    rows = (
+        [
+            entry["name"],
+            entry["measured"],
+            *cells(entry, "vcpus", "{:g}".format),
+            *cells(entry, "ram", format_size),
+            _money(entry["cost"]),
+            _money(entry["saving"]),
+        ]
+        for entry in oversized
+    )
+    return table([heading, *rows])
+
+
+def _money(amount: float) -> str:
+    return f"{amount:.4f}"

@@ -14,10 +14,10 @@ import click
 
 from dispatcher.cli import exit_codes, options
 from dispatcher.cli.selection import find_running
-from dispatcher.cli.submitting.feeding import read_stdin
+from dispatcher.cli.submitting.stdin import read_stdin
 from dispatcher.cli.terminal import complain, print_json, write
 from dispatcher.client.background import Background
-from dispatcher.client.conversation import Conversation
+from dispatcher.client.exec_socket import ExecSocket
 from dispatcher.model.errors import DispatchError, InvalidInput
 
 ENDINGS = {
@@ -56,47 +56,47 @@ def exec(
     try:
         client = options.connect(config)
         uuid = find_running(client, container)
-        with Conversation(client, uuid, "exec", opening) as conversation:
+        with ExecSocket(client, uuid, "exec", opening) as session:
             if with_tty:
                 # On a thread: a handler must not wait for a lock that the main one may hold.
-                resize = partial(_resize, conversation)
+                resize = partial(_resize, session)
                 signal.signal(signal.SIGWINCH, lambda *_: Background(resize))
                 resize()
             with _raw_terminal() if with_tty and with_stdin and os.isatty(0) else nullcontext():
                 if with_stdin:
-                    Background(partial(_pass_stdin, conversation))
-                (_print_as_json if as_json else _print)(conversation)
+                    Background(partial(_pass_stdin, session))
+                (_print_as_json if as_json else _print)(session)
     except InvalidInput:
         raise
     except DispatchError as error:
         # Our usual codes could be mistaken for the command's.
         complain(*error.problems)
         sys.exit(exit_codes.RUN_FAILED)
-    if conversation.end_reason in ENDINGS and not as_json:
-        complain(ENDINGS[conversation.end_reason])
-    sys.exit(conversation.exit_code)
+    if session.end_reason in ENDINGS and not as_json:
+        complain(ENDINGS[session.end_reason])
+    sys.exit(session.exit_code)
 
 
-def _print(conversation: Conversation) -> None:
-    for descriptor, data in conversation.outputs():
+def _print(session: ExecSocket) -> None:
+    for descriptor, data in session.outputs():
         write(descriptor, data)
 
 
-def _print_as_json(conversation: Conversation) -> None:
-    stdout, stderr = (data.decode(errors="surrogateescape") for data in conversation.exchange())
-    ending = {"exit_code": conversation.exit_code, "end_reason": conversation.end_reason}
+def _print_as_json(session: ExecSocket) -> None:
+    stdout, stderr = (data.decode(errors="surrogateescape") for data in session.exchange())
+    ending = {"exit_code": session.exit_code, "end_reason": session.end_reason}
     print_json({**ending, "stdout": stdout, "stderr": stderr})
 
 
-def _pass_stdin(conversation: Conversation) -> None:
+def _pass_stdin(session: ExecSocket) -> None:
     try:
         while (chunk := read_stdin()) != b"":
-            if chunk and not conversation.write(chunk):
+            if chunk and not session.write(chunk):
                 return
     except OSError as error:
         complain(f"cannot read stdin: {error.strerror}")
-        conversation.hang_up()
-    conversation.tell("eof")
+        session.hang_up()
+    session.tell("eof")
 
 
 def _size() -> dict[str, int]:
@@ -107,8 +107,8 @@ def _size() -> dict[str, int]:
     return {}
 
 
-def _resize(conversation: Conversation) -> None:
-    conversation.tell("resize", **_size())
+def _resize(session: ExecSocket) -> None:
+    session.tell("resize", **_size())
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from dispatcher.cli import completion, describe, exit_codes, options
+from dispatcher.cli import describe, exit_codes, options
 from dispatcher.cli.terminal import complain, print_json, print_lines
 from dispatcher.client.replies import Json
 from dispatcher.model.errors import DispatchError, NotFound
@@ -18,11 +18,11 @@ KILLED_OWNED = (
 
 steering_options = options.stacked(
     click.argument(
-        "ids", nargs=-1, required=True, metavar="ID...", shell_complete=completion.instances
+        "ids", nargs=-1, required=True, metavar="ID...", shell_complete=options.complete_instance
     ),
     options.common_options,
 )
-id_argument = click.argument("instance_id", metavar="ID", shell_complete=completion.instances)
+id_argument = click.argument("instance_id", metavar="ID", shell_complete=options.complete_instance)
 
 
 @click.group()

@@ -12,7 +12,7 @@ from dispatcher.cli.terminal import print_json, print_lines, table, tell
 from dispatcher.model.errors import DispatchError
 
 if TYPE_CHECKING:
-    from dispatcher.service.purge import Findings
+    from dispatcher.service.purge import PurgeReport
 
 
 STILL_RUNNING = (
@@ -68,7 +68,7 @@ def purge(
         if yes:
             tell("purging, until the clouds confirm it; this can take minutes")
 
-    findings = asyncio.run(
+    report = asyncio.run(
         purge_clouds(
             loaded, cloud=cloud, set_id=instance_set, destroy=yes, timeout_s=timeout, began=began
         )
@@ -76,35 +76,35 @@ def purge(
     if as_json:
         print_json(
             {
-                "ok": not findings.problems,
-                "instance_set": findings.instance_set,
-                "clouds": list(findings.clouds),
+                "ok": not report.problems,
+                "instance_set": report.instance_set,
+                "clouds": list(report.clouds),
                 "items": [
-                    {"cloud": name, **asdict(item), "owned": name in findings.owned}
-                    for name, item in findings.items
+                    {"cloud": name, **asdict(item), "owned": name in report.owned}
+                    for name, item in report.items
                 ],
-                "errors": findings.problems,
+                "errors": report.problems,
             }
         )
     else:
-        print_lines(_lines(findings, yes))
-    if findings.problems:
-        raise DispatchError(*findings.problems)
+        print_lines(_lines(report, yes))
+    if report.problems:
+        raise DispatchError(*report.problems)
 
 
-def _lines(findings: "Findings", destroyed: bool) -> list[str]:
-    searched = ", ".join(f"{name} ({driver})" for name, driver in findings.clouds.items())
-    heading = f"instance set {findings.instance_set}, in {searched}"
-    if not findings.items:
-        return [f"{heading}: {'not searched in full' if findings.problems else 'nothing is left'}"]
+def _lines(report: "PurgeReport", destroyed: bool) -> list[str]:
+    searched = ", ".join(f"{name} ({driver})" for name, driver in report.clouds.items())
+    heading = f"instance set {report.instance_set}, in {searched}"
+    if not report.items:
+        return [f"{heading}: {'not searched in full' if report.problems else 'nothing is left'}"]
     rows = []
-    for cloud, item in findings.items:
-        ended = "released" if cloud in findings.owned else "gone"
+    for cloud, item in report.items:
+        ended = "released" if cloud in report.owned else "gone"
         rows.append(
             (cloud, item.kind, item.id, item.provider_type, ended if item.gone else item.state)
         )
-    hosts = [item for cloud, item in findings.items if cloud in findings.owned]
-    bought = [item for cloud, item in findings.items if cloud not in findings.owned]
+    hosts = [item for cloud, item in report.items if cloud in report.owned]
+    bought = [item for cloud, item in report.items if cloud not in report.owned]
     summaries = []
     for items, noun, done, to_do in (
         (bought, "item", "confirmed gone", "destroys"),

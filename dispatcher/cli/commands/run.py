@@ -2,8 +2,9 @@
 
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,14 @@ from typing import Any
 import click
 
 from dispatcher.cli import describe, exit_codes, options
-from dispatcher.cli.batch.job import prepare_job
+from dispatcher.cli.batch.copies import make_copies, refuse_shared_outputs
 from dispatcher.cli.commands.submissions import announce
 from dispatcher.cli.following import failures, output
-from dispatcher.cli.following.progress import showing_progress
-from dispatcher.cli.following.watch import Watch
+from dispatcher.cli.following.watch import ContainerWatch, showing_progress
 from dispatcher.cli.local import local_dispatcher
 from dispatcher.cli.signals import Interrupted, first_signal_deferred
-from dispatcher.cli.submitting.file_urls import has_own_files
-from dispatcher.cli.submitting.jobs import Job
+from dispatcher.cli.submitting.file_urls import has_own_files, with_files
+from dispatcher.cli.submitting.jobs import JobRequest, read_job
 from dispatcher.cli.terminal import complain, print_json, tell
 from dispatcher.client.api import ApiClient
 from dispatcher.client.background import Background
@@ -27,7 +27,10 @@ from dispatcher.client.errors import Unreachable
 from dispatcher.client.replies import succeeded
 from dispatcher.model.errors import DispatchError, InvalidInput
 
-LAST_WORDS_S = 15
+LAST_OUTPUT_WAIT_S = 15
+
+_LIMITS = ("max_running", "max_failures", "copies", "strategy", "node_limit")
+_INPUT, _OUTPUT = "--input", "--output"
 
 
 class FileOrCommand(click.Command):
@@ -120,9 +123,36 @@ def run(
     sys.exit(code)
 
 
-def _prepared(file: str | None, command: list[str], fields: dict[str, Any], as_json: bool) -> Job:
+def _job_from(file: str | None, command: Sequence[str], options: Mapping[str, Any]) -> JobRequest:
+    fields = dict(options)
+    each, array, only = (fields.pop(name) for name in ("each", "array", "rows"))
+    inputs, outputs = fields.pop("inputs", ()), fields.pop("outputs", ())
+    limits = {name: fields.pop(name, None) for name in _LIMITS}
+    if each == "-" and (file == "-" or fields.get("stdin")):
+        raise InvalidInput("--each: stdin is already in use; put the sheet in a file")
+    job = replace(read_job(file, command, fields), limits=limits)
+    if each is None and array is None and only is None:
+        return with_files(job, file, inputs, outputs)
+
+    # What a path means is known only once its cells are in, so these options are filled in as text.
+    file_options = {_INPUT: inputs, _OUTPUT: outputs}
+    templates = [
+        entry | file_options if isinstance(entry, dict) else entry for entry in job.entries
+    ]
+    made, copies = make_copies(templates, each, array, only, job.locate)
+    entries = []
+    for entry in made:
+        files = [entry.pop(option) for option in file_options] if isinstance(entry, dict) else []
+        entries += with_files(replace(job, entries=[entry]), file, *files).entries
+    refuse_shared_outputs(entries, copies, job.locate)
+    return replace(job, entries=entries, copies=copies)
+
+
+def _prepared(
+    file: str | None, command: list[str], fields: dict[str, Any], as_json: bool
+) -> JobRequest:
     is_dry = fields.pop("dry_run")
-    job = prepare_job(file, command, fields)
+    job = _job_from(file, command, fields)
     if is_dry:
         from dispatcher.cli.submitting import dry_run
 
@@ -131,24 +161,26 @@ def _prepared(file: str | None, command: list[str], fields: dict[str, Any], as_j
     return job
 
 
-def _with_its_files(client: ApiClient, job: Job, local: bool) -> AbstractContextManager[Job]:
+def _with_its_files(
+    client: ApiClient, job: JobRequest, local: bool
+) -> AbstractContextManager[JobRequest]:
     if local or not has_own_files(job):
         return nullcontext(job)
-    from dispatcher.cli.submitting.carrier import carrying
+    from dispatcher.cli.submitting.uploads import uploaded
 
-    return carrying(client, job)
+    return uploaded(client, job)
 
 
-def _run_to_end(client: ApiClient, job: Job, local: bool, quiet: bool) -> Watch:
-    watch = Watch(client, [])
+def _run_to_end(client: ApiClient, job: JobRequest, local: bool, quiet: bool) -> ContainerWatch:
+    watch = ContainerWatch(client, [])
     threads = Background()
     try:
         # Until the reply has come, we would not know what to cancel.
         with first_signal_deferred():
-            watch = Watch(client, job.submit(client))
+            watch = ContainerWatch(client, job.submit(client))
         live = len(watch.containers) == 1 and not quiet
         with showing_progress(watch, while_running=not live):
-            threads = Background(*_tasks(watch, live, quiet), *_feeders(watch))
+            threads = Background(*_tasks(watch, live, quiet), *_stdin_tasks(watch))
             threads.join()
     except Unreachable as error:
         if local or not watch.submission:
@@ -164,7 +196,7 @@ def _run_to_end(client: ApiClient, job: Job, local: bool, quiet: bool) -> Watch:
     return watch
 
 
-def _tasks(watch: Watch, live: bool, quiet: bool) -> list[Callable[[], object]]:
+def _tasks(watch: ContainerWatch, live: bool, quiet: bool) -> list[Callable[[], object]]:
     def copy_each_as_it_ends() -> None:
         for container in watch.endings():
             output.copy_stored(watch.client, container)
@@ -175,15 +207,15 @@ def _tasks(watch: Watch, live: bool, quiet: bool) -> list[Callable[[], object]]:
     return [watch.wait if quiet else copy_each_as_it_ends]
 
 
-def _feeders(watch: Watch) -> list[Callable[[], object]]:
+def _stdin_tasks(watch: ContainerWatch) -> list[Callable[[], object]]:
     if not watch.containers[0]["stdin"]:
         return []
-    from dispatcher.cli.submitting.feeding import Feeder
+    from dispatcher.cli.submitting.stdin import StdinForwarder
 
-    return [Feeder(watch.client, watch.containers[0]["uuid"]).feed]
+    return [StdinForwarder(watch.client, watch.containers[0]["uuid"]).run]
 
 
-def _cancel(watch: Watch, copying: Background | None) -> None:
+def _cancel(watch: ContainerWatch, copying: Background | None) -> None:
     complain(f"cancelling {describe.count(len(watch.unfinished))}")
     try:
         watch.client.cancel_submission(watch.containers[0]["submission"])
@@ -193,14 +225,16 @@ def _cancel(watch: Watch, copying: Background | None) -> None:
         return
     # What a command prints as it is stopped is often worth seeing.
     with suppress(OSError, DispatchError):
-        (copying or Background()).join(LAST_WORDS_S)
+        (copying or Background()).join(LAST_OUTPUT_WAIT_S)
 
 
-def _how_to_resume(watch: Watch) -> str:
+def _how_to_resume(watch: ContainerWatch) -> str:
     return f"the work goes on; to wait: crunch-dispatch wait --submission {watch.submission}"
 
 
-def _how_to_repeat(watch: Watch, job: Job, local: bool, config: Path | None) -> list[str]:
+def _how_to_repeat(
+    watch: ContainerWatch, job: JobRequest, local: bool, config: Path | None
+) -> list[str]:
     """`rerun` needs the server to remain, and the files to be in its reach."""
     files = (file for c in watch.containers for file in (*c["inputs"], *c["outputs"]))
     if not local and not any(str(file.get("url")).startswith("transfer://") for file in files):
@@ -210,12 +244,14 @@ def _how_to_repeat(watch: Watch, job: Job, local: bool, config: Path | None) -> 
     return lines + _how_to_get_ram(watch)
 
 
-def _how_to_get_ram(watch: Watch) -> list[str]:
+def _how_to_get_ram(watch: ContainerWatch) -> list[str]:
     ram = " ".join(failures.more_ram(watch.containers))
     return [f"for more RAM, add {ram}, or set ram_max to have it grow by itself"] if ram else []
 
 
-def _report(watch: Watch, job: Job, local: bool, config: Path | None, as_json: bool) -> int:
+def _report(
+    watch: ContainerWatch, job: JobRequest, local: bool, config: Path | None, as_json: bool
+) -> int:
     containers = watch.containers
     if as_json:
         print_json({"items": containers})

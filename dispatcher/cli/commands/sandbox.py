@@ -10,7 +10,7 @@ from dispatcher.cli import describe, options
 from dispatcher.cli.following import failures
 from dispatcher.cli.submitting.jobs import read_job
 from dispatcher.cli.terminal import print_json, print_lines, tell
-from dispatcher.client.sandboxes import await_ready
+from dispatcher.client.following import await_ready
 
 
 @click.command()

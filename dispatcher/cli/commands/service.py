@@ -33,7 +33,7 @@ def check(config: Path | None, as_json: bool) -> None:
     """Say what is wrong with a config. This opens no connection."""
     from dispatcher.config.load import load_config
     from dispatcher.drivers.registry import check_drivers
-    from dispatcher.service.readiness import cloud_warnings, sharing_warnings
+    from dispatcher.service.config_warnings import cloud_warnings, sharing_warnings
 
     _warn_if_overlooked(config)
     try:

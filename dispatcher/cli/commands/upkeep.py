@@ -51,7 +51,7 @@ def check(config: Path | None, as_json: bool, fix: bool) -> None:
 def backup(config: Path | None, as_json: bool, file: Path, no_logs: bool, force: bool) -> None:
     """Copy the queue, the SSH key, static leases and logs to FILE. The service may be running."""
     from dispatcher.config.load import load_config
-    from dispatcher.service.backup.writing import back_up
+    from dispatcher.service.backup import back_up
 
     contents = back_up(load_config(config), file, with_logs=not no_logs, overwrite=force)
     if as_json:
@@ -67,7 +67,7 @@ def backup(config: Path | None, as_json: bool, file: Path, no_logs: bool, force:
 def restore(config: Path | None, as_json: bool, file: Path, force: bool) -> None:
     """Put a backup in place. The service must be stopped."""
     from dispatcher.config.load import load_config
-    from dispatcher.service.backup.restoring import restore as restore_backup
+    from dispatcher.service.backup import restore as restore_backup
 
     contents, kept = restore_backup(load_config(config), file, overwrite=force)
     if as_json:

@@ -101,11 +101,11 @@ def command_line(config: Path | None, *words: str) -> str:
 def _grouped(client: ApiClient, failed: Sequence[Json]) -> list[list[Json]]:
     groups: dict[Hashable, list[Json]] = {}
     for index, c in enumerate(failed):
-        last_words = None
+        last_line = None
         if len(failed) > 1 and index < LOGS_COMPARED:
-            last_words = _shape("".join(_end_of_stderr(client, c)[-1:]), c)
+            last_line = _shape("".join(_end_of_stderr(client, c)[-1:]), c)
         ending = c["outcome"], c["exit_code"], _shape(c["message"], c)
-        groups.setdefault((ending, last_words), []).append(c)
+        groups.setdefault((ending, last_line), []).append(c)
     return sorted(groups.values(), key=len, reverse=True)
 
 

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from dispatcher.cli import describe, exit_codes
 from dispatcher.cli.following import failures
-from dispatcher.cli.following.progress import showing_progress
-from dispatcher.cli.following.watch import Watch
+from dispatcher.cli.following.watch import ContainerWatch, showing_progress
 from dispatcher.cli.selection import UNFINISHED
 from dispatcher.cli.terminal import complain, print_json, print_lines
 from dispatcher.client.api import ApiClient
@@ -24,7 +23,7 @@ def wait_and_report(
     as_json: bool,
 ) -> int:
     """Return the exit code."""
-    watch = Watch(client, containers)
+    watch = ContainerWatch(client, containers)
     with showing_progress(watch):
         Background(watch.wait).join(timeout_s)
     latest = watch.containers

@@ -10,14 +10,14 @@ from dispatcher.api.intake.requests import parse
 from dispatcher.api.intake.specs import NewContainer
 from dispatcher.api.native.placement import SubmitQuery, check_plannable
 from dispatcher.cli import describe
-from dispatcher.cli.submitting.jobs import Job
+from dispatcher.cli.submitting.jobs import JobRequest
 from dispatcher.cli.terminal import print_json, print_lines, tell
 from dispatcher.model.container import Spec
 from dispatcher.model.errors import InvalidInput
 from dispatcher.queue import dependencies
 
 
-def show(job: Job, as_json: bool) -> None:
+def show(job: JobRequest, as_json: bool) -> None:
     try:
         query, specs = parse(SubmitQuery, job.limits), _specs(job)
         if ask := query.ask(len(specs)):
@@ -39,7 +39,7 @@ def show(job: Job, as_json: bool) -> None:
     tell(f"{describe.count(len(entries))}{plan}; nothing was submitted")
 
 
-def _specs(job: Job) -> list[Spec]:
+def _specs(job: JobRequest) -> list[Spec]:
     specs: list[Spec] = []
     problems: list[str] = []
     for index, entry in enumerate(job.entries):

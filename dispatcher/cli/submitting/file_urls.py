@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from crunch_run.staging import patterns
-from dispatcher.cli.submitting.jobs import Job
+from dispatcher.cli.submitting.jobs import JobRequest
 from dispatcher.client.replies import Json
 from dispatcher.model.errors import InvalidInput
 
@@ -29,8 +29,8 @@ def own_path(text: str, folder: str = "") -> OwnPath:
 
 
 def with_files(
-    job: Job, file: str | None, inputs: Sequence[str] = (), outputs: Sequence[str] = ()
-) -> Job:
+    job: JobRequest, file: str | None, inputs: Sequence[str] = (), outputs: Sequence[str] = ()
+) -> JobRequest:
     folder = os.path.dirname(file or "")
 
     def resolve(url: str) -> str:
@@ -42,7 +42,7 @@ def with_files(
     return replace(job, entries=[_extended(entry, added) for entry in job.entries])
 
 
-def with_urls(job: Job, change: Callable[[str], str]) -> Job:
+def with_urls(job: JobRequest, change: Callable[[str], str]) -> JobRequest:
     """Whatever has the wrong shape is left for the server to name."""
 
     def changed(entry: Any) -> Any:
@@ -56,7 +56,7 @@ def with_urls(job: Job, change: Callable[[str], str]) -> Job:
     return replace(job, entries=list(map(changed, job.entries)))
 
 
-def own_files(job: Job, field: str) -> Iterator[tuple[OwnPath, str]]:
+def own_files(job: JobRequest, field: str) -> Iterator[tuple[OwnPath, str]]:
     """Each with its path in the work directory."""
     for entry in job.entries:
         for item in _list_in(entry, field):
@@ -64,7 +64,7 @@ def own_files(job: Job, field: str) -> Iterator[tuple[OwnPath, str]]:
                 yield item["url"], str(item.get("path"))
 
 
-def inputs_of(job: Job) -> Iterator[tuple[int, int, Json]]:
+def inputs_of(job: JobRequest) -> Iterator[tuple[int, int, Json]]:
     """Each that has a URL, after the index of its entry and its own."""
     for index, entry in enumerate(job.entries):
         for number, item in enumerate(_list_in(entry, "inputs")):
@@ -72,7 +72,7 @@ def inputs_of(job: Job) -> Iterator[tuple[int, int, Json]]:
                 yield index, number, item
 
 
-def has_own_files(job: Job) -> bool:
+def has_own_files(job: JobRequest) -> bool:
     return any(True for field in FIELDS for _ in own_files(job, field))
 
 

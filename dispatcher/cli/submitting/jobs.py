@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from dispatcher.cli.batch import template
-from dispatcher.cli.batch.rows import Row, in_rows
+from dispatcher.cli.batch.template import Row, in_rows
 from dispatcher.cli.selection import find
 from dispatcher.client.api import ApiClient
 from dispatcher.client.replies import Json
@@ -24,7 +24,7 @@ _PLACE = re.compile(r"\[(\d+)\]\.?(.*?): (.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Job:
+class JobRequest:
     entries: list[Json]
     """With the overrides in them, but for `parents`."""
     overrides: Json
@@ -86,19 +86,19 @@ class Job:
         return path[0] in self.overrides
 
 
-def read_job(file: str | None, command: Sequence[str], fields: Mapping[str, Any]) -> Job:
+def read_job(file: str | None, command: Sequence[str], fields: Mapping[str, Any]) -> JobRequest:
     overrides = {name: value for name, value in fields.items() if value not in (None, ())}
     for name in overrides.keys() & PAIRS:
         overrides[name] = _pairs(name, overrides[name])
     parents = {name: overrides.pop(name) for name in PARENTS if name in overrides}
     if file is None:
-        return Job([_merged({"command": command}, overrides)], overrides, parents)
+        return JobRequest([_merged({"command": command}, overrides)], overrides, parents)
     source = "stdin" if file == "-" else file
     document = _load(file, source)
     entries = [document.data] if isinstance(document.data, dict) else document.data
     if not entries or not isinstance(entries, list):
         raise InvalidInput(f"{source}: holds no container; one looks like `- command: [echo, hi]`")
-    return Job(
+    return JobRequest(
         [_merged(entry, overrides) for entry in entries], overrides, parents, source, document
     )
 

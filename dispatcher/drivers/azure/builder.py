@@ -1,22 +1,36 @@
 """Makes one VM with its parts, in the first zone that has room, or rolls it all back."""
 
 import asyncio
+import base64
+import functools
+import math
+import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from dispatcher.drivers.azure import bodies, names
+from azure.mgmt.compute import models as compute
+from azure.mgmt.network import models as network
+from cryptography.hazmat.primitives.asymmetric import rsa
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+
+from dispatcher.drivers import first_boot
+from dispatcher.drivers.azure import names
 from dispatcher.drivers.azure.errors import Rejection, refusal
 from dispatcher.drivers.azure.manager import Manager, Unfinished
-from dispatcher.drivers.azure.names import Kind, Ref
-from dispatcher.drivers.azure.parameters import Parameters
-from dispatcher.drivers.places import Places
+from dispatcher.drivers.azure.names import Ref, ResourceKind
+from dispatcher.drivers.azure.parameters import Parameters, image_reference
 from dispatcher.drivers.protocol import CloudError, NoCapacity, Order, Refused
+from dispatcher.drivers.retries import Places
 
 CREATE_DEADLINE_S = 480.0
 VM_WAIT_S = 240.0
 PART_WAIT_S = 90.0
 ROLLED_BACK_REMEMBERED = 1000
+
+_DELETE = "Delete"
+_UP_TO_ON_DEMAND_PRICE = -1.0
+_KEY_LOCK = threading.Lock()
 
 
 class Builder:
@@ -46,7 +60,7 @@ class Builder:
         zones = self._zones.in_order(self._given.zones, product)
         while True:
             zone = zones.pop(0)
-            vm = self._manager.ref(Kind.VM, names.vm_name(order, zone))
+            vm = self._manager.ref(ResourceKind.VM, names.vm_name(order, zone))
             try:
                 with self._working_on(vm.name):
                     await self._build_in(zone, order, vm)
@@ -58,7 +72,7 @@ class Builder:
 
     async def _build_in(self, zone: str, order: Order, vm: Ref) -> None:
         manager = self._manager
-        body = await manager.threads.run(bodies.machine, order, self._given, vm, zone)
+        body = await manager.threads.run(_machine_body, order, self._given, vm, zone)
         parts: list[Ref] = []
         try:
             await self._build_network(order, vm, parts)
@@ -78,23 +92,23 @@ class Builder:
             pass  # It exists. Listings will tell how it fares.
         except Rejection as error:
             await self._remove_failed(vm, error)
-            parts.append(vm.part(Kind.DISK, names.ROOT_SUFFIX))
+            parts.append(vm.part(ResourceKind.DISK, names.ROOT_SUFFIX))
             if order.instance_type.added_scratch_bytes:
-                parts.append(vm.part(Kind.DISK, names.SCRATCH_SUFFIX))
+                parts.append(vm.part(ResourceKind.DISK, names.SCRATCH_SUFFIX))
             await self._remove(parts)
             raise refusal(error, order.instance_type) from None
 
     async def _build_network(self, order: Order, vm: Ref, parts: list[Ref]) -> None:
         """Notes each part before asking for it, since a failed request can leave one too."""
         if self._given.public_ip:
-            parts.append(vm.part(Kind.ADDRESS, names.ADDRESS_SUFFIX))
-            await self._put(parts[-1], bodies.address(order, self._given))
-        parts.append(vm.part(Kind.NIC, names.NIC_SUFFIX))
+            parts.append(vm.part(ResourceKind.ADDRESS, names.ADDRESS_SUFFIX))
+            await self._put(parts[-1], _address_body(order, self._given))
+        parts.append(vm.part(ResourceKind.NIC, names.NIC_SUFFIX))
         subnets = self._subnets.in_order(self._given.subnets)
         while True:
             subnet = subnets.pop(0)
             try:
-                return await self._put(parts[-1], bodies.nic(order, self._given, vm, subnet))
+                return await self._put(parts[-1], _nic_body(order, self._given, vm, subnet))
             except Rejection as error:
                 if error.code != "SubnetIsFull" or not subnets:
                     raise
@@ -133,3 +147,114 @@ def _was_turned_down(error: CloudError) -> bool:
     if isinstance(error, Rejection):
         return error.status is not None and error.status < 500 and error.status != 408
     return isinstance(error, Refused)
+
+
+def _address_body(order: Order, given: Parameters) -> network.PublicIPAddress:
+    return network.PublicIPAddress(
+        location=given.location,
+        tags=dict(order.tags),
+        sku=network.PublicIPAddressSku(name="Standard"),
+        properties=network.PublicIPAddressPropertiesFormat(public_ip_allocation_method="Static"),
+    )
+
+
+def _nic_body(order: Order, given: Parameters, vm: Ref, subnet: str) -> network.NetworkInterface:
+    def network_id(path: str) -> str:
+        return given.resource_id(given.network_group, f"Microsoft.Network/{path}")
+
+    ip = network.NetworkInterfaceIPConfigurationPropertiesFormat(
+        subnet=network.Subnet(id=network_id(f"virtualNetworks/{given.network}/subnets/{subnet}")),
+        private_ip_allocation_method="Dynamic",
+    )
+    if given.public_ip:
+        ip.public_ip_address = network.PublicIPAddress(
+            id=vm.part(ResourceKind.ADDRESS, names.ADDRESS_SUFFIX).id,
+            properties=network.PublicIPAddressPropertiesFormat(delete_option=_DELETE),
+        )
+    properties = network.NetworkInterfacePropertiesFormat(
+        ip_configurations=[network.NetworkInterfaceIPConfiguration(name="ip1", properties=ip)]
+    )
+    if given.security_group:
+        properties.network_security_group = network.NetworkSecurityGroup(
+            id=network_id(f"networkSecurityGroups/{given.security_group}")
+        )
+    return network.NetworkInterface(
+        location=given.location, tags=dict(order.tags), properties=properties
+    )
+
+
+def _machine_body(order: Order, given: Parameters, vm: Ref, zone: str) -> compute.VirtualMachine:
+    """Blocks the first time, to make a key."""
+    interface = compute.NetworkInterfaceReference(
+        id=vm.part(ResourceKind.NIC, names.NIC_SUFFIX).id,
+        properties=compute.NetworkInterfaceReferenceProperties(primary=True, delete_option=_DELETE),
+    )
+    properties = compute.VirtualMachineProperties(
+        hardware_profile=compute.HardwareProfile(vm_size=order.instance_type.provider_type),
+        storage_profile=_storage(order, given, vm),
+        os_profile=_system(order, given, vm),
+        network_profile=compute.NetworkProfile(network_interfaces=[interface]),
+    )
+    if order.instance_type.preemptible:
+        properties.priority = "Spot"
+        properties.eviction_policy = _DELETE
+        properties.billing_profile = compute.BillingProfile(max_price=_UP_TO_ON_DEMAND_PRICE)
+    return compute.VirtualMachine(
+        location=given.location,
+        tags=dict(order.tags),
+        zones=[zone] if zone else None,
+        properties=properties,
+    )
+
+
+def _storage(order: Order, given: Parameters, vm: Ref) -> compute.StorageProfile:
+    bought = order.instance_type
+    managed = compute.ManagedDiskParameters(storage_account_type=given.disk_type)
+    root = compute.OSDisk(
+        name=vm.name + names.ROOT_SUFFIX,
+        create_option="FromImage",
+        delete_option=_DELETE,
+        disk_size_gb=_gib(bought.root_disk_bytes) or None,
+        managed_disk=managed,
+    )
+    scratch = compute.DataDisk(
+        lun=0,
+        name=vm.name + names.SCRATCH_SUFFIX,
+        create_option="Empty",
+        delete_option=_DELETE,
+        disk_size_gb=_gib(bought.added_scratch_bytes),
+        managed_disk=managed,
+    )
+    return compute.StorageProfile(
+        image_reference=compute.ImageReference(image_reference(bought.image_id, given)),
+        os_disk=root,
+        # An empty list would contradict an image that brings data disks of its own.
+        data_disks=[scratch] if bought.added_scratch_bytes else None,
+    )
+
+
+def _system(order: Order, given: Parameters, vm: Ref) -> compute.OSProfile:
+    spot = order.instance_type.preemptible
+    script = first_boot.script(order, user=given.user, spot_notice="azure" if spot else None)
+    path = f"/home/{given.provisioned_user}/.ssh/authorized_keys"
+    with _KEY_LOCK:
+        key = compute.SshPublicKey(path=path, key_data=_unusable_key())
+    return compute.OSProfile(
+        computer_name=vm.name,
+        admin_username=given.provisioned_user,
+        custom_data=base64.b64encode(script.encode()).decode(),
+        linux_configuration=compute.LinuxConfiguration(
+            disable_password_authentication=True, ssh=compute.SshConfiguration(public_keys=[key])
+        ),
+    )
+
+
+@functools.cache
+def _unusable_key() -> str:
+    """Azure demands a key, and takes only some kinds. The first-boot script adds the real one."""
+    public = rsa.generate_private_key(public_exponent=65537, key_size=2048).public_key()
+    return public.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH).decode()
+
+
+def _gib(size_bytes: int) -> int:
+    return math.ceil(size_bytes / 2**30)

@@ -7,9 +7,13 @@ from typing import Any
 import requests
 from azure.mgmt.compute.models import ResourceSku
 
-from dispatcher.drivers.azure.clients import CONNECT_TIMEOUT_S, READ_TIMEOUT_S, Clients
 from dispatcher.drivers.azure.errors import steady
-from dispatcher.drivers.azure.manager import Manager
+from dispatcher.drivers.azure.manager import (
+    CONNECT_TIMEOUT_S,
+    READ_TIMEOUT_S,
+    AzureClients,
+    Manager,
+)
 from dispatcher.drivers.azure.parameters import Parameters
 from dispatcher.drivers.protocol import CloudError, Product
 from dispatcher.model.instance_type import Gpu
@@ -78,7 +82,7 @@ def _gpu_stack(size: str) -> str:
     return "rocm" if nv_v4 or any(model in size for model in _AMD_GPUS) else "cuda"
 
 
-def _prices(clients: Clients, given: Parameters) -> Prices:
+def _prices(clients: AzureClients, given: Parameters) -> Prices:
     prices: Prices = {}
     try:
         for row in sorted(_rows(clients, given), key=lambda row: row["effectiveStartDate"]):
@@ -94,7 +98,7 @@ def _prices(clients: Clients, given: Parameters) -> Prices:
     return prices
 
 
-def _rows(clients: Clients, given: Parameters) -> Iterator[dict[str, Any]]:
+def _rows(clients: AzureClients, given: Parameters) -> Iterator[dict[str, Any]]:
     url = given.prices_url
     query = {
         "$filter": "serviceName eq 'Virtual Machines' and priceType eq 'Consumption' "

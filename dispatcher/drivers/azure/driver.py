@@ -13,7 +13,7 @@ from dispatcher.drivers.azure import catalog, names
 from dispatcher.drivers.azure.builder import Builder
 from dispatcher.drivers.azure.errors import steady
 from dispatcher.drivers.azure.manager import Manager
-from dispatcher.drivers.azure.names import Kind, Ref
+from dispatcher.drivers.azure.names import Ref, ResourceKind
 from dispatcher.drivers.azure.parameters import Parameters
 from dispatcher.drivers.azure.sweeper import Sweeper
 from dispatcher.drivers.protocol import (
@@ -55,7 +55,7 @@ class AzureDriver:
         host = None
         # The VM exists, so nothing may fail the create now. A listing will bring the address.
         with suppress(CloudError):
-            host = await self._host(vm.part(Kind.NIC, names.NIC_SUFFIX).id)
+            host = await self._host(vm.part(ResourceKind.NIC, names.NIC_SUFFIX).id)
         size = order.instance_type.provider_type
         return Instance(vm.id, size, dict(order.tags), self._endpoint(host))
 
@@ -63,7 +63,7 @@ class AzureDriver:
         manager, builder = self._manager, self._builder
         # Until its create returns, a VM may yet be rolled back and made in another zone.
         hidden = builder.in_flight()
-        listed = await manager.in_group(Kind.VM)
+        listed = await manager.in_group(ResourceKind.VM)
         hidden |= builder.in_flight() | builder.rolled_back()
         ours = [vm for vm in listed if names.bears(vm.tags, tags) and vm.name not in hidden]
         views = await self._views() if ours else {}
@@ -72,7 +72,7 @@ class AzureDriver:
         return [
             self._instance(ref, vm, views.get(ref.id.lower()), hosts.get(_nic_id(vm).lower()))
             for vm in ours
-            for ref in [manager.ref(Kind.VM, vm.name)]
+            for ref in [manager.ref(ResourceKind.VM, vm.name)]
         ]
 
     async def lookup(self, instance_id: str) -> Instance | None:
@@ -131,7 +131,7 @@ class AzureDriver:
 
     def _vm(self, instance_id: str) -> Ref | None:
         ref = self._in_subscription(instance_id)
-        return ref if ref and ref.kind is Kind.VM else None
+        return ref if ref and ref.kind is ResourceKind.VM else None
 
     def _in_subscription(self, resource_id: str) -> Ref | None:
         ref = names.parse(resource_id)
@@ -150,10 +150,10 @@ class AzureDriver:
         """By the NIC's id in lower case."""
         public = {}
         if self._given.public_ip:
-            addresses = await self._manager.in_group(Kind.ADDRESS)
+            addresses = await self._manager.in_group(ResourceKind.ADDRESS)
             public = {each.id.lower(): each.properties.ip_address for each in addresses}
         hosts = {}
-        for nic in await self._manager.in_group(Kind.NIC):
+        for nic in await self._manager.in_group(ResourceKind.NIC):
             private, address_id = self._addresses(nic)
             hosts[nic.id.lower()] = public.get(address_id.lower()) if address_id else private
         return hosts

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from dispatcher.drivers.azure import names, sizes
+from dispatcher.drivers.azure import names
 from dispatcher.drivers.protocol import CloudError, NoCapacity, OverQuota, Refused
 from dispatcher.model.instance_type import InstanceType
 
@@ -89,10 +89,12 @@ def refusal(error: CloudError, bought: InstanceType) -> Refused:
     if "lowprioritycores" in detail:
         return OverQuota(message, lambda other: other.preemptible)
     if "family" in detail:
-        series = sizes.series(bought.provider_type)
+        series = names.size_series(bought.provider_type)
         return OverQuota(
             message,
-            lambda other: not other.preemptible and sizes.series(other.provider_type) == series,
+            lambda other: (
+                not other.preemptible and names.size_series(other.provider_type) == series
+            ),
         )
     if "regional cores" in detail:
         return OverQuota(message, lambda other: not other.preemptible)

@@ -1,28 +1,40 @@
 """Requests to Azure Resource Manager: off the event loop, with deadlines, obeying Retry-After."""
 
 import asyncio
+import logging
 import math
+import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
 from typing import Any, TypeVar
 
+import requests
+from azure.core.credentials import AccessToken, TokenCredential
 from azure.core.exceptions import AzureError, HttpResponseError
+from azure.core.pipeline.transport import RequestsTransport
 from azure.core.rest import HttpRequest, HttpResponse
+from azure.identity import ClientSecretCredential, DefaultAzureCredential
+from azure.mgmt.compute import ComputeManagementClient
+from azure.mgmt.network import NetworkManagementClient
+from requests.adapters import HTTPAdapter
 
-from dispatcher.drivers.azure.clients import CONNECTIONS, Clients
-from dispatcher.drivers.azure.errors import Rejection, steady
-from dispatcher.drivers.azure.names import Kind, Ref
-from dispatcher.drivers.azure.parameters import Parameters
+from dispatcher.drivers.azure.errors import CREDENTIALS, Rejection, steady
+from dispatcher.drivers.azure.names import Ref, ResourceKind
+from dispatcher.drivers.azure.parameters import ENVIRONMENTS, Parameters
 from dispatcher.drivers.blocking import Threads
 from dispatcher.drivers.protocol import BadCredentials, CloudError, RateLimited
-from dispatcher.drivers.retry_after import retry_after_s
+from dispatcher.drivers.retries import retry_after_s
 
 T = TypeVar("T")
 REQUEST_DEADLINE_S = 120.0
 POLL_INTERVAL_S = 2.0
 """Where Azure names none."""
+
+CONNECTIONS = 40
+CONNECT_TIMEOUT_S = 10
+READ_TIMEOUT_S = 60
 
 
 class Bucket(Enum):
@@ -41,19 +53,19 @@ class Unfinished(CloudError):
 
 class Manager:
     def __init__(self, parameters: Parameters) -> None:
-        self.clients = Clients(parameters)
+        self.clients = AzureClients(parameters)
         self.threads = Threads("azure", CONNECTIONS)
         self._parameters = parameters
         self._held_until = dict.fromkeys(Bucket, -math.inf)
         compute, network = self.clients.compute, self.clients.network
-        self._operations: dict[Kind, Any] = {
-            Kind.VM: compute.virtual_machines,
-            Kind.DISK: compute.disks,
-            Kind.NIC: network.network_interfaces,
-            Kind.ADDRESS: network.public_ip_addresses,
+        self._operations: dict[ResourceKind, Any] = {
+            ResourceKind.VM: compute.virtual_machines,
+            ResourceKind.DISK: compute.disks,
+            ResourceKind.NIC: network.network_interfaces,
+            ResourceKind.ADDRESS: network.public_ip_addresses,
         }
 
-    def ref(self, kind: Kind, name: str) -> Ref:
+    def ref(self, kind: ResourceKind, name: str) -> Ref:
         return Ref(self._parameters.subscription, self._parameters.group, kind, name)
 
     async def get(self, ref: Ref, **options: str) -> Any:
@@ -61,9 +73,9 @@ class Manager:
         get = partial(self._operations[ref.kind].get, ref.group, ref.name, **options)
         return await self._unless_absent(Bucket.GET, get)
 
-    async def in_group(self, kind: Kind) -> list[Any]:
+    async def in_group(self, kind: ResourceKind) -> list[Any]:
         operations = self._operations[kind]
-        pages = operations.list_by_resource_group if kind is Kind.DISK else operations.list
+        pages = operations.list_by_resource_group if kind is ResourceKind.DISK else operations.list
         return await self.all_of(partial(pages, self._parameters.group))
 
     async def all_of(self, pages: Callable[[], Iterable[T]]) -> list[T]:
@@ -79,7 +91,7 @@ class Manager:
 
     async def begin_delete(self, ref: Ref) -> HttpResponse | None:
         begin = self._operations[ref.kind].begin_delete
-        if ref.kind is Kind.VM:
+        if ref.kind is ResourceKind.VM:
             begin = partial(begin, force_deletion=True)
         return await self._unless_absent(Bucket.DELETE, partial(_begin, begin, ref))
 
@@ -172,3 +184,72 @@ def _begin(begin: Callable[..., Any], ref: Ref, *body: object) -> HttpResponse:
     )
     accepted: HttpResponse = poller.result()
     return accepted
+
+
+class AzureClients:
+    """Making them opens no connection. Their methods block."""
+
+    def __init__(self, parameters: Parameters) -> None:
+        # The SDK logs each request, and each failure that we report ourselves.
+        logging.getLogger("azure").setLevel(logging.ERROR)
+        self.session = requests.Session()
+        self.session.mount("https://", HTTPAdapter(pool_maxsize=CONNECTIONS))
+        self.verify = parameters.ca_file or True
+        transport = RequestsTransport(
+            session=self.session,
+            session_owner=False,
+            connection_verify=self.verify,
+            connection_timeout=CONNECT_TIMEOUT_S,
+            read_timeout=READ_TIMEOUT_S,
+        )
+        options: dict[str, Any] = {"transport": transport, "retry_total": 0}
+        management = ENVIRONMENTS[parameters.environment].management
+        credential, subscription = _Credential(parameters, options), parameters.subscription
+        where: dict[str, Any] = {
+            "base_url": (parameters.endpoint or management).rstrip("/"),
+            "credential_scopes": [f"{management}/.default"],
+        }
+        self.compute = ComputeManagementClient(credential, subscription, **where, **options)
+        self.network = NetworkManagementClient(credential, subscription, **where, **options)
+
+
+class _Credential:
+    """Looked for at the first request, which runs in a thread."""
+
+    def __init__(self, parameters: Parameters, options: dict[str, Any]) -> None:
+        self._parameters = parameters
+        self._options = options
+        self._lock = threading.Lock()
+        self._found: TokenCredential | None = None
+
+    def get_token(self, *scopes: str, **options: Any) -> AccessToken:
+        secret = self._parameters.secret
+        try:
+            # A burst of first requests then signs in once.
+            with self._lock:
+                self._found = self._found or self._find()
+                return self._found.get_token(*scopes, **options)
+        except (AzureError, ValueError) as error:
+            if not secret:
+                # The chain's own message is a page long, with a paragraph for each source.
+                raise BadCredentials(
+                    f"Azure's credential chain gave no token ({steady(str(error))[:200]}); set "
+                    "TenantID, ClientID and ClientSecret, or give this host a managed identity"
+                ) from None
+            cause = steady(str(error).replace(secret, "***"))
+            raise BadCredentials(f"cannot sign in to Azure ({cause}); {CREDENTIALS}") from None
+
+    def _find(self) -> TokenCredential:
+        given = self._parameters
+        options: dict[str, Any] = {
+            "authority": given.authority or ENVIRONMENTS[given.environment].authority,
+            # Discovery asks the public cloud whether it knows the authority.
+            "disable_instance_discovery": bool(given.authority),
+        }
+        if given.secret:
+            return ClientSecretCredential(
+                given.tenant, given.client, given.secret, **options, **self._options
+            )
+        if given.client:
+            options["managed_identity_client_id"] = given.client
+        return DefaultAzureCredential(**options)

@@ -1,4 +1,7 @@
-"""The names and ids of what we make. They are a stored format: a later release must find them."""
+"""Azure's names: those of what we make, and what the name of a VM size says.
+
+Our names and ids are a stored format: a later release must find what an earlier one made.
+"""
 
 import hashlib
 import re
@@ -14,23 +17,27 @@ ARVADOS_STEM = re.compile(r"compute-(?P<set_id>[0-9a-z-]+)-[0-9a-z]{15}")
 """arvados-dispatch-cloud finds a VM's address only if its NIC is named so."""
 _PART = re.compile(rf"({STEM.pattern}|{ARVADOS_STEM.pattern})-(nic|ip|os|scratch)")
 
+_SIZE = re.compile(r"(?:standard|basic)_([a-z]+)\d+(?:-\d+)?([a-z]*)(\w*)", re.I | re.ASCII)
 
-class Kind(StrEnum):
+
+class ResourceKind(StrEnum):
     VM = "Microsoft.Compute/virtualMachines"
     NIC = "Microsoft.Network/networkInterfaces"
     ADDRESS = "Microsoft.Network/publicIPAddresses"
     DISK = "Microsoft.Compute/disks"
 
 
+_KINDS = "|".join(ResourceKind)
 _ID = re.compile(
-    rf"/subscriptions/([^/]+)/resourceGroups/([^/]+)/providers/({'|'.join(Kind)})/([^/]+)", re.I
+    rf"/subscriptions/([^/]+)/resourceGroups/([^/]+)/providers/({_KINDS})/([^/]+)",
+    re.I,
 )
 
 
 class Ref(NamedTuple):
     subscription: str
     group: str
-    kind: Kind
+    kind: ResourceKind
     name: str
 
     @property
@@ -39,7 +46,7 @@ class Ref(NamedTuple):
         scope = f"/subscriptions/{self.subscription.lower()}/resourceGroups/{self.group.lower()}"
         return f"{scope}/providers/{self.kind}/{self.name}"
 
-    def part(self, kind: Kind, suffix: str) -> "Ref":
+    def part(self, kind: ResourceKind, suffix: str) -> "Ref":
         return self._replace(kind=kind, name=self.name + suffix)
 
 
@@ -47,7 +54,7 @@ def parse(resource_id: str) -> Ref | None:
     match = _ID.fullmatch(resource_id)
     if not match:
         return None
-    [kind] = [kind for kind in Kind if kind.lower() == match[3].lower()]
+    [kind] = [kind for kind in ResourceKind if kind.lower() == match[3].lower()]
     return Ref(match[1], match[2], kind, match[4])
 
 
@@ -79,3 +86,18 @@ def bears(tags: Tags | None, wanted: Tags) -> bool:
     """Azure ignores the case of a tag's name."""
     folded = {name.lower(): value for name, value in (tags or {}).items()}
     return all(folded.get(name.lower()) == value for name, value in wanted.items())
+
+
+def is_size(name: str) -> bool:
+    return _SIZE.fullmatch(name) is not None
+
+
+def size_series(name: str) -> str:
+    """The name less its vCPU count. The sizes of one series draw on one family's quota."""
+    match = _SIZE.fullmatch(name)
+    return ("/".join(match.groups()) if match else name).lower()
+
+
+def is_arm(name: str) -> bool:
+    match = _SIZE.fullmatch(name)
+    return match is not None and match[2].lower().startswith("p")

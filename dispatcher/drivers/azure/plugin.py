@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 
 from dispatcher.config.validation import validate
-from dispatcher.drivers.azure import images, sizes
-from dispatcher.drivers.azure.parameters import Parameters
+from dispatcher.drivers.azure import names
+from dispatcher.drivers.azure.parameters import Parameters, image_reference
 from dispatcher.drivers.protocol import Driver, Setup
 from dispatcher.model.errors import InvalidInput
 from dispatcher.model.instance_type import InstanceType
@@ -79,13 +79,13 @@ def _tag_problems(setup: Setup) -> Iterator[str]:
 
 def _type_problems(setup: Setup, parameters: Parameters, kind: InstanceType) -> Iterator[str]:
     place = f"InstanceTypes.{kind.name}"
-    if not sizes.is_size(kind.provider_type):
+    if not names.is_size(kind.provider_type):
         yield f"{place}.ProviderType: must be an Azure size, such as Standard_D2s_v5"
-    elif sizes.is_arm(kind.provider_type) != (kind.arch == "arm64"):
-        arch = "arm64" if sizes.is_arm(kind.provider_type) else "amd64"
+    elif names.is_arm(kind.provider_type) != (kind.arch == "arm64"):
+        arch = "arm64" if names.is_arm(kind.provider_type) else "amd64"
         yield f"{place}.Arch: must be {arch} for {kind.provider_type}"
     try:
-        urn_sku = images.reference(kind.image_id, parameters).get("sku", "")
+        urn_sku = image_reference(kind.image_id, parameters).get("sku", "")
     except ValueError as error:
         shared = kind.image_id == setup.settings.image_id
         yield f"{setup.place if shared else place}.ImageID: {error}"

@@ -9,12 +9,12 @@ import structlog
 
 from dispatcher.drivers.azure import names
 from dispatcher.drivers.azure.manager import Manager
-from dispatcher.drivers.azure.names import Kind, Ref
+from dispatcher.drivers.azure.names import Ref, ResourceKind
 from dispatcher.drivers.protocol import CloudError, Refused, Tags
 
 log = structlog.get_logger()
 DELETE_WAIT_S = 90.0
-PARTS = (Kind.NIC, Kind.ADDRESS, Kind.DISK)
+PARTS = (ResourceKind.NIC, ResourceKind.ADDRESS, ResourceKind.DISK)
 """An address can go only after its NIC."""
 
 
@@ -40,7 +40,7 @@ class Sweeper:
         loose = [ref for ref, part in found if self._is_ours(part, tags) and _is_loose(ref, part)]
         spared |= self._in_flight()
         if loose:
-            spared |= {vm.name for vm in await self._manager.in_group(Kind.VM)}
+            spared |= {vm.name for vm in await self._manager.in_group(ResourceKind.VM)}
         return [ref for ref in loose if names.vm_name_of(ref.name) not in spared]
 
     async def remove(self, part: Ref) -> None:
@@ -92,9 +92,9 @@ class Sweeper:
 
 
 def _is_loose(ref: Ref, part: Any) -> bool:
-    if ref.kind is Kind.DISK:
+    if ref.kind is ResourceKind.DISK:
         return not part.managed_by
-    if ref.kind is Kind.NIC:
+    if ref.kind is ResourceKind.NIC:
         return not part.properties.virtual_machine
     holder = part.properties.ip_configuration
     return not holder or f"/{names.vm_name_of(ref.name)}{names.NIC_SUFFIX}/" in holder.id

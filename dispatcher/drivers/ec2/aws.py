@@ -12,7 +12,7 @@ from botocore.config import Config
 from botocore.parsers import ResponseParserError
 
 from dispatcher.drivers.blocking import Threads
-from dispatcher.drivers.ec2.errors import CREDENTIAL_KEYS, Answer, Rejected
+from dispatcher.drivers.ec2.errors import CREDENTIAL_KEYS, AwsAnswer, AwsRejected
 from dispatcher.drivers.ec2.parameters import Parameters
 from dispatcher.drivers.protocol import BadCredentials, CloudError, Refused
 
@@ -35,7 +35,7 @@ _NEVER_SENT = (
 )
 
 
-class Clients:
+class AwsClients:
     """Everything here may block: the credential chain reads files and asks servers."""
 
     def __init__(self, parameters: Parameters) -> None:
@@ -112,7 +112,7 @@ class Clients:
             # Only its kind: a credential process's own words may hold a secret.
             cause = type(error).__name__
             if isinstance(error, exceptions.ClientError):
-                cause = Answer.of(error).code
+                cause = AwsAnswer.of(error).code
             raise BadCredentials(
                 f"the AWS credentials cannot be loaded ({cause}): check {CREDENTIAL_KEYS}"
             ) from None
@@ -121,26 +121,26 @@ class Clients:
 
 class Aws:
     def __init__(self, name: str, parameters: Parameters) -> None:
-        self._clients = Clients(parameters)
+        self._clients = AwsClients(parameters)
         self._threads = Threads(f"ec2-{name}", THREADS)
 
-    async def call(self, function: Callable[[Clients], T], url_key: str = "Endpoint") -> T:
+    async def call(self, function: Callable[[AwsClients], T], url_key: str = "Endpoint") -> T:
         """`url_key` is the parameter to blame if the service does not answer as AWS would."""
         try:
             return await self.attempt(function, url_key)
-        except Rejected as rejected:
+        except AwsRejected as rejected:
             raise rejected.answer.error() from None
 
-    async def attempt(self, function: Callable[[Clients], T], url_key: str = "Endpoint") -> T:
+    async def attempt(self, function: Callable[[AwsClients], T], url_key: str = "Endpoint") -> T:
         """As `call`, but an error that AWS sent is raised as Rejected."""
         try:
             async with asyncio.timeout(DEADLINE_S):
                 return await self._threads.run(function, self._clients)
         except exceptions.ClientError as error:
-            answer = Answer.of(error)
+            answer = AwsAnswer.of(error)
             if answer.bad_credentials:
                 self._clients.forget()
-            raise Rejected(answer) from None
+            raise AwsRejected(answer) from None
         except _NEVER_SENT as error:
             raise Refused(
                 f"AWS cannot be reached ({error}): check the network, "

@@ -1,13 +1,17 @@
-"""The instance types that the region sells, with their prices."""
+"""The instance types that the region sells, with their on-demand and spot prices."""
 
 import asyncio
 import json
-from collections.abc import Awaitable, Mapping, Sequence
+import math
+import time
+from collections.abc import Awaitable, Collection, Mapping, Sequence
+from datetime import UTC, datetime
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
-from dispatcher.drivers.ec2.aws import Aws, Clients
-from dispatcher.drivers.ec2.spot_prices import current_prices
+import structlog
+
+from dispatcher.drivers.ec2.aws import Aws, AwsClients
 from dispatcher.drivers.protocol import CloudError, Product
 from dispatcher.model.instance_type import Gpu
 
@@ -25,6 +29,17 @@ _PLAIN_LINUX = {
     "capacitystatus": "Used",
     "marketoption": "OnDemand",
 }
+
+if TYPE_CHECKING:
+    from mypy_boto3_ec2.literals import InstanceTypeType
+
+log = structlog.get_logger()
+WAIT_S = 10.0
+"""The longest that a listing waits for prices."""
+RETRY_S = 600.0
+
+Prices = dict[tuple[str, str], float]
+"""By provider type and zone."""
 
 
 async def read_catalog(aws: Aws, subnets: Sequence[str]) -> list[Product]:
@@ -71,7 +86,7 @@ async def _or_unknown(
         return {}, (f"cannot read the {kind} prices: {error}",)
 
 
-def _zones_by_type(subnets: Sequence[str], clients: Clients) -> dict[str, list[str]]:
+def _zones_by_type(subnets: Sequence[str], clients: AwsClients) -> dict[str, list[str]]:
     """Where each type is offered, among the zones of these subnets, or of the whole region."""
     ours = None
     if subnets:
@@ -86,12 +101,12 @@ def _zones_by_type(subnets: Sequence[str], clients: Clients) -> dict[str, list[s
     return zones
 
 
-def _described_types(clients: Clients) -> "list[InstanceTypeInfoTypeDef]":
+def _described_types(clients: AwsClients) -> "list[InstanceTypeInfoTypeDef]":
     pages = clients.ec2.get_paginator("describe_instance_types").paginate()
     return [info for page in pages for info in page["InstanceTypes"]]
 
 
-def _on_demand_prices(clients: Clients) -> dict[str, float]:
+def _on_demand_prices(clients: AwsClients) -> dict[str, float]:
     if clients.ec2.meta.partition != "aws":
         return {}  # Keys for China or GovCloud are not known in the Pricing API's region.
     terms = {**_PLAIN_LINUX, "regionCode": clients.ec2.meta.region_name}
@@ -122,3 +137,40 @@ def _gpu(info: "InstanceTypeInfoTypeDef") -> Gpu:
                 model=device.get("Name", ""),
             )
     return Gpu()
+
+
+def current_prices(provider_types: Collection[str], clients: AwsClients) -> Prices:
+    """Of every type, if none is named."""
+    pages = clients.ec2.get_paginator("describe_spot_price_history").paginate(
+        InstanceTypes=cast("list[InstanceTypeType]", sorted(provider_types)),
+        ProductDescriptions=["Linux/UNIX"],
+        StartTime=datetime.now(UTC),
+    )
+    history = [entry for page in pages for entry in page["SpotPriceHistory"]]
+    return {
+        (entry["InstanceType"], entry["AvailabilityZone"]): float(entry["SpotPrice"])
+        for entry in sorted(history, key=lambda entry: entry["Timestamp"])
+    }
+
+
+class SpotPrices:
+    def __init__(self, aws: Aws, interval_s: float) -> None:
+        self._aws = aws
+        self._interval_s = interval_s
+        self._due_at: dict[str, float] = {}
+        self.known: Prices = {}
+
+    async def refresh(self, provider_types: Collection[str]) -> None:
+        """A failure keeps the old prices."""
+        now = time.monotonic()
+        due = {name for name in provider_types if self._due_at.get(name, -math.inf) <= now}
+        if not due or not self._interval_s:
+            return
+        wait_s = self._interval_s
+        try:
+            async with asyncio.timeout(WAIT_S):
+                self.known |= await self._aws.call(partial(current_prices, due))
+        except (CloudError, TimeoutError, KeyError, ValueError) as error:
+            log.warning("spot prices are not known", error=str(error) or "no answer in time")
+            wait_s = min(wait_s, RETRY_S)
+        self._due_at |= dict.fromkeys(due, now + wait_s)

@@ -8,15 +8,13 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from dispatcher.drivers import first_boot
-from dispatcher.drivers.ec2.aws import Aws, Clients
-from dispatcher.drivers.ec2.catalog import read_catalog
-from dispatcher.drivers.ec2.errors import Rejected
-from dispatcher.drivers.ec2.images import Images
-from dispatcher.drivers.ec2.launcher import Launcher
+from dispatcher.drivers.ec2.aws import Aws, AwsClients
+from dispatcher.drivers.ec2.catalog import SpotPrices, read_catalog
+from dispatcher.drivers.ec2.errors import AwsRejected
+from dispatcher.drivers.ec2.images import AmiFinder
+from dispatcher.drivers.ec2.launcher import Ec2Launcher, tag_list
 from dispatcher.drivers.ec2.limits import whole_gib
 from dispatcher.drivers.ec2.parameters import Parameters
-from dispatcher.drivers.ec2.request import tag_list
-from dispatcher.drivers.ec2.spot_prices import SpotPrices
 from dispatcher.drivers.protocol import CloudError, Instance, Order, Product, Setup, Status, Tags
 from dispatcher.model.stats import Family
 
@@ -53,8 +51,8 @@ class Ec2Driver:
         self._parameters = parameters
         self._types = {kind.name: kind for kind in setup.types}
         self._aws = Aws(setup.cloud, parameters)
-        self._images = Images(self._aws)
-        self._launcher = Launcher(self._aws, parameters)
+        self._images = AmiFinder(self._aws)
+        self._launcher = Ec2Launcher(self._aws, parameters)
         self._spot_prices = SpotPrices(self._aws, parameters.spot_price_interval_s)
         self._lagging_until: dict[str, float] = {}
         self._terminated_at: dict[str, float] = {}
@@ -94,7 +92,7 @@ class Ec2Driver:
             await self._aws.attempt(
                 lambda clients: clients.ec2.terminate_instances(InstanceIds=[instance_id])
             )
-        except Rejected as rejected:
+        except AwsRejected as rejected:
             answer = rejected.answer
             # A policy that asks for our tag cannot allow an instance that is no more.
             absent = answer.no_such_instance or (
@@ -112,7 +110,7 @@ class Ec2Driver:
         self._lagging_until.pop(instance_id, None)
 
     async def location(self) -> dict[str, str]:
-        return await self._aws.call(Clients.location)
+        return await self._aws.call(AwsClients.location)
 
     async def catalog(self) -> Sequence[Product]:
         return await read_catalog(self._aws, self._parameters.subnets)
@@ -133,7 +131,7 @@ class Ec2Driver:
             reply = await self._aws.attempt(
                 lambda clients: clients.ec2.describe_instances(InstanceIds=[instance_id])
             )
-        except Rejected as rejected:
+        except AwsRejected as rejected:
             if rejected.answer.no_such_instance:
                 return None
             raise rejected.answer.error() from None
@@ -167,7 +165,7 @@ class Ec2Driver:
         return price + scratch_gib * self._parameters.ebs_price / HOURS_IN_MONTH
 
 
-def _list(tags: Tags, clients: Clients) -> "list[InstanceTypeDef]":
+def _list(tags: Tags, clients: AwsClients) -> "list[InstanceTypeDef]":
     states = [state for state, status in _STATUSES.items() if status is not Status.TERMINATED]
     filters = {"instance-state-name": states} | {f"tag:{key}": [tags[key]] for key in tags}
     pages = clients.ec2.get_paginator("describe_instances").paginate(

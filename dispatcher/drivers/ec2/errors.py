@@ -14,7 +14,7 @@ from dispatcher.drivers.protocol import (
     RateLimited,
     Refused,
 )
-from dispatcher.drivers.retry_after import retry_after_s
+from dispatcher.drivers.retries import retry_after_s
 from dispatcher.model.instance_type import InstanceType
 
 CREDENTIAL_KEYS = "AccessKeyID and SecretAccessKey, or Profile, in DriverParameters"
@@ -74,7 +74,7 @@ _ADVICE = {
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class AwsAnswer:
     """An error that AWS sent."""
 
     operation: str
@@ -84,7 +84,7 @@ class Answer:
     retry_after_s: float | None = None
 
     @classmethod
-    def of(cls, error: ClientError) -> "Answer":
+    def of(cls, error: ClientError) -> "AwsAnswer":
         body, http = error.response.get("Error", {}), error.response["ResponseMetadata"]
         # The encoded part differs each time.
         message = (body.get("Message") or "").partition("Encoded authorization failure")[0]
@@ -152,9 +152,9 @@ class Answer:
         return f"AWS {verb} {self.operation} ({words})" + (f": {advice}" if advice else "")
 
 
-class Rejected(CloudError):
+class AwsRejected(CloudError):
     """For the callers of `Aws.attempt`, who look at the answer before they give up."""
 
-    def __init__(self, answer: Answer) -> None:
+    def __init__(self, answer: AwsAnswer) -> None:
         super().__init__(str(answer.error()))
         self.answer = answer

@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass
 from functools import partial
 
-from dispatcher.drivers.ec2.aws import Aws, Clients
+from dispatcher.drivers.ec2.aws import Aws, AwsClients
 from dispatcher.drivers.ec2.limits import SSM_PREFIX
 from dispatcher.drivers.protocol import CloudError, Refused
 
@@ -12,19 +12,19 @@ KEEP_S = 600.0
 
 
 @dataclass(frozen=True, slots=True)
-class Image:
+class Ami:
     id: str
     root_device: str
     disk_gib: dict[str, int]
     """The size of each EBS volume, by device."""
 
 
-class Images:
+class AmiFinder:
     def __init__(self, aws: Aws) -> None:
         self._aws = aws
-        self._lookups: dict[str, asyncio.Task[Image]] = {}
+        self._lookups: dict[str, asyncio.Task[Ami]] = {}
 
-    async def find(self, image_id: str) -> Image:
+    async def find(self, image_id: str) -> Ami:
         """Creates that come together share one look-up. Raises Refused: nothing is made yet."""
         if image_id not in self._lookups:
             key = "SSMEndpoint or Endpoint" if image_id.startswith(SSM_PREFIX) else "Endpoint"
@@ -42,14 +42,14 @@ class Images:
         for task in self._lookups.values():
             task.cancel()
 
-    def _expire(self, image_id: str, task: asyncio.Task[Image]) -> None:
+    def _expire(self, image_id: str, task: asyncio.Task[Ami]) -> None:
         if task.cancelled() or task.exception():
             del self._lookups[image_id]
         else:
             task.get_loop().call_later(KEEP_S, self._lookups.pop, image_id)
 
 
-def _describe(image_id: str, clients: Clients) -> Image:
+def _describe(image_id: str, clients: AwsClients) -> Ami:
     ami = image_id
     if image_id.startswith(SSM_PREFIX):
         # RunInstances could resolve it too, but we need the image's devices first.
@@ -72,4 +72,4 @@ def _describe(image_id: str, clients: Clients) -> Image:
         raise Refused(f"the image {ami} is not backed by EBS: change ImageID")
     root = found[0].get("RootDeviceName", "")
     # Some images name a partition as their root, and the whole disk in their mappings.
-    return Image(ami, root if root in disks else next(iter(disks)), disks)
+    return Ami(ami, root if root in disks else next(iter(disks)), disks)

@@ -1,26 +1,38 @@
-"""Launches an instance in the first subnet that has room."""
+"""Launches an instance in the first subnet that has room, and builds that RunInstances request."""
 
+import gzip
+import hashlib
 from collections import Counter
 from itertools import product
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import structlog
 
-from dispatcher.drivers.ec2.aws import Aws, Clients
-from dispatcher.drivers.ec2.errors import Answer, Rejected
-from dispatcher.drivers.ec2.images import Image
+from dispatcher.drivers import first_boot
+from dispatcher.drivers.ec2.aws import Aws, AwsClients
+from dispatcher.drivers.ec2.errors import AwsAnswer, AwsRejected
+from dispatcher.drivers.ec2.images import Ami
+from dispatcher.drivers.ec2.limits import USER_DATA_MAX_BYTES, whole_gib
 from dispatcher.drivers.ec2.parameters import Parameters
-from dispatcher.drivers.ec2.request import run_request
-from dispatcher.drivers.places import Places
-from dispatcher.drivers.protocol import Order
+from dispatcher.drivers.protocol import Order, Tags
+from dispatcher.drivers.retries import Places
+from dispatcher.model.instance_type import InstanceType
 
 if TYPE_CHECKING:
     from mypy_boto3_ec2.type_defs import InstanceTypeDef
 
 log = structlog.get_logger()
 
+if TYPE_CHECKING:
+    from mypy_boto3_ec2 import type_defs as ec2
+    from mypy_boto3_ec2.literals import InstanceTypeType, ResourceTypeType
 
-class Launcher:
+SCRATCH_DEVICE = "/dev/xvdt"
+LEAST_MAX_PRICE = 0.001
+_TAGGED: "tuple[ResourceTypeType, ...]" = ("instance", "volume", "network-interface")
+
+
+class Ec2Launcher:
     def __init__(self, aws: Aws, parameters: Parameters) -> None:
         self._aws = aws
         self._parameters = parameters
@@ -30,14 +42,14 @@ class Launcher:
         )
         """By subnet, and 1 for a success."""
 
-    async def launch(self, order: Order, image: Image) -> "InstanceTypeDef":
+    async def launch(self, order: Order, image: Ami) -> "InstanceTypeDef":
         kind, group_of = order.instance_type, self._parameters.quota_group
-        answers: list[Answer] = []
+        answers: list[AwsAnswer] = []
         wanted = kind.provider_type, kind.preemptible
         for subnet in self._subnets.in_order(self._parameters.subnets, wanted):
             try:
                 return await self._run(order, image, subnet)
-            except Rejected as rejected:
+            except AwsRejected as rejected:
                 answer = rejected.answer
             if not answer.another_subnet_may_do:
                 raise answer.error(lambda other: group_of(other) == group_of(kind))
@@ -47,8 +59,8 @@ class Launcher:
         # A shortage passes, so it tells the pool more than one subnet's wrong id does.
         raise max(answers, key=lambda answer: (answer.sold_out, answer.subnet_full)).error()
 
-    async def _run(self, order: Order, image: Image, subnet: str) -> "InstanceTypeDef":
-        def run(clients: Clients) -> "InstanceTypeDef":
+    async def _run(self, order: Order, image: Ami, subnet: str) -> "InstanceTypeDef":
+        def run(clients: AwsClients) -> "InstanceTypeDef":
             request = run_request(order, self._parameters, image, subnet)
             return clients.ec2.run_instances(**request)["Instances"][0]
 
@@ -59,3 +71,94 @@ class Launcher:
             raise
         self.starts[subnet, "1"] += 1
         return described
+
+
+def tag_list(tags: Tags) -> "list[ec2.TagTypeDef]":
+    return [{"Key": key, "Value": value} for key, value in tags.items()]
+
+
+def run_request(
+    order: Order, parameters: Parameters, image: Ami, subnet: str
+) -> "ec2.RunInstancesRequestTypeDef":
+    """An empty `subnet` leaves the choice, within the default VPC, to EC2."""
+    kind = order.instance_type
+    request: ec2.RunInstancesRequestTypeDef = {
+        # EC2 refuses a token that it has seen with other parameters.
+        "ClientToken": hashlib.sha256(f"{order.token} {subnet}".encode()).hexdigest(),
+        "ImageId": image.id,
+        "InstanceType": cast("InstanceTypeType", kind.provider_type),
+        "MinCount": 1,
+        "MaxCount": 1,
+        "BlockDeviceMappings": _disks(kind, parameters, image),
+        "NetworkInterfaces": [_interface(parameters, subnet)],
+        "InstanceInitiatedShutdownBehavior": "terminate",
+        # One hop keeps bridged containers from the user data and from the instance's role.
+        "MetadataOptions": {
+            "HttpEndpoint": "enabled",
+            "HttpTokens": "required",
+            "HttpPutResponseHopLimit": 1,
+        },
+        "TagSpecifications": [
+            {"ResourceType": resource, "Tags": tag_list(order.tags)} for resource in _TAGGED
+        ],
+        "UserData": cast(str, _user_data(order, parameters)),  # boto3 encodes bytes as well.
+    }
+    if profile := parameters.instance_profile:
+        is_arn = profile.startswith("arn:")
+        request["IamInstanceProfile"] = {"Arn": profile} if is_arn else {"Name": profile}
+    if kind.preemptible:
+        request["InstanceMarketOptions"] = _spot_market(kind, parameters)
+    return request
+
+
+def _user_data(order: Order, parameters: Parameters) -> bytes:
+    spot = order.instance_type.preemptible
+    script = first_boot.script(order, user=parameters.user, spot_notice="ec2" if spot else None)
+    data = script.encode()
+    return data if len(data) <= USER_DATA_MAX_BYTES else gzip.compress(data, mtime=0)
+
+
+def _disks(
+    kind: InstanceType, parameters: Parameters, image: Ami
+) -> "list[ec2.BlockDeviceMappingTypeDef]":
+    # An image may ask that its volumes be kept, which would leave them on the bill.
+    disks: dict[str, ec2.EbsBlockDeviceTypeDef] = {
+        device: {"DeleteOnTermination": True, "VolumeSize": gib}
+        for device, gib in image.disk_gib.items()
+    }
+    if (root_gib := whole_gib(kind.root_disk_bytes)) > image.disk_gib[image.root_device]:
+        disks[image.root_device]["VolumeSize"] = root_gib
+    if kind.added_scratch_bytes:
+        disks[SCRATCH_DEVICE] = {
+            "DeleteOnTermination": True,
+            "VolumeSize": whole_gib(kind.added_scratch_bytes),
+            "VolumeType": parameters.volume_type,
+        }
+    return [{"DeviceName": device, "Ebs": disk} for device, disk in disks.items()]
+
+
+def _interface(
+    parameters: Parameters, subnet: str
+) -> "ec2.InstanceNetworkInterfaceSpecificationTypeDef":
+    interface: ec2.InstanceNetworkInterfaceSpecificationTypeDef = {
+        "DeviceIndex": 0,
+        "DeleteOnTermination": True,
+        "AssociatePublicIpAddress": parameters.public_address,
+    }
+    if subnet:
+        interface["SubnetId"] = subnet
+    if parameters.security_groups:
+        interface["Groups"] = parameters.security_groups
+    return interface
+
+
+def _spot_market(
+    kind: InstanceType, parameters: Parameters
+) -> "ec2.InstanceMarketOptionsRequestTypeDef":
+    options: ec2.SpotMarketOptionsTypeDef = {
+        "SpotInstanceType": "one-time",
+        "InstanceInterruptionBehavior": "terminate",
+    }
+    if (most := kind.price * parameters.spot_max_price_factor) > LEAST_MAX_PRICE:
+        options["MaxPrice"] = f"{most:.6f}"
+    return {"MarketType": "spot", "SpotOptions": options}

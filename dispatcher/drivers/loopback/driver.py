@@ -10,8 +10,8 @@ from pathlib import Path
 
 import asyncssh
 
-from dispatcher.drivers.loopback.listener import HOST, Listener
-from dispatcher.drivers.loopback.store import Description, Store
+from dispatcher.drivers.loopback.listener import HOST, SshListener
+from dispatcher.drivers.loopback.store import Description, InstanceStore
 from dispatcher.drivers.protocol import CloudError, Endpoint, Instance, Order, Status, Tags
 
 USER = "crunch"
@@ -22,12 +22,12 @@ USER = "crunch"
 class _Machine:
     description: Description
     doomed: bool = False
-    listener: Listener | None = None
+    listener: SshListener | None = None
 
 
 class LoopbackDriver:
     def __init__(self, root: Path) -> None:
-        self._store = Store(root)
+        self._store = InstanceStore(root)
         self._machines: dict[str, _Machine] = {}
         self._loaded = False
         self._lock = asyncio.Lock()
@@ -126,7 +126,9 @@ class LoopbackDriver:
         listener = machine.listener
         if listener is None:
             directory = self._store.root / instance_id
-            listener = Listener(directory, description.host_private_key, description.authorized_key)
+            listener = SshListener(
+                directory, description.host_private_key, description.authorized_key
+            )
             await listener.start()
             machine.listener = listener
         assert listener.port is not None

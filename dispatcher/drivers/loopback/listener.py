@@ -21,7 +21,7 @@ HANGUP_GRACE_S = 1.0
 """How long a command may outlive its session. Supervisors have left its process group."""
 
 
-class Listener:
+class SshListener:
     def __init__(self, directory: Path, host_private_key: str, authorized_key: str) -> None:
         self._directory = directory
         self._host_key = asyncssh.import_private_key(host_private_key)

@@ -31,7 +31,7 @@ class Description(BaseModel):
     host_private_key: str = Field(repr=False)
 
 
-class Store:
+class InstanceStore:
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
 

@@ -8,13 +8,11 @@ import structlog
 from dispatcher.drivers import first_boot
 from dispatcher.drivers.openstack import errors, servers
 from dispatcher.drivers.openstack.api import Api
-from dispatcher.drivers.openstack.flavors import product_of
 from dispatcher.drivers.openstack.floating import FloatingIps
-from dispatcher.drivers.openstack.launch import Launcher
 from dispatcher.drivers.openstack.names import Names
-from dispatcher.drivers.openstack.nova import Nova
+from dispatcher.drivers.openstack.nova import Nova, ServerLauncher
 from dispatcher.drivers.openstack.parameters import Parameters
-from dispatcher.drivers.openstack.servers import Server
+from dispatcher.drivers.openstack.servers import Server, product_of
 from dispatcher.drivers.protocol import CloudError, Instance, Order, Product, Refused, Status, Tags
 
 log = structlog.get_logger()
@@ -29,7 +27,9 @@ class OpenStackDriver:
         self._nova = Nova(api)
         self._names = Names(api)
         self._floating = FloatingIps(api)
-        self._launcher = Launcher(self._nova, parameters.zones, bool(parameters.floating_network))
+        self._launcher = ServerLauncher(
+            self._nova, parameters.zones, bool(parameters.floating_network)
+        )
         self._creating: set[str] = set()
         """Names that listings omit: the pool must not adopt a server that a create may discard."""
         self._attached: dict[str, str] = {}

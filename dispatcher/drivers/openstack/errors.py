@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from dispatcher.drivers.protocol import CloudError, OverQuota, RateLimited, Refused
-from dispatcher.drivers.retry_after import retry_after_s
+from dispatcher.drivers.retries import retry_after_s
 from dispatcher.model.instance_type import InstanceType
 
 TEXT_MAX = 300

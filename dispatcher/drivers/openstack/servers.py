@@ -1,12 +1,15 @@
-"""Between our orders and instances, and Nova's JSON for a server."""
+"""Between our orders, instances and products, and Nova's JSON for servers and flavors."""
 
 import base64
 import math
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from dispatcher.drivers import first_boot
 from dispatcher.drivers.openstack.parameters import Parameters
-from dispatcher.drivers.protocol import Order, Status
+from dispatcher.drivers.protocol import Order, Product, Status
+from dispatcher.model.instance_type import Gpu
 
 Server = dict[str, Any]
 
@@ -28,6 +31,10 @@ _STOPPED = {
     "SHELVED_OFFLOADED",
     "SOFT_DELETED",
 }
+
+_GPU_RESOURCE = re.compile(r"resources[\w-]*:(VGPU|PGPU|CUSTOM_\w*GPU\w*)")
+_NOT_A_GPU = re.compile(r"nvme|ssd|nic|sriov|mlx|mellanox|infiniband|qat|fpga|audio", re.I)
+_AMD = re.compile(r"amd|radeon|instinct|\bmi\d", re.I)
 
 
 def name_of(order: Order) -> str:
@@ -98,3 +105,33 @@ def _volume(size_bytes: int, parameters: Parameters) -> dict[str, object]:
         "delete_on_termination": True,
         **({"volume_type": parameters.volume_type} if parameters.volume_type else {}),
     }
+
+
+def product_of(flavor: Mapping[str, Any]) -> Product:
+    """It has no price, since OpenStack has no API for them."""
+    specs: Mapping[str, str] = flavor.get("extra_specs", {})
+    arm = specs.get("trait:HW_ARCH_AARCH64") == "required"
+    arm = arm or specs.get("capabilities:cpu_info:arch", "").endswith("aarch64")
+    return Product(
+        provider_type=flavor["name"],
+        vcpus=flavor["vcpus"],
+        ram_bytes=flavor["ram"] * 2**20,
+        price=None,
+        arch="arm64" if arm else "amd64",
+        included_scratch_bytes=(flavor.get("OS-FLV-EXT-DATA:ephemeral") or 0) * 2**30,
+        gpu=_gpu(specs),
+    )
+
+
+def _gpu(specs: Mapping[str, str]) -> Gpu:
+    """Operators name their PCI aliases freely, so the kind of device is our reading of the name."""
+    devices = [(key, count) for key, count in specs.items() if _GPU_RESOURCE.fullmatch(key)]
+    for alias in specs.get("pci_passthrough:alias", "").split(","):
+        name, _, count = alias.partition(":")
+        if not _NOT_A_GPU.search(name):
+            devices.append((name, count))
+    total = sum(int(count) for _, count in devices if count.strip().isdecimal())
+    if not total:
+        return Gpu()
+    amd = any(_AMD.search(name) for name, _ in devices)
+    return Gpu(stack="rocm" if amd else "cuda", device_count=total)

@@ -62,13 +62,13 @@ class Parameters(Section):
 
 
 @dataclass(frozen=True, slots=True)
-class Machine:
+class StaticHost:
     endpoint: Endpoint
     """Its directory is the parent of the runner's."""
     instance_type: InstanceType
 
 
-def read_parameters(setup: Setup) -> tuple[list[Machine], Path]:
+def read_parameters(setup: Setup) -> tuple[list[StaticHost], Path]:
     """The hosts that have a type, and the known_hosts file. Raises InvalidInput."""
     place = f"{setup.place}.DriverParameters"
     parameters = validate(Parameters, setup.settings.driver_parameters, place, setup.base_dir)
@@ -87,7 +87,7 @@ def read_parameters(setup: Setup) -> tuple[list[Machine], Path]:
     if problems := list(_problems(parameters.hosts, endpoints, types)):
         raise InvalidInput(*(f"{place}.{problem}" for problem in problems))
     machines = [
-        Machine(endpoint, types.get(host.type_name, setup.types[0]))
+        StaticHost(endpoint, types.get(host.type_name, setup.types[0]))
         for host, endpoint in zip(parameters.hosts, endpoints, strict=True)
         if types
     ]

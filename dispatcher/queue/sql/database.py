@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Session(Protocol):
+class SqlSession(Protocol):
     """One connection. Its methods block, and turn the database's failures into StorageError."""
 
     name: str
@@ -37,7 +37,7 @@ class Database:
     A dispatcher calls `lead` first. A command that works beside one does not, and has epoch 0.
     """
 
-    def __init__(self, session: Session, executor: Executor) -> None:
+    def __init__(self, session: SqlSession, executor: Executor) -> None:
         self.name = session.name
         self._session = session
         self._executor = executor
@@ -115,7 +115,7 @@ def require_psycopg(place: str = "Dispatch.Queue") -> None:
         )
 
 
-def _open_session(place: Path | str | None) -> Session:
+def _open_session(place: Path | str | None) -> SqlSession:
     if not isinstance(place, str):
         return SqliteSession(place)
     require_psycopg()

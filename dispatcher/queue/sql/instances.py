@@ -74,7 +74,7 @@ class SqlRecords:
         records = await self._database.transact(lambda c: read_records(c, likely))
         return next((record for record in records if record.instance_id == instance_id), None)
 
-    async def note_trial(self, cloud: str, driver: str) -> None:
+    async def note_cloudtest(self, cloud: str, driver: str) -> None:
         """`cloudtest` keeps no record of its instance, yet may leave one behind."""
         name = f"{_TRIED}{cloud}/{driver}"
         await self._database.transact(lambda connection: put_setting(connection, name, ""))

@@ -1,7 +1,7 @@
 import pytest
 
-from dispatcher.cli.batch.job import prepare_job
-from dispatcher.cli.batch.rows import as_ranges, numbers
+from dispatcher.cli.batch.template import as_ranges, numbers
+from dispatcher.cli.commands.run import _job_from
 from dispatcher.model.errors import InvalidInput
 
 CLEAN = 'sample_id,reads\n007,"a, b;c"\n1.10,"say ""no"""\n'
@@ -18,7 +18,7 @@ def made(tmp_path, monkeypatch):
             (tmp_path / "s.csv").write_bytes(sheet.encode(errors="surrogateescape"))
             options["each"] = "s.csv"
         (tmp_path / "j.yaml").write_text(job or "")
-        return prepare_job("j.yaml" if job else None, command, UNSET | options).entries
+        return _job_from("j.yaml" if job else None, command, UNSET | options).entries
 
     return made
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from dispatcher.config.load import load_config
-from dispatcher.service.catalog import Filter
+from dispatcher.service.catalog import CatalogFilter
 from test.cli.clouds.moody_cloud import GIB, PRODUCTS
 from test.drivers.end_to_end import run
 
@@ -46,12 +46,12 @@ def test_types_of_several_clouds_keep_apart(account):
 @pytest.mark.parametrize(
     ("wanted", "names"),
     [
-        (Filter(["M7I"]), ["m7i.large", "m7i.xlarge"]),
-        (Filter(["m7i*"], max_vcpus=2), ["m7i.large", "m7i-flex.large"]),
-        (Filter(["nc*_v3"]), ["Standard_NC4as_T4_v3"]),
-        (Filter(arch="arm64"), ["c7g.large"]),
-        (Filter(min_ram=16 * GIB, max_gpus=0), ["m7i.xlarge"]),
-        (Filter(min_vcpus=4, min_gpus=1), ["Standard_NC4as_T4_v3"]),
+        (CatalogFilter(["M7I"]), ["m7i.large", "m7i.xlarge"]),
+        (CatalogFilter(["m7i*"], max_vcpus=2), ["m7i.large", "m7i-flex.large"]),
+        (CatalogFilter(["nc*_v3"]), ["Standard_NC4as_T4_v3"]),
+        (CatalogFilter(arch="arm64"), ["c7g.large"]),
+        (CatalogFilter(min_ram=16 * GIB, max_gpus=0), ["m7i.xlarge"]),
+        (CatalogFilter(min_vcpus=4, min_gpus=1), ["Standard_NC4as_T4_v3"]),
     ],
 )
 def test_filters(wanted, names):

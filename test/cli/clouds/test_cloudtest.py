@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 from dispatcher.config.load import load_config
-from dispatcher.service.cloudtest.report import Observer, Step
-from dispatcher.service.cloudtest.run import choose_types, run_trials
+from dispatcher.service.cloudtest import choose_types, run_cloud_tests
+from dispatcher.service.cloudtest_report import CloudStep, Observer
 from dispatcher.worker.ssh.connector import SshNode
 from test.cli.clouds.conftest import ALWAYS
 from test.drivers import end_to_end
@@ -19,7 +19,7 @@ def steps_of(account):
     config = load_config(account.config)
     quiet = Observer(*[lambda *_: None] * 3)
     [report] = asyncio.run(
-        run_trials(config, choose_types(config, None, None), quiet, asyncio.Event())
+        run_cloud_tests(config, choose_types(config, None, None), quiet, asyncio.Event())
     )
     return {result.step: result for result in report.steps}
 
@@ -36,7 +36,7 @@ def test_each_clouds_cheapest_type_is_tried_though_one_cloud_fails(account):
     assert [(s["step"], s["detail"]) for s in a["steps"]] == [
         ("list", "bad credentials (AuthFailure)")
     ]
-    assert [step["step"] for step in b["steps"]] == list(Step)
+    assert [step["step"] for step in b["steps"]] == list(CloudStep)
     assert "cloud a failed at: list" in result.stderr
     assert not account.billed()
 
@@ -100,8 +100,8 @@ def test_no_connection_points_at_the_network(account):
 
 
 def test_tags_that_do_not_stick_and_a_destroy_that_fails_are_both_told(account, monkeypatch):
-    monkeypatch.setattr("dispatcher.service.cloudtest.trial.LISTING_LAG_S", 0.2)
-    monkeypatch.setattr("dispatcher.service.cloudtest.trial.DESTROY_S", 2)
+    monkeypatch.setattr("dispatcher.service.cloudtest.LISTING_LAG_S", 0.2)
+    monkeypatch.setattr("dispatcher.service.cloudtest.DESTROY_S", 2)
     account.configure(a={"IgnoredTags": 1, "FailedDestroys": ALWAYS})
     steps = steps_of(account)
     assert failures(steps) == ["tags", "destroy"]

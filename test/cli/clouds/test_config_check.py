@@ -6,7 +6,7 @@ import pytest
 from dispatcher.cli.commands.service import check
 from dispatcher.config.load import parse_config
 from dispatcher.model.errors import InvalidInput
-from dispatcher.service.readiness import cloud_warnings
+from dispatcher.service.config_warnings import cloud_warnings
 from test.drivers.end_to_end import run
 
 SIZE = {"VCPUs": 1, "RAM": "1GiB"}

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from dispatcher.cli.commands.simulate.history import workload_of
+from dispatcher.cli.commands.simulate.workload import workload_of
 from dispatcher.model.errors import InvalidInput
 from test.support.daemon import cli, start
 

@@ -6,8 +6,8 @@ import pytest
 
 from dispatcher.config.load import load_config
 from dispatcher.config.validation import validate
-from dispatcher.drivers.azure import images, plugin
-from dispatcher.drivers.azure.parameters import Parameters
+from dispatcher.drivers.azure import plugin
+from dispatcher.drivers.azure.parameters import Parameters, image_reference
 from dispatcher.drivers.registry import check_drivers
 from dispatcher.model.errors import InvalidInput
 from test.drivers.azure.conftest import SMALL, setup_of
@@ -103,4 +103,4 @@ def test_tags_that_azure_would_refuse_are_named(tmp_path, cloud, expected):
     ],
 )
 def test_each_form_of_image(image, parameters, expected):
-    assert images.reference(image, validate(Parameters, LEAST | parameters)) == expected
+    assert image_reference(image, validate(Parameters, LEAST | parameters)) == expected

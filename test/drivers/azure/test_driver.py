@@ -7,8 +7,8 @@ from email.utils import format_datetime
 import pytest
 
 from dispatcher.config.sections.cloud import CloudSettings
-from dispatcher.drivers import places
-from dispatcher.drivers.azure import clients, manager
+from dispatcher.drivers import retries
+from dispatcher.drivers.azure import manager
 from dispatcher.drivers.protocol import (
     BadCredentials,
     CloudError,
@@ -151,7 +151,7 @@ async def test_a_sold_out_zone_gives_way_at_once_and_returns_after_a_cool_off(
     azure.sold_out = set()
     await driver.create(order())
     await driver.create(order(SPOT))
-    monkeypatch.setattr(places, "COOL_OFF_S", 0)
+    monkeypatch.setattr(retries, "COOL_OFF_S", 0)
     await driver.create(order())
     assert zones_tried(azure) == ["1", "2", "2", "1", "1"]
 
@@ -348,7 +348,7 @@ async def test_without_a_secret_the_sdks_chain_is_asked_at_first_use(connect, mo
         asked.append(options["managed_identity_client_id"])
         raise ValueError("none here")
 
-    monkeypatch.setattr(clients, "DefaultAzureCredential", chain)
+    monkeypatch.setattr(manager, "DefaultAzureCredential", chain)
     driver = connect(ClientSecret="", ClientID="identity")
     assert not asked
     with pytest.raises(BadCredentials, match=r"none here.*managed identity"):

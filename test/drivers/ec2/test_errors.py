@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from dispatcher.drivers import places
+from dispatcher.drivers import retries
 from dispatcher.drivers.ec2 import driver
 from dispatcher.drivers.protocol import CloudError, NoCapacity, OverQuota, RateLimited, Refused
 from test.drivers.ec2.proxy import HANG_UP, SUBNET
@@ -49,7 +49,7 @@ async def test_a_sold_out_zone_goes_last_until_it_has_cooled(shop, proxy, accoun
     await shop.buy()
     await shop.buy()
     proxy.faults.clear()
-    monkeypatch.setattr(places, "COOL_OFF_S", 0)
+    monkeypatch.setattr(retries, "COOL_OFF_S", 0)
     await shop.buy()
     assert [sent[SUBNET] for sent in proxy.sent(RUN)] == [first, second, second, first]
 

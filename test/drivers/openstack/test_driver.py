@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from dispatcher.drivers import places
+from dispatcher.drivers import retries
 from dispatcher.drivers.openstack import driver as driver_module
 from dispatcher.drivers.protocol import (
     BadCredentials,
@@ -125,7 +125,7 @@ async def test_a_sold_out_zone_gives_way_and_is_first_again_after_a_cool_off(
     assert zones_tried(cloud) == ["az1", "az2", "az2"]
     assert set(cloud.servers) == {instance.id for instance in made}
     cloud.build_faults.clear()
-    monkeypatch.setattr(places, "COOL_OFF_S", 0)
+    monkeypatch.setattr(retries, "COOL_OFF_S", 0)
     await driver.create(order())
     assert zones_tried(cloud)[-1] == "az1"
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from dispatcher.cli.batch.sheet import Record, UnknownColumns, column_of, key_of, parse_table
+from dispatcher.cli.batch.sheet import SheetRecord, UnknownColumns, column_of, key_of, parse_table
 from dispatcher.config.validation import suggestion
 from dispatcher.model.errors import InvalidInput
 
@@ -84,7 +84,7 @@ class Sheet:
 @dataclass(frozen=True, slots=True)
 class Line:
     sheet: Sheet
-    record: Record
+    record: SheetRecord
 
     def text(self, name: str) -> str:
         column, cells = self.sheet.columns.get(name), self.record.cells

@@ -107,9 +107,9 @@ def simulate(
     _check_outputs({"--trace": trace, "--catalog": catalog, "--config": config}, schedule, plot)
 
     from dispatcher.cli.commands.simulate import report
-    from dispatcher.cli.commands.simulate.history import workload_of
     from dispatcher.cli.commands.simulate.prices import read_catalog
     from dispatcher.cli.commands.simulate.trace import read_trace
+    from dispatcher.cli.commands.simulate.workload import workload_of
     from dispatcher.service import configure_logging
     from dispatcher.simulation.planning.comparison import compare
     from dispatcher.simulation.planning.plot import fleet_svg

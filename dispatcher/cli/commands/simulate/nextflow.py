@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from dispatcher.cli import describe
-from dispatcher.cli.batch.sheet import Record, UnknownColumns
+from dispatcher.cli.batch.sheet import SheetRecord, UnknownColumns
 from dispatcher.cli.commands.simulate.cells import Line, Sheet, by_key, missing_columns
 from dispatcher.cli.commands.simulate.workload import (
     BYTES_MAX,
@@ -30,7 +30,7 @@ ADVICE = (
 _UNSET = ("-", "")
 
 
-def wrote(header: Record) -> bool:
+def wrote(header: SheetRecord) -> bool:
     return "runtime_s" not in header.keys and not {"task_id", "realtime"}.isdisjoint(header.keys)
 
 

@@ -1,4 +1,4 @@
-"""The steps of a trial, and what to change when one fails."""
+"""The steps of `cloudtest`, and what to change when one fails."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from dispatcher.drivers.protocol import NoCapacity, OverQuota, RateLimited, Refu
 from dispatcher.model.errors import DispatchError
 
 
-class Step(StrEnum):
+class CloudStep(StrEnum):
     LIST = "list"
     CREATE = "create"
     LISTED = "listed"
@@ -23,8 +23,8 @@ class Step(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class StepResult:
-    step: Step
+class CloudStepResult:
+    step: CloudStep
     status: Literal["ok", "warning", "failed", "interrupted"]
     seconds: float
     detail: str
@@ -32,24 +32,24 @@ class StepResult:
 
 
 @dataclass(slots=True)
-class TrialReport:
+class CloudTestReport:
     cloud: str
     instance_type: str
     instance: str | None = None
-    steps: list[StepResult] = field(default_factory=list)
+    steps: list[CloudStepResult] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
-        return [s.step for s in self.steps if s.status in ("ok", "warning")] == list(Step)
+        return [s.step for s in self.steps if s.status in ("ok", "warning")] == list(CloudStep)
 
 
 @dataclass(frozen=True, slots=True)
 class Observer:
     """None of these may raise: a closed terminal must not stop a clean-up."""
 
-    began: Callable[[TrialReport], None]
-    waiting: Callable[[Step, str], None]
-    ended: Callable[[StepResult], None]
+    began: Callable[[CloudTestReport], None]
+    waiting: Callable[[CloudStep, str], None]
+    ended: Callable[[CloudStepResult], None]
 
 
 class StepFailed(DispatchError):
@@ -59,32 +59,32 @@ class StepFailed(DispatchError):
 
 
 class StepWarning(StepFailed):
-    """Worth changing, but the trial goes on, and passes."""
+    """Worth changing, but the test goes on, and passes."""
 
 
 PURGE_ADVICE = "it may still bill until the next cloudtest, or `crunch-dispatch purge`, removes it"
 
 _ADVICE_BY_STEP = {
-    Step.LIST: "check the credentials, the region or endpoint, and the permission to list",
-    Step.CREATE: "the cloud gave no clear answer: check the route to its API, and try again",
-    Step.LISTED: "check the permission to tag and list, and that no policy rewrites tags",
-    Step.CONNECT: (
+    CloudStep.LIST: "check the credentials, the region or endpoint, and the permission to list",
+    CloudStep.CREATE: "the cloud gave no clear answer: check the route to its API, and try again",
+    CloudStep.LISTED: "check the permission to tag and list, and that no policy rewrites tags",
+    CloudStep.CONNECT: (
         "if nothing answers, let this host reach SSHPort in the security group; from outside "
         "the cloud's network, a private address needs a Bastion, or use public addresses"
     ),
-    Step.BOOT: (
+    CloudStep.BOOT: (
         "check BootProbeCommand, InstanceInitCommand, and that the instance can reach its "
         "package mirrors; for a slow image, raise TimeoutBooting"
     ),
-    Step.RUNNER: "the image needs python3 (3.9 or later), and room on its disk",
-    Step.CONTAINER: "the image needs `echo`, and a work directory that can be written",
-    Step.TAGS: "allow these credentials to change tags: hold and drain are kept in one",
-    Step.DESTROY: f"check the permission to destroy; {PURGE_ADVICE}",
+    CloudStep.RUNNER: "the image needs python3 (3.9 or later), and room on its disk",
+    CloudStep.CONTAINER: "the image needs `echo`, and a work directory that can be written",
+    CloudStep.TAGS: "allow these credentials to change tags: hold and drain are kept in one",
+    CloudStep.DESTROY: f"check the permission to destroy; {PURGE_ADVICE}",
 }
 OWNED_ADVICE = {
-    Step.CONNECT: "check that the host is up, and its Address, its User and KnownHosts",
-    Step.BOOT: "check BootProbeCommand on the host",
-    Step.RUNNER: "the host needs Python (3.9 or later), and a directory that its User can write",
+    CloudStep.CONNECT: "check that the host is up, and its Address, its User and KnownHosts",
+    CloudStep.BOOT: "check BootProbeCommand on the host",
+    CloudStep.RUNNER: "the host needs Python 3.9 or later, and a directory that its User can write",
 }
 _ADVICE_BY_REFUSAL = {
     OverQuota: "ask the cloud for a higher quota, or choose a smaller --type",
@@ -93,12 +93,12 @@ _ADVICE_BY_REFUSAL = {
 }
 
 
-def advice_for(step: Step, error: DispatchError) -> str:
+def advice_for(step: CloudStep, error: DispatchError) -> str:
     if isinstance(error, StepFailed) and error.advice:
         return error.advice
     for kind, advice in _ADVICE_BY_REFUSAL.items():
         if isinstance(error, kind):
             return advice
-    if step is Step.CREATE and isinstance(error, Refused):
+    if step is CloudStep.CREATE and isinstance(error, Refused):
         return "nothing was made: change the setting or permission that the cloud refused"
     return _ADVICE_BY_STEP.get(step, "")

@@ -1,4 +1,4 @@
-"""One instance's life, step by step. Whatever happens, the last step destroys it."""
+"""`cloudtest`: tries each cloud from end to end, with one instance."""
 
 import asyncio
 import secrets
@@ -10,26 +10,27 @@ from typing import TypeVar
 
 from dispatcher.config.schema import Config
 from dispatcher.drivers.protocol import CloudError, Instance, Order, Refused, Status, Stocked, Tags
-from dispatcher.model.container import Outcome, Spec, Stream
-from dispatcher.model.container import Step as Command
-from dispatcher.model.errors import DispatchError
+from dispatcher.drivers.registry import check_drivers
+from dispatcher.model.container import Outcome, Spec, Step, Stream
+from dispatcher.model.errors import DispatchError, InvalidInput
 from dispatcher.model.instance import InstanceRecord, Intent
 from dispatcher.model.instance_type import USABLE_RAM_PERCENT, InstanceType
 from dispatcher.model.resources import CENTI, Resources
 from dispatcher.model.units import format_duration, format_size
-from dispatcher.service.clearance import Clearance
-from dispatcher.service.cloud_access import Cloud
-from dispatcher.service.cloudtest.report import (
+from dispatcher.service import stores
+from dispatcher.service.cloud_access import Cloud, chosen_clouds, open_cloud, require_one_of
+from dispatcher.service.cloudtest_report import (
     OWNED_ADVICE,
     PURGE_ADVICE,
+    CloudStep,
+    CloudStepResult,
+    CloudTestReport,
     Observer,
-    Step,
     StepFailed,
-    StepResult,
     StepWarning,
-    TrialReport,
     advice_for,
 )
+from dispatcher.service.purge import CloudPurge
 from dispatcher.worker.calls import Operation
 from dispatcher.worker.node import (
     AttemptStatus,
@@ -40,6 +41,8 @@ from dispatcher.worker.node import (
     NodeError,
     Target,
 )
+from dispatcher.worker.ssh.connector import SshConnector
+from dispatcher.worker.ssh.keys import load_or_create_key
 from dispatcher.worker.tags import TagScheme, bears, token_of
 from dispatcher.worker.timing import backoff_s, now
 
@@ -48,6 +51,52 @@ T = TypeVar("T")
 LISTING_LAG_S = 120.0
 DESTROY_S = 600.0
 CONTAINER_RAM_BYTES = 64 * 2**20
+
+
+def choose_types(config: Config, cloud: str | None, type_name: str | None) -> list[InstanceType]:
+    """The named type, or else the cheapest of each cloud."""
+    clouds = chosen_clouds(config, cloud)
+    types = {name: kind for name, kind in config.types.items() if kind.cloud in clouds}
+    if type_name is not None:
+        require_one_of(types, type_name, f"--type, in cloud {cloud}" if cloud else "--type")
+        return [types[type_name]]
+    cheapest: dict[str, InstanceType] = {}
+    for kind in sorted(types.values(), key=lambda kind: (kind.price, kind.ram_bytes)):
+        cheapest.setdefault(kind.cloud, kind)
+    if not cheapest:
+        raise InvalidInput(
+            "InstanceTypes: there is none to try; `crunch-dispatch catalog` has them"
+        )
+    return list(cheapest.values())
+
+
+async def run_cloud_tests(
+    config: Config, types: list[InstanceType], observer: Observer, stop: asyncio.Event
+) -> list[CloudTestReport]:
+    check_drivers(config)
+    key = load_or_create_key(config)
+    async with stores.open_records(config) as records:
+        set_id = stores.cloudtest_set_id(records.instance_set_id)
+        for kind in types:
+            await records.note_cloudtest(kind.cloud, config.clouds[kind.cloud].driver)
+    reports = []
+    with stores.cloudtest_config(config) as apart:
+        for kind in types:
+            if stop.is_set():
+                break
+            async with open_cloud(apart, kind.cloud) as cloud:
+                cloud_test = CloudTest(
+                    config,
+                    cloud,
+                    kind,
+                    set_id=set_id,
+                    connect=SshConnector(key, lambda: config),
+                    public_key=key.export_public_key().decode().strip(),
+                    observer=observer,
+                )
+                reports.append(cloud_test.report)
+                await cloud_test.run(stop)
+    return reports
 
 
 class NotYet(DispatchError):
@@ -61,13 +110,18 @@ class _Events:
         self.host_key = host_key
 
     def exited(self, status: AttemptStatus) -> None:
-        """The trial polls."""
+        """The test polls."""
 
     def disconnected(self) -> None:
         """The next call connects again."""
 
 
-class Trial:
+class CloudTest:
+    """Takes one instance through its life, and reports each step.
+
+    It stops at the first step that fails. Whatever happens, the last step destroys the instance.
+    """
+
     def __init__(
         self,
         config: Config,
@@ -79,7 +133,7 @@ class Trial:
         public_key: str,
         observer: Observer,
     ) -> None:
-        self.report = TrialReport(cloud.name, instance_type.name)
+        self.report = CloudTestReport(cloud.name, instance_type.name)
         self._config = config
         self._cloud = cloud
         self._type = instance_type
@@ -101,7 +155,7 @@ class Trial:
             orphan_timeout_s=config.dispatch.orphan_timeout_s,
         )
         self._lag_s = min(LISTING_LAG_S, cloud.settings.timeout_booting_s)
-        self._step = Step.LIST
+        self._step = CloudStep.LIST
         self._creating: asyncio.Task[Instance] | None = None
         self._boot_deadline = 0.0
         self._events = _Events()
@@ -122,34 +176,34 @@ class Trial:
         if self._node:
             self._node.close()
         if self._creating:
-            await self._take(Step.DESTROY, self._destroy)
+            await self._take(CloudStep.DESTROY, self._destroy)
         if not steps.cancelled():
             steps.result()
 
     async def _steps(self) -> None:
         for step, action in (
-            (Step.LIST, self._list),
-            (Step.CREATE, self._create),
-            (Step.LISTED, self._see_listed),
-            (Step.CONNECT, self._connect),
-            (Step.BOOT, self._boot),
-            (Step.RUNNER, self._start_runner),
-            (Step.CONTAINER, self._run_container),
-            (Step.RAM, self._compare_ram),
-            (Step.TAGS, self._set_tags),
+            (CloudStep.LIST, self._list),
+            (CloudStep.CREATE, self._create),
+            (CloudStep.LISTED, self._see_listed),
+            (CloudStep.CONNECT, self._connect),
+            (CloudStep.BOOT, self._boot),
+            (CloudStep.RUNNER, self._start_runner),
+            (CloudStep.CONTAINER, self._run_container),
+            (CloudStep.RAM, self._compare_ram),
+            (CloudStep.TAGS, self._set_tags),
         ):
             if not await self._take(step, action):
                 return
 
-    async def _take(self, step: Step, action: Callable[[], Awaitable[str]]) -> bool:
+    async def _take(self, step: CloudStep, action: Callable[[], Awaitable[str]]) -> bool:
         self._step, began_at = step, now()
-        result = StepResult(step, "interrupted", 0, "")
+        result = CloudStepResult(step, "interrupted", 0, "")
         try:
-            result = StepResult(step, "ok", 0, await action())
+            result = CloudStepResult(step, "ok", 0, await action())
         except StepWarning as warning:
-            result = StepResult(step, "warning", 0, str(warning), warning.advice)
+            result = CloudStepResult(step, "warning", 0, str(warning), warning.advice)
         except DispatchError as error:
-            result = StepResult(step, "failed", 0, str(error), advice_for(step, error))
+            result = CloudStepResult(step, "failed", 0, str(error), advice_for(step, error))
         finally:
             self.report.steps.append(replace(result, seconds=round(now() - began_at, 3)))
             self._observer.ended(self.report.steps[-1])
@@ -266,7 +320,7 @@ class Trial:
 
     async def _run_container(self) -> str:
         node, attempt_id, word = self._live_node, secrets.token_hex(16), secrets.token_hex(8)
-        spec = Spec((Command(("echo", word)),), Resources(CENTI, CONTAINER_RAM_BYTES))
+        spec = Spec((Step(("echo", word)),), Resources(CENTI, CONTAINER_RAM_BYTES))
         uuid = f"{self._config.cluster_id}-dz642-{attempt_id[:15]}"
         engine, dispatch = self._config.containers.runtime_engine, self._config.dispatch
         await node.start(Job(attempt_id, 1, uuid, spec, engine or "", dispatch.kill_grace_s))
@@ -309,24 +363,24 @@ class Trial:
         return "one was changed, and the others stayed"
 
     async def _destroy(self) -> str:
-        clearance = Clearance(self._cloud, self._scheme.ownership)
+        purge = CloudPurge(self._cloud, self._scheme.ownership)
         settled = await self._settle_create()
         if self.report.instance:
-            clearance.include(self._id)
-        await clearance.clear(DESTROY_S)
-        if clearance.problems:
-            raise StepFailed("; ".join(clearance.problems))
-        if not settled and not any(item.kind == "instance" for item in clearance.items):
+            purge.include(self._id)
+        await purge.clear(DESTROY_S)
+        if purge.problems:
+            raise StepFailed("; ".join(purge.problems))
+        if not settled and not any(item.kind == "instance" for item in purge.items):
             lag = format_duration(self._lag_s)
             raise StepWarning(f"no instance showed within {lag}", f"if one comes, {PURGE_ADVICE}")
-        gone = ", ".join(item.id for item in clearance.items)
+        gone = ", ".join(item.id for item in purge.items)
         return f"confirmed gone: {gone}; nothing is left" if gone else "nothing is left"
 
     async def _settle_create(self) -> bool:
         """Whether we now know what the create made."""
         assert self._creating is not None
         if not self._creating.done():
-            self._observer.waiting(Step.DESTROY, "the create has not been answered yet")
+            self._observer.waiting(CloudStep.DESTROY, "the create has not been answered yet")
         try:
             self.report.instance = (await self._creating).id
         except Refused:

@@ -1,4 +1,4 @@
-"""Carries the user's own files to a server that cannot see them, and the outputs back.
+"""Uploads the user's own files to a server that cannot see them, and downloads the outputs.
 
 A path keeps its place below `transfer://ID/`, so one step finds there what another has written.
 """
@@ -17,7 +17,7 @@ from crunch_run.staging import patterns
 from crunch_run.staging.listing import Listing, TreeEntry, look_at
 from dispatcher.cli.signals import Interrupted
 from dispatcher.cli.submitting.file_urls import OwnPath, inputs_of, own_files, with_urls
-from dispatcher.cli.submitting.jobs import Job
+from dispatcher.cli.submitting.jobs import JobRequest
 from dispatcher.cli.terminal import complain
 from dispatcher.client.api import ApiClient
 from dispatcher.client.errors import Unreachable
@@ -29,46 +29,52 @@ TRANSFERS = "/api/v1/transfers"
 
 
 @contextmanager
-def carrying(client: ApiClient, job: Job) -> Iterator[Job]:
+def uploaded(client: ApiClient, job: JobRequest) -> Iterator[JobRequest]:
     """Run the job that this yields to its end within the block."""
-    carrier = Carrier(client, job)
+    uploader = FileUploader(client, job)
     try:
-        carrier.upload()
+        uploader.upload()
     except BaseException:
-        carrier.release()
+        uploader.release()
         raise
     try:
-        yield carrier.job
+        yield uploader.job
     except InvalidInput:
-        carrier.release()
+        uploader.release()
         raise
     except (Interrupted, OSError, DispatchError) as cause:
         hung_up = isinstance(cause, Interrupted) and cause.number == signal.SIGHUP
         if hung_up or isinstance(cause, DispatchError):
-            carrier.abandon()
+            uploader.abandon()
         else:
             # The rest has been cancelled, but what had finished is worth having.
-            carrier.bring_home()
+            uploader.download_outputs()
         raise
-    carrier.bring_home()
+    uploader.download_outputs()
 
 
-class Carrier:
-    def __init__(self, client: ApiClient, job: Job) -> None:
+class FileUploader:
+    """Moves one job's files through a transfer directory on the server.
+
+    `job` is the job with its URLs pointing there. Files below a storage root that both sides can
+    see are left where they are.
+    """
+
+    def __init__(self, client: ApiClient, job: JobRequest) -> None:
         self._client = client
         self._id = secrets.token_hex(16)
         self._route = f"{TRANSFERS}/{self._id}"
         inputs, outputs = list(own_files(job, "inputs")), list(own_files(job, "outputs"))
         self._shared = _shared_roots(client, [url for url, _ in outputs])
-        self._inputs = {url for url, _ in inputs if self._is_carried(url)}
+        self._inputs = {url for url, _ in inputs if self._needs_transfer(url)}
         self._outputs: dict[str, set[str]] = defaultdict(set)
         for url, path in outputs:
-            if self._is_carried(url):
+            if self._needs_transfer(url):
                 self._outputs[url].add(path)
         if missing := list(self._missing_inputs(job)):
             raise job.located(InvalidInput(*missing))
         self.job = with_urls(
-            job, lambda url: self._on_server(url) if self._is_carried(url) else url
+            job, lambda url: self._on_server(url) if self._needs_transfer(url) else url
         )
 
     def upload(self) -> None:
@@ -83,7 +89,7 @@ class Carrier:
             query = {"path": path.lstrip("/")}
             self._client.upload(f"{self._route}/files", query, partial(_packed, path, items))
 
-    def bring_home(self) -> None:
+    def download_outputs(self) -> None:
         try:
             # One failure does not stop the rest.
             if problems := list(filter(None, map(self._download, self._outputs))):
@@ -120,7 +126,7 @@ class Carrier:
             return f"cannot download {url!r}: {with_own_paths(_cause(error))}"
         return None
 
-    def _missing_inputs(self, job: Job) -> Iterator[str]:
+    def _missing_inputs(self, job: JobRequest) -> Iterator[str]:
         """Those that no step can write either, before the work is paid for."""
         absent = {
             url for url in self._inputs if not os.path.exists(url) and not patterns.split(url)
@@ -134,7 +140,7 @@ class Carrier:
                     cause = f"no such file or directory: {str(path)!r}"
                     yield f"[{index}].inputs[{number}].url: {cause}"
 
-    def _is_carried(self, url: str) -> bool:
+    def _needs_transfer(self, url: str) -> bool:
         return isinstance(url, OwnPath) and not any(map(Path(url).is_relative_to, self._shared))
 
     def _on_server(self, url: str) -> str:

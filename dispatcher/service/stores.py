@@ -1,17 +1,38 @@
-"""The ids that mark instances as ours: the dispatcher's, and the one that `cloudtest` derives."""
+"""Opens the database that a config names, and finds the ids that mark instances as ours."""
 
 import secrets
 from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from pathlib import Path
 
 from dispatcher.config.schema import Config
-from dispatcher.config.sections.queue import ARVADOS
+from dispatcher.config.sections.queue import ARVADOS, SQLITE
 from dispatcher.model.errors import Conflict
 from dispatcher.queue.sql.database import Database
 from dispatcher.queue.sql.instances import SqlRecords
 from dispatcher.service import state_dir
-from dispatcher.service.queue_database import database_place, open_database
 from dispatcher.worker.tags import arvados_set_id
+
+_FILES = {SQLITE: "queue.db", ARVADOS: "instances.db"}
+
+
+def database_place(config: Config) -> Path | str:
+    """A SQLite file, or a PostgreSQL URL, which may hold a password."""
+    settings = config.dispatch
+    file = _FILES.get(settings.queue)
+    return settings.state_dir / file if file else settings.queue
+
+
+@asynccontextmanager
+async def open_database(config: Config) -> AsyncIterator[Database]:
+    state_dir.require_whole(config.dispatch.state_dir)
+    with ThreadPoolExecutor(1, "sql") as thread:
+        database = await Database.open(database_place(config), thread)
+        try:
+            yield database
+        finally:
+            await database.close()
 
 
 def has_database(config: Config) -> bool:
@@ -32,13 +53,13 @@ async def records_in(database: Database, config: Config) -> SqlRecords:
     return await SqlRecords.open(database, secrets.token_hex(16))
 
 
-def trial_id(set_id: str) -> str:
+def cloudtest_set_id(set_id: str) -> str:
     """A dispatcher does not take this for its own, yet `purge` can work it out."""
     return f"{set_id}-test"
 
 
 @contextmanager
-def trial_config(config: Config) -> Iterator[Config]:
+def cloudtest_config(config: Config) -> Iterator[Config]:
     """Gives `cloudtest`'s drivers a directory apart from the dispatcher's, for one user at once."""
     directory = config.dispatch.state_dir / "cloudtest"
     with ExitStack() as stack:

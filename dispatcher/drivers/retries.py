@@ -1,8 +1,9 @@
-"""The order in which to try zones, subnets or networks."""
+"""Where and when to try again: the order of zones, subnets or networks, and HTTP's Retry-After."""
 
 import math
 import time
 from collections.abc import Hashable, Iterable
+from email.utils import parsedate_to_datetime
 
 COOL_OFF_S = 60.0
 
@@ -27,3 +28,14 @@ class Places:
             return max(long_ago, self._failed_at.get((product, place), -math.inf))
 
         return sorted(dict.fromkeys(places), key=failed_at) or [""]
+
+
+def retry_after_s(header: str | None) -> float | None:
+    """The header holds seconds or a date. None if it is absent or unreadable."""
+    text = (header or "").strip()
+    if text.isdecimal():
+        return float(text)
+    try:
+        return max(0.0, parsedate_to_datetime(text).timestamp() - time.time())
+    except ValueError:
+        return None

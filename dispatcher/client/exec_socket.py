@@ -1,4 +1,4 @@
-"""The client's end of the WebSocket routes. Its loop has a thread, so callers may simply block."""
+"""The client's end of the WebSocket routes: `exec`, `cp` and stdin."""
 
 import asyncio
 import json
@@ -24,8 +24,12 @@ CLOSE_WAIT_S = 0.5
 T = TypeVar("T")
 
 
-class Conversation:
-    """Within `with`, one thread may write while another reads."""
+class ExecSocket:
+    """One WebSocket to a command in a running container, with blocking methods.
+
+    Its event loop runs on a thread of its own. Within `with`, one thread may write while another
+    reads. Input waits while the command is more than a window behind.
+    """
 
     def __init__(self, client: ApiClient, uuid: str, action: str, opening: Json) -> None:
         self._server = client.server()
@@ -65,7 +69,7 @@ class Conversation:
             self._call(self._hang_up())
 
     def write(self, data: bytes) -> bool:
-        """Wait while the command is behind. Return False once the conversation is over."""
+        """Wait while the command is behind. Return False once the session is over."""
         for at in range(0, len(data), CHUNK_BYTES):
             chunk = data[at : at + CHUNK_BYTES]
             self._sent += len(chunk)
@@ -83,11 +87,11 @@ class Conversation:
         """Each piece with its stream's number, until `exit_code` is known."""
         try:
             while not self.over:
-                news = self._call(self._receive())
-                if isinstance(news, bytes):
-                    yield news[0], news[1:]
+                event = self._call(self._receive())
+                if isinstance(event, bytes):
+                    yield event[0], event[1:]
                 else:
-                    self._note(news)
+                    self._note(event)
         finally:
             self._end()
 
@@ -104,16 +108,16 @@ class Conversation:
         self.write(data)
         self.tell("eof")
 
-    def _note(self, news: Any) -> None:
-        if news["type"] == "error":
-            raise (Unreachable if news["transient"] else DispatchError)(news["message"])
-        if news["type"] == "exit":
-            self.exit_code = news["exit_code"]
-            self.end_reason = news.get("end_reason", "exited")
+    def _note(self, event: Any) -> None:
+        if event["type"] == "error":
+            raise (Unreachable if event["transient"] else DispatchError)(event["message"])
+        if event["type"] == "exit":
+            self.exit_code = event["exit_code"]
+            self.end_reason = event.get("end_reason", "exited")
             self._end()
-        elif news["type"] == "taken":
+        elif event["type"] == "taken":
             with self._progress:
-                self.taken = news["total"]
+                self.taken = event["total"]
                 self._progress.notify_all()
 
     def _end(self) -> None:
@@ -135,7 +139,7 @@ class Conversation:
                     raise CancelledError
                 future = asyncio.run_coroutine_threadsafe(work, self._loop)
             return future.result()
-        raise Unreachable("the conversation is over")
+        raise Unreachable("the session is over")
 
     def _run_loop(self) -> None:
         """The runner cancels what is left and closes the loop, so a library's caller leaks none."""
@@ -164,10 +168,10 @@ class Conversation:
             ) from None
         except (OSError, aiohttp.ClientError) as error:
             raise Unreachable(f"no answer from {self._server.url}: {error}") from None
-        self._pulse = asyncio.create_task(self._show_life())
+        self._heartbeat = asyncio.create_task(self._send_heartbeats())
 
-    async def _show_life(self) -> None:
-        """Unasked, since a ping may be stuck behind output that our reader is slow to take."""
+    async def _send_heartbeats(self) -> None:
+        """Pongs are sent unasked, since a ping may be stuck behind output that we read slowly."""
         with suppress(OSError, aiohttp.ClientError):
             while True:
                 await asyncio.sleep(SILENCE_S / 4)
@@ -186,8 +190,8 @@ class Conversation:
         )
 
     async def _hang_up(self) -> None:
-        if hasattr(self, "_pulse"):
-            self._pulse.cancel()
+        if hasattr(self, "_heartbeat"):
+            self._heartbeat.cancel()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._socket.close(), CLOSE_WAIT_S)
         await self._session.close()

@@ -1,1 +1,0 @@
-"""A queue and the files that go with it, in one zip archive."""

@@ -1,1 +1,0 @@
-"""Tries a cloud from end to end with one instance."""
