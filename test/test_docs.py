@@ -1,4 +1,7 @@
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import click
@@ -44,6 +47,27 @@ def test_the_first_example_of_a_config_gives_no_warning(tmp_path):
     example = (DOCS / "configuration.md").read_text().split("```")[1].removeprefix("yaml")
     (tmp_path / "c.yml").write_text(example)
     assert load_config(tmp_path / "c.yml").warnings == ()
+
+
+@pytest.mark.parametrize("page", ["containers.md", "batches.md", "data.md"])
+def test_the_first_example_prints_what_the_page_shows(page, tmp_path):
+    blocks = re.findall(r"^```(\w+)\n(.*?)^```", (DOCS / page).read_text(), re.M | re.S)
+    first = dict(reversed(blocks))
+    (tmp_path / "job.yaml").write_text(first["yaml"])
+    (tmp_path / "samples.csv").write_text(first.get("csv", ""))
+    for sample, count in {"liver": 100, "lung": 200, "skin": 300}.items():
+        (tmp_path / f"{sample}.txt").write_text("read\n" * count)
+    lines = first["console"].splitlines()
+    typed = [line.removeprefix("$ ") for line in lines if line.startswith("$ ")]
+    done = subprocess.run(
+        ["bash", "-ec", "\n".join(['crunch-dispatch() { "$PY" -m dispatcher "$@"; }', *typed])],
+        cwd=tmp_path,
+        env=os.environ | {"PY": sys.executable},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert done.stdout.splitlines() == [line for line in lines if not line.startswith("$ ")]
 
 
 def test_the_state_diagram_is_drawn_from_the_table():
