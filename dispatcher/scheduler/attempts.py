@@ -89,7 +89,7 @@ class Attempts:
         )
         run = worker.add_run(attempt.id, container.uuid, need, Stage.RESERVED)
         if bound:
-            worker.allot(run, need, bound)
+            run.allot(need, bound)
         tracked = self._track(run, container, attempt)
         self._context.tasks.spawn(self._start_and_follow(tracked, container, job, config))
 
@@ -117,8 +117,7 @@ class Attempts:
             self._untrack(run)
             return False
         log.info("adopted an attempt", container=container.uuid, instance=attempt.instance)
-        run.need = need
-        worker.recount()
+        run.allot(need)
         self._context.tasks.spawn(self._adopt(tracked))
         return True
 
@@ -144,7 +143,7 @@ class Attempts:
     def _track(self, run: Run, container: Container, attempt: Attempt) -> "_Tracked":
         self.by_container[container.uuid] = self.by_id[attempt.id] = run
         tracked = _Tracked(run, container, attempt)
-        run.on_running = partial(self._note_start, tracked, container.created_at)
+        run.when_running(partial(self._note_start, tracked, container.created_at))
         return tracked
 
     def _note_start(self, tracked: "_Tracked", created_at: float) -> None:

@@ -9,13 +9,11 @@ from functools import partial
 from dispatcher.drivers.protocol import CloudError, Instance, Status
 from dispatcher.model.instance import InstanceRecord, Intent
 from dispatcher.queue.protocol import Queue
-from dispatcher.worker.calls import Operation
 from dispatcher.worker.fleet import Fleet
 from dispatcher.worker.node import NodeError, Phase
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.run import Stage
 from dispatcher.worker.states import BOOTING, SHUTDOWN
-from dispatcher.worker.tags import bears
 from dispatcher.worker.timing import now
 from dispatcher.worker.worker import Worker
 
@@ -63,14 +61,14 @@ async def reconcile(pool: Pool) -> None:
 async def _reconcile(fleet: Fleet) -> None:
     await fleet.lister.list_now()
     began_at = now()
-    failures = {worker: worker.prober.failures for worker in fleet.workers.values()}
+    failures = {worker: worker.probe_failures for worker in fleet.workers.values()}
     for worker in failures:
         worker.recount()
         worker.probe_soon()
 
     def awaited(worker: Worker) -> bool:
-        answered = (worker.prober.answered_at or 0) > began_at
-        return _has_node(worker) and not answered and worker.prober.failures <= failures[worker]
+        answered = (worker.answered_at or 0) > began_at
+        return _has_node(worker) and not answered and worker.probe_failures <= failures[worker]
 
     while any(map(awaited, failures)) and now() - began_at < DEADLINE_S:
         await asyncio.sleep(LOOK_GAP_S)
@@ -96,24 +94,19 @@ def _has_node(worker: Worker) -> bool:
 
 
 async def _in_cloud(fleet: Fleet) -> list[Difference]:
-    ownership = fleet.tags.ownership
-    records = [r for r in await fleet.context.records.live() if r.cloud == fleet.name]
+    records = [r for r in await fleet.cloud.context.records.live() if r.cloud == fleet.cloud.name]
     try:
         async with asyncio.timeout(DEADLINE_S):
-            listed = await fleet.calls.make(
-                Operation.LIST, partial(fleet.driver.instances, ownership)
-            )
-            seen = {i.id: i for i in listed if bears(i.tags, ownership)}
+            seen = {instance.id: instance for instance in await fleet.cloud.instances()}
             for record in records:
                 # Listings lag, so an instance that is left out is asked for by its id.
-                if (id_ := record.instance_id) and id_ not in seen and not record.shutdown_reason:
-                    lookup = partial(fleet.driver.lookup, id_)
-                    if instance := await fleet.calls.make(Operation.LOOKUP, lookup):
-                        seen[id_] = instance
+                id_ = None if record.shutdown_reason else record.instance_id
+                if id_ and id_ not in seen and (instance := await fleet.cloud.lookup(id_)):
+                    seen[id_] = instance
     except (CloudError, TimeoutError) as error:
-        return [Difference(Kind.CLOUD_SILENT, fleet.name, detail=str(error) or "no answer")]
+        return [Difference(Kind.CLOUD_SILENT, fleet.cloud.name, detail=str(error) or "no answer")]
     return [
-        Difference(kind, fleet.name, instance_id, detail=detail)
+        Difference(kind, fleet.cloud.name, instance_id, detail=detail)
         for kind, instance_id, detail in _compare_instances(fleet, records, seen)
     ]
 
@@ -124,7 +117,7 @@ def _compare_instances(
     recorded = {record.instance_id for record in records}
     on_order = {record.token for record in records if record.instance_id is None}
     for id_, instance in seen.items():
-        ours = id_ in recorded or fleet.tags.token(instance.tags) in on_order
+        ours = id_ in recorded or fleet.cloud.tags.token(instance.tags) in on_order
         if not ours and instance.status is not Status.TERMINATED:
             yield Kind.INSTANCE_UNRECORDED, id_, "it bears our tag, but we have no record of it"
     for record in records:
@@ -137,7 +130,7 @@ def _compare_instances(
             yield Kind.INSTANCE_STOPPED, id_, f"the cloud shows it {found.status}"
         elif wrong := [
             f"{key} is {found.tags.get(key)!r}, not {value!r}"
-            for key, value in fleet.tags.changeable(record).items()
+            for key, value in fleet.cloud.tags.changeable(record).items()
             if found.tags.get(key) != value
         ]:
             yield Kind.TAGS, id_, "; ".join(wrong)

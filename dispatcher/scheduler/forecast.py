@@ -70,7 +70,7 @@ class Forecast:
         if stated or config.dispatch.policy == "plain" or is_the_last or not worker.record.price:
             return settings.timeout_idle_s
         # With less patience, a miss also costs the wait for a boot.
-        miss_s = worker.fleet.buyer.boot_s * (1 + 4 * max(0.0, 1 - config.dispatch.patience))
+        miss_s = worker.boot_s * (1 + 4 * max(0.0, 1 - config.dispatch.patience))
         best_s = self._idle_times.best_s(worker.instance_type.name, now(), miss_s)
         paid_for_s = SHORTEST_BILL_S - (now() - worker.appeared_at)
         return max(SHORTEST_IDLE_S, best_s + SHORTEST_IDLE_S, paid_for_s)

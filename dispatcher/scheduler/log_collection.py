@@ -23,7 +23,7 @@ async def collect_logs(run: Run, result: Result, logs: Logs, context: Context) -
     notes = dict.fromkeys([result.message] if result.message else [])
     for stream in Stream:
         if size := result.log_bytes(stream):
-            fetch = _Fetch(run, stream, size, run.worker.fleet.config.dispatch.max_log_bytes)
+            fetch = _Fetch(run, stream, size, run.worker.max_log_bytes)
             sizes[stream] = await context.until_stored(partial(fetch.store, logs))
             if fetch.problem:
                 notes[fetch.problem] = None

@@ -20,7 +20,6 @@ from dispatcher.scheduler.tenancy.sharing import Sharing
 from dispatcher.scheduler.warm.pool import WarmPool
 from dispatcher.scheduler.warm.warmth import Warmth
 from dispatcher.worker.pool import Pool
-from dispatcher.worker.price import give_back
 from dispatcher.worker.states import IDLE
 from dispatcher.worker.timing import now
 from dispatcher.worker.worker import Worker
@@ -223,8 +222,7 @@ class Passes:
             if wanted := {t: n for t, n in self.plan.crowded_out.items() if t.cloud == name}:
                 fleet.buyer.make_way(wanted)
         if self.plan.priced_out:
-            spare = (worker for fleet in fleets.values() for worker in fleet.not_at_work())
-            give_back(spare, self.plan.priced_out - self._price_headroom().left)
+            self._pool.give_back(self.plan.priced_out - self._price_headroom().left)
         if self._sharing.shares.users:
             self._reserve()
         else:

@@ -73,12 +73,14 @@ class Recovery:
         # A VM that was bought just before the restore is in neither the backup nor early listings.
         caught_up_at = now() + USUAL_LAG_S
         lagging = [
-            f for f in self._pool.fleets.values() if f.settings.driver not in (LOOPBACK, STATIC)
+            f
+            for f in self._pool.fleets.values()
+            if f.cloud.settings.driver not in (LOOPBACK, STATIC)
         ]
         for fleet in lagging:
             self._context.tasks.spawn(_list_once_caught_up(fleet))
         while awaited := self._unheard() or [
-            f"a later listing of cloud {fleet.name}, in case the first lagged"
+            f"a later listing of cloud {fleet.cloud.name}, in case the first lagged"
             for fleet in lagging
             if fleet.lister.listed_as_of < caught_up_at
         ]:
@@ -96,11 +98,11 @@ class Recovery:
         unheard = []
         for fleet in self._pool.fleets.values():
             if not fleet.lister.has_listed:
-                unheard.append(f"a listing of cloud {fleet.name}")
+                unheard.append(f"a listing of cloud {fleet.cloud.name}")
             for worker in fleet.workers.values():
                 record = worker.record
                 # An owned machine may be at work under a lease that the backup lacks.
-                if worker.prober.answered_at is None and (record.instance_id or record.owned):
+                if worker.answered_at is None and (record.instance_id or record.owned):
                     unheard.append(f"instance {record.instance_id or record.instance_type}")
         return unheard
 

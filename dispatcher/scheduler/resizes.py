@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import structlog
 
@@ -55,7 +56,7 @@ class Resizes:
         """Take on what an earlier dispatcher had bound, or had begun to change."""
         attempt = container.attempts[-1]
         if attempt.cores:
-            run.worker.allot(run, run.need, attempt.cores)
+            run.allot(run.need, attempt.cores)
         if attempt.resizing:
             self._begin(run, container, attempt.resizing)
 
@@ -82,7 +83,7 @@ class Resizes:
         elif container.state is not State.RUNNING or run.pulling:
             raise Conflict(f"{subject} is starting; it can be resized once its command runs")
         else:
-            resize = self._plan(run, container, wanted, bind, room_of(run.worker))
+            resize = self._plan(run, container, wanted, bind, room_of(cast(Worker, run.worker)))
             outcome = self._begin(run, container, resize)
         await asyncio.wait([outcome], timeout=PATIENCE_S)
         if not outcome.done():
@@ -138,14 +139,14 @@ class Resizes:
         before = run.need, run.cores
         after = self._need_of(container, resize.centi_cpus, resize.ram_bytes), resize.cores
         both = Resources(*map(max, run.need, after[0]))
-        run.worker.allot(run, both, cores.union(run.cores, resize.cores))
+        run.allot(both, cores.union(run.cores, resize.cores))
         self._on_change(run, container.owner)
         outcome: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
         self._under_way[run.attempt_id] = resize, outcome
 
         async def see_through() -> None:
             verdict = await self._carry_out(run, resize)
-            run.worker.allot(run, *(after if verdict.refusal is None else before))
+            run.allot(*(after if verdict.refusal is None else before))
             self._on_change(run, container.owner)
             del self._under_way[run.attempt_id]
             outcome.set_result(verdict)

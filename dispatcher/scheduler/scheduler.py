@@ -147,7 +147,7 @@ class Scheduler:
         self._passes.try_all_rooms = True
         self.types_changed()
         for worker in list(self._pool.workers()):
-            worker.idle_timer.revise()
+            worker.revise_idle_time()
             unused = worker.state is BOOTING and worker.will_take_work and not worker.record.owned
             if unused and mode is Mode.DRAINING:
                 worker.shut_down("the dispatcher is draining")
@@ -155,7 +155,7 @@ class Scheduler:
     # News
 
     def types_changed(self) -> None:
-        types = [kind for fleet in self._pool.fleets.values() for kind in fleet.types]
+        types = [kind for fleet in self._pool.fleets.values() for kind in fleet.cloud.types]
         self._menu = EligibleTypes(self.config, types, self._dry_types())
         self.warmth.configure(self.config, self._menu)
         if why := self.maintenance.status:
@@ -190,7 +190,7 @@ class Scheduler:
         staying = (w for w in self._pool.workers() if w is not worker and w.state is not SHUTDOWN)
         return self._forecast.idle_time_s(worker, self.config, is_the_last=not any(staying))
 
-    def found_stranger(self, run: Run) -> None:
+    def found_unknown_attempt(self, run: Run) -> None:
         (self._inheritance or self._recovery).receive(run)
         self._passes.backlog.discard(run.container_uuid)
         if container := self._queue.unfinished.get(run.container_uuid):

@@ -45,7 +45,7 @@ class ArvadosService(BaseService):
             lead,
         )
         context = self.pool.context
-        context.tag_scheme, context.takes_turns = ArvadosTags, True
+        context.tag_scheme = ArvadosTags
         self.app = make_management_app(
             config=lambda: self.config,
             queue=self.queue,

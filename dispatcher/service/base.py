@@ -24,9 +24,9 @@ from dispatcher.service.leadership import Lead, may_have_standby
 from dispatcher.service.listener import listen
 from dispatcher.service.startup_checks import check_change, check_config
 from dispatcher.storage.logs import FileLogs
+from dispatcher.worker.context import Records
 from dispatcher.worker.node import Connect
 from dispatcher.worker.pool import Pool
-from dispatcher.worker.records import Records
 from dispatcher.worker.ssh.keys import load_or_create_key
 
 WIND_DOWN_S = 600.0

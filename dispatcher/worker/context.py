@@ -2,23 +2,46 @@
 
 import asyncio
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import structlog
 
 from dispatcher.model.errors import StorageError
+from dispatcher.model.instance import InstanceRecord
+from dispatcher.model.maintenance import Maintenance
 from dispatcher.model.problem import Problem, Trouble
 from dispatcher.model.stats import PoolStats
 from dispatcher.worker.node import Connect
-from dispatcher.worker.records import Records
 from dispatcher.worker.supply import trouble_of
 from dispatcher.worker.tags import TagScheme
 from dispatcher.worker.timing import Tasks, backoff_s
 
 log = structlog.get_logger()
 T = TypeVar("T")
+
+
+class Records(Protocol):
+    """Where the pool keeps what it must know after a restart."""
+
+    maintenance: Maintenance
+    """As it was last stored."""
+
+    @property
+    def instance_set_id(self) -> str:
+        """Marks our instances. It is chosen once, so that no change of config orphans them."""
+
+    async def live(self) -> Sequence[InstanceRecord]:
+        """The records of instances that are not gone."""
+
+    async def find(self, instance_id: str) -> InstanceRecord | None:
+        """Gone or not. This scans them all."""
+
+    async def save(self, record: InstanceRecord) -> None:
+        """Durably replace the record with this token, in call order, or raise StorageError."""
+
+    async def save_maintenance(self, maintenance: Maintenance) -> None: ...
 
 
 @dataclass
@@ -34,8 +57,6 @@ class Context:
     price_per_hour: Callable[[], float] = field(default=lambda: 0.0)
     """Of all fleets together."""
     tag_scheme: type[TagScheme] = TagScheme
-    takes_turns: bool = False
-    """Another program may have led since we stored our records, and changed what they intend."""
     tasks: Tasks = field(default_factory=Tasks)
     stats: PoolStats = field(default_factory=PoolStats)
     stalled_writes: dict[object, Problem] = field(default_factory=dict)

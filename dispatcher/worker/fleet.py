@@ -12,31 +12,32 @@ from typing import Protocol
 import structlog
 
 from dispatcher.config.schema import Config
-from dispatcher.config.sections.cloud import LOOPBACK, CloudSettings
-from dispatcher.drivers.protocol import CloudError, Driver, Instance, Status, Stocked
+from dispatcher.drivers.protocol import CloudError, Instance, Status
+from dispatcher.model.container import Attempt
 from dispatcher.model.instance import InstanceRecord, Intent
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.model.problem import Problem, Trouble
-from dispatcher.worker.buyer import Buyer
-from dispatcher.worker.calls import Calls, Operation
-from dispatcher.worker.context import Context
+from dispatcher.worker.buyer import WINDING_DOWN, Buyer
+from dispatcher.worker.calls import Operation
+from dispatcher.worker.cloud import Cloud
 from dispatcher.worker.lister import Lister
+from dispatcher.worker.node import FirstBootFailed, NodeError
 from dispatcher.worker.reaper import Reaper
 from dispatcher.worker.rollout import Rollout, hardware_of, type_of
-from dispatcher.worker.run import Run
-from dispatcher.worker.sizes import Sizes, with_ram
-from dispatcher.worker.states import BOOTING, SHUTDOWN, UNKNOWN, WorkerState
+from dispatcher.worker.states import BOOTING, SHUTDOWN, UNKNOWN
+from dispatcher.worker.static import OwnedWorker, StaticBuyer
 from dispatcher.worker.tags import bears
-from dispatcher.worker.timing import Pace, backoff_s, now
-from dispatcher.worker.worker import Worker
+from dispatcher.worker.timing import backoff_s, now
+from dispatcher.worker.worker import Worker, WorkerListener
 
 log = structlog.get_logger()
 
 
-class Listener(Protocol):
+class Listener(WorkerListener, Protocol):
     """The pool's news for the scheduler."""
 
     def room_changed(self, worker: Worker) -> None: ...
+    def gone(self, worker: Worker) -> None: ...
 
     def supply_changed(self) -> None:
         """A cloud may sell what it would not before, or an expected worker will not come."""
@@ -44,89 +45,35 @@ class Listener(Protocol):
     def types_changed(self) -> None:
         """A measurement has corrected a type."""
 
-    def run_ended(self, run: Run) -> None: ...
-
-    def emptied(self, worker: Worker) -> None: ...
-
-    def gone(self, worker: Worker) -> None: ...
-
-    def idle_time_s(self, worker: Worker) -> float:
-        """How long to keep this idle worker."""
-
-    def found_stranger(self, run: Run) -> None:
-        """A node has an attempt that the queue does not know as open."""
-
-    def has_orphans(self) -> bool:
-        """Whether containers may be running on instances that have not said so yet."""
-
 
 class Fleet:
+    """Knows which workers a cloud has, and decides when to give up on a silent one.
+
+    A worker joins before its create call, or when a record or a listing shows it. It leaves only
+    when the cloud confirms that it is gone, or that it was never made. The buyer, the lister and
+    the reaper call the cloud, and report here.
+    """
+
     def __init__(
-        self,
-        name: str,
-        config: Config,
-        driver: Driver,
-        context: Context,
-        listener: Listener,
-        announce: Callable[[Worker, bool], None],
+        self, cloud: Cloud, listener: Listener, announce: Callable[[Worker, bool], None]
     ) -> None:
-        self.name = name
-        self.config = config
-        self.settings: CloudSettings = config.clouds[name]
-        self.driver = driver
-        self.owned = isinstance(driver, Stocked)
-        self.location: dict[str, str] = {}
-        self.context = context
-        self.listener = listener
-        self.announce = announce
-        self.tags = context.tag_scheme(
-            self.settings.tag_key_prefix, context.records.instance_set_id
-        )
+        self.cloud = cloud
         self.workers: dict[str, Worker] = {}
         """By token, pending creates included."""
         self.by_id: dict[str, Worker] = {}
         self.spot_by_type: Counter[str] = Counter()
-        self._serials = itertools.count()
+        self._listener = listener
+        self._announce = announce
+        self._reaper = Reaper(cloud)
+        self.lister = Lister(cloud, self, self._reaper)
+        self.buyer = (StaticBuyer if cloud.owned else Buyer)(cloud, self, self.lister)
+        self._rollout = Rollout(cloud, self.workers, self.buyer)
+        self._next_serial = itertools.count()
+        self._serials: dict[Worker, int] = {}
         self._maybe_not_at_work: set[Worker] = set()
-        self.winding_down = False
-        self.probe_pace = Pace()
-        self.calls = Calls(lambda: self.settings, context.stats, context.require_lead)
-        self.sizes = Sizes()
-        self.buyer = Buyer(self)
-        self.lister = Lister(self)
-        self.reaper = Reaper(self)
-        self.rollout = Rollout(self)
-        self.misfit = self.rollout.misfit
-        self.reap = self.reaper.reap
         self._retagging: set[str] = set()
         self._gave_up_at = -math.inf
         self._mostly_silent_at = -math.inf
-
-    @property
-    def closed(self) -> str | None:
-        if self.winding_down:
-            return "the dispatcher is giving back its instances"
-        if self.owned and self.lister.has_listed:
-            return f"no machine of {self.name} has room"
-        return self.lister.outage
-
-    @property
-    def types(self) -> list[InstanceType]:
-        return [self.sizes.corrected(t) for t in self.config.types.values() if t.cloud == self.name]
-
-    def not_at_work(self) -> list[Worker]:
-        """Oldest first. In a big fleet they are few, and a plan need look at no others."""
-        self._maybe_not_at_work = {w for w in self._maybe_not_at_work if not w.at_work}
-        return sorted(self._maybe_not_at_work, key=lambda worker: worker.serial)
-
-    async def instances(self) -> list[Instance]:
-        """A fresh listing of what bears our tag. It changes no worker."""
-        ownership = self.tags.ownership
-        listed = await self.calls.make(Operation.LIST, partial(self.driver.instances, ownership))
-        return [instance for instance in listed if bears(instance.tags, ownership)]
-
-    async def lookup(self, instance_id: str) -> Instance | None:
-        return await self.calls.make(Operation.LOOKUP, partial(self.driver.lookup, instance_id))
 
     def start(self) -> None:
         for worker in list(self.workers.values()):
@@ -136,177 +83,242 @@ class Fleet:
                 worker.start_probing()
             if worker.record.shutdown_reason is not None:
                 worker.shut_down(worker.record.shutdown_reason)
-        self.context.tasks.spawn(self.lister.run())
-        self.rollout.begin()
+        self.cloud.context.tasks.spawn(self.lister.run())
+        self._rollout.begin()
 
     def reconfigure(self, config: Config) -> None:
-        self.config, self.settings = config, config.clouds[self.name]
-        self.lister.alarm.ring()
+        self.buyer.images.end_pauses()
+        self.cloud.reconfigure(config)
+        self.lister.review_interval()
         for worker in list(self.workers.values()):
-            if worker.record.owned and not self.misfit(worker):
-                # It never leaves, so no new worker would bring the new size.
-                kind = config.types[worker.instance_type.name]
-                worker.instance_type = with_ram(kind, worker.measured_ram_bytes)
-            worker.idle_timer.revise()
-            worker.review()
-        self.rollout.begin()
+            worker.reconfigured()
+        self._rollout.begin()
+
+    def wind_down(self) -> None:
+        self.buyer.stop()
+        for worker in list(self.workers.values()):
+            worker.shut_down(WINDING_DOWN)
+
+    def not_at_work(self) -> list[Worker]:
+        """Oldest first. In a big fleet they are few, and a plan need look at no others."""
+        self._maybe_not_at_work = {w for w in self._maybe_not_at_work if not w.at_work}
+        return sorted(self._maybe_not_at_work, key=self._serials.__getitem__)
 
     def problems(self) -> list[Problem]:
-        found = self.buyer.problems()
-        if self.lister.error:
-            cause = f"listing instances failed: {self.lister.error}"
-            found.append(Problem(self.lister.trouble, cause))
-        for name, error in self.reaper.errors.items():
-            cause = f"destroying {name} failed: {error}"
-            found.append(Problem(Trouble.DESTROY_FAILED, cause, instance=name))
+        """These fail the health check."""
+        found = self.buyer.problems() + self.lister.problems() + self._reaper.problems()
         for worker in self.workers.values():
-            # Nothing replaces an owned machine, so its trouble is the admin's to mend.
-            if (
-                worker.record.owned
-                and worker.record.intent is Intent.RUN
-                and worker.prober.failures
-            ):
+            # Nothing replaces it, so its trouble is the admin's to mend.
+            if worker.permanent and worker.record.intent is Intent.RUN and worker.probe_failures:
                 name = worker.record.instance_id or ""
                 cause = f"{name} does not answer: {worker.problem}"
                 found.append(Problem(Trouble.INSTANCE_UNREACHABLE, cause, instance=name))
         if self._mostly_silent():
             cause = "most instances do not answer: check our own network"
             found.append(Problem(Trouble.FLEET_UNREACHABLE, cause))
-        return [replace(problem, cloud=self.name) for problem in found]
+        return [replace(problem, cloud=self.cloud.name) for problem in found]
 
-    # Who belongs
+    def warnings(self) -> list[Problem]:
+        found = self.buyer.doubted_images() + self._rollout.stopped() + self.buyer.shortages()
+        return [replace(problem, cloud=self.cloud.name) for problem in found]
+
+    def check(self) -> None:
+        workers = self.workers.values()
+        assert self.not_at_work() == [w for w in workers if not w.at_work]
+        spot = (w.instance_type.name for w in workers if w.instance_type.preemptible)
+        assert +self.spot_by_type == Counter(spot)
+        for worker in workers:
+            worker.check()
+
+    # Joining and leaving
 
     def add(
-        self, record: InstanceRecord, instance_type: InstanceType, state: WorkerState, reason: str
+        self, record: InstanceRecord, kind: InstanceType, reason: str, inherited: bool = False
     ) -> Worker:
-        worker = Worker(self, next(self._serials), record, instance_type, state, reason)
+        make = OwnedWorker if record.owned else Worker
+        worker = make(self.cloud, self, self._listener, record, kind, reason, inherited)
         self.workers[record.token] = worker
+        self._serials[worker] = next(self._next_serial)
         self._maybe_not_at_work.add(worker)
-        self.spot_by_type[instance_type.name] += instance_type.preemptible
+        self.spot_by_type[kind.name] += kind.preemptible
         if record.instance_id is not None:
             self.by_id[record.instance_id] = worker
-        self.announce(worker, False)
+        self.changed(worker)
         return worker
 
-    def add_unknown(self, record: InstanceRecord, reason: str) -> Worker:
-        kind = type_of(record, self.config.types.get(record.instance_type))
-        return self.add(record, kind, UNKNOWN, reason)
+    def inherit(self, record: InstanceRecord, reason: str) -> Worker:
+        kind = type_of(record, self.cloud.config.types.get(record.instance_type))
+        return self.add(record, kind, reason, inherited=True)
 
-    def created(self, worker: Worker, instance: Instance) -> None:
-        # A listing may have shown it before the create call returned, and is then the newer news.
-        if worker.record.instance_id is None:
-            self._bind(worker, instance.id)
-            self.update(worker, instance)
-            self.lister.alarm.ring()
-
-    def listed(self, instance: Instance, began_at: float) -> None:
-        worker = self.by_id.get(instance.id)
-        if worker is None:
-            if self.reaper.haunts(instance.id, began_at):
-                return
-            worker = self.workers.get(self.tags.token(instance.tags))
-            if worker is None or worker.record.instance_id is not None:
-                worker = self._discover(instance)
-            self._bind(worker, instance.id)
-        self.update(worker, instance)
-        # Tags may be read back out of date, so after first sight they are repaired, not believed.
-        if not bears(instance.tags, self.tags.changeable(worker.record)):
-            self.retag(worker)
-
-    def update(self, worker: Worker, instance: Instance) -> None:
-        if instance.status is Status.ALIVE:
-            if self.context.takes_turns and worker.inherited and worker.instance is None:
-                worker.set_intent(self.tags.intent(instance.tags), "its tag says so")
-            worker.seen(instance)
-            if instance.price is not None:
-                worker.reprice(instance.price)
-            return
-        fault = f": {instance.fault}" if instance.fault else ""
-        worker.taken_away(f"the cloud shows it {instance.status}{fault}")
+    def worker_of(self, container_uuid: str, attempt: Attempt) -> Worker:
+        """Where an open attempt is, even if our records lack its instance."""
+        if worker := self.by_id.get(attempt.instance):
+            return worker
+        record = InstanceRecord(
+            token=attempt.instance,
+            cloud=attempt.cloud,
+            instance_type=attempt.instance_type,
+            price=0.0,
+            created_at=attempt.locked_at,
+            instance_id=attempt.instance,
+            owned=self.cloud.owned,
+        )
+        return self.inherit(record, f"container {container_uuid} was on it")
 
     def withdraw(self, worker: Worker) -> None:
         """Drop a create that made no instance."""
         if worker.record.instance_id is None:
-            self.lister.unanswered_since.pop(worker.record.token, None)
-            self.remove(worker)
+            self.lister.create_settled(worker)
+            self._remove(worker)
 
-    def remove(self, worker: Worker) -> None:
-        del self.workers[worker.record.token]
+    def _remove(self, worker: Worker) -> None:
+        del self.workers[worker.token], self._serials[worker]
         self._maybe_not_at_work.discard(worker)
         self.spot_by_type[worker.instance_type.name] -= worker.instance_type.preemptible
         if worker.record.instance_id is not None:
             del self.by_id[worker.record.instance_id]
-            self.context.stats.disappeared_by_state[worker.state_when_lost] += 1
-        worker.vanish()
-        self.announce(worker, True)
+            self.cloud.context.stats.disappeared_by_state[worker.state_when_lost] += 1
+        worker.gone()
+        self._announce(worker, True)
         if worker.record.instance_id is not None:
-            self.listener.gone(worker)
+            self._listener.gone(worker)
             self.buyer.supply.released(worker.instance_type)
-            self.buyer.restock()
-            self.rollout.room_freed()
-        self.listener.supply_changed()
+            self.restock()
+            self._rollout.room_freed()
+        self.supply_changed()
+
+    # What the buyer and the lister report
+
+    def created(self, worker: Worker, instance: Instance) -> None:
+        # A listing may have shown it before the create call returned, and is then the newer news.
+        if worker.record.instance_id is None:
+            self._identify(worker, instance.id)
+            self.update(worker, instance)
+            self.lister.review_interval()
+
+    def listed(self, instance: Instance, began_at: float) -> None:
+        worker, tags = self.by_id.get(instance.id), self.cloud.tags
+        if worker is None:
+            if self._reaper.was_destroyed(instance.id, began_at):
+                return
+            worker = self.workers.get(tags.token(instance.tags))
+            if worker is None or worker.record.instance_id is not None:
+                worker = self._discover(instance)
+            self._identify(worker, instance.id)
+        self.update(worker, instance)
+        # Tags may be read back out of date, so after first sight they are repaired, not believed.
+        if not bears(instance.tags, tags.changeable(worker.record)):
+            self.retag(worker)
+
+    def update(self, worker: Worker, instance: Instance | None) -> None:
+        """None is the cloud's word that it has no such instance."""
+        if instance is None:
+            reason = "the cloud no longer knows it"
+        elif instance.status is Status.ALIVE:
+            return worker.seen(instance)
+        else:
+            fault = f": {instance.fault}" if instance.fault else ""
+            reason = f"the cloud shows it {instance.status}{fault}"
+        if worker.state is BOOTING and not worker.instance_type.preemptible:
+            self._boot_failed(worker, reason)
+        worker.taken_away(reason)
+
+    def restock(self) -> None:
+        self.buyer.restock()
+
+    def supply_changed(self) -> None:
+        self._listener.supply_changed()
 
     def _discover(self, instance: Instance) -> Worker:
-        token = self.tags.token(instance.tags)
-        type_name = self.tags.instance_type(instance.tags)
-        known_type = self.config.types.get(type_name)
+        cloud = self.cloud
+        token, type_name = cloud.tags.token(instance.tags), cloud.tags.instance_type(instance.tags)
+        known_type = cloud.config.types.get(type_name)
         record = InstanceRecord(
             token=token if token and token not in self.workers else instance.id,
-            cloud=self.name,
+            cloud=cloud.name,
             instance_type=type_name,
             price=known_type.price if known_type else 0.0,
-            created_at=self.context.clock(),
-            intent=self.tags.intent(instance.tags),
-            driver=self.settings.driver,
-            location=self.location,
-            owned=self.owned,
+            created_at=cloud.context.clock(),
+            intent=cloud.tags.intent(instance.tags),
+            driver=cloud.settings.driver,
+            location=cloud.location,
+            owned=cloud.owned,
         )
         log.info("found an instance with our tag", instance=instance.id)
-        return self.add_unknown(record, "the cloud lists it with our tag")
+        return self.inherit(record, "the cloud lists it with our tag")
 
-    def _bind(self, worker: Worker, instance_id: str) -> None:
-        self.lister.unanswered_since.pop(worker.record.token, None)
-        worker.change_record(instance_id=instance_id)
+    def _identify(self, worker: Worker, instance_id: str) -> None:
+        self.lister.create_settled(worker)
+        worker.identified(instance_id)
         self.by_id[instance_id] = worker
-        self.announce(worker, False)
+        self.changed(worker)
         if worker.state is SHUTDOWN:
-            self.reap(worker)
-        elif self.winding_down:
-            worker.shut_down("the dispatcher is giving back its instances")
+            self.retired(worker)
+        elif self.buyer.stopped:
+            worker.shut_down(WINDING_DOWN)
 
-    # What workers ask
+    # What workers report
+
+    def changed(self, worker: Worker) -> None:
+        self._announce(worker, False)
 
     def room_changed(self, worker: Worker) -> None:
-        if self.workers.get(worker.record.token) is worker:
+        if worker in self._serials:
             self._maybe_not_at_work.add(worker)
-        self.listener.room_changed(worker)
+        self._listener.room_changed(worker)
 
-    def became_ready(self, worker: Worker, ram_bytes: int | None) -> None:
-        # A loopback instance has the size that its type claims.
-        if ram_bytes is not None and self.settings.driver != LOOPBACK:
-            worker.measured_ram_bytes = ram_bytes
-            kind = self.config.types.get(worker.instance_type.name, worker.instance_type)
-            if not self.misfit(worker) and hardware_of(kind) == hardware_of(worker.instance_type):
-                worker.instance_type = with_ram(kind, ram_bytes)
-                if self.sizes.measured(kind, ram_bytes):
+    def reason_to_replace(self, worker: Worker) -> str | None:
+        return self._rollout.reason_to_replace(worker)
+
+    def became_ready(self, worker: Worker, flaw: str | None) -> None:
+        if (ram_bytes := worker.measured_ram_bytes) is not None:
+            kind = self.cloud.config.types.get(worker.instance_type.name, worker.instance_type)
+            same = hardware_of(kind) == hardware_of(worker.instance_type)
+            if same and not self.reason_to_replace(worker):
+                worker.set_type(kind)
+                if self.cloud.measured(kind, ram_bytes):
                     log.info("RAM measured", type=kind.name, usable_bytes=ram_bytes)
-                    self.listener.types_changed()
+                    self._listener.types_changed()
         self.buyer.images.booted(worker.record.image_id)
+        self._rollout.booted(worker, flaw)
 
-    def fell_silent(self, worker: Worker) -> None:
-        """It may have been taken from us: ask now, rather than wait for TimeoutProbe."""
-        if worker.prober.answered_at is not None:
+    def retired(self, worker: Worker) -> None:
+        """One with no id yet is destroyed once it has one."""
+        if (instance_id := worker.record.instance_id) is not None:
+            self._reaper.reap(instance_id, worker.store_record, partial(self._remove, worker))
+
+    def probe_failed(self, worker: Worker, failure: NodeError, silent_s: float) -> None:
+        if worker.probe_failures == 1 and worker.answered_at is not None:
+            # It may have been taken from us: ask now, rather than wait for TimeoutProbe.
             self.lister.ask_about(worker)
+        if worker.record.intent is Intent.HOLD or worker.permanent:
+            return
+        if worker.is_starting:
+            hopeless = isinstance(failure, FirstBootFailed)
+            if hopeless or silent_s >= worker.settings.timeout_booting_s:
+                reason = str(failure) if hopeless else f"not ready within TimeoutBooting: {failure}"
+                if worker.state is BOOTING:
+                    self._boot_failed(worker, reason)
+                worker.shut_down(reason, boot_outcome="failure")
+        elif silent_s >= worker.settings.timeout_probe_s:
+            if worker.instance is None:
+                # The silence is the cloud's: with no address, the node has not been asked.
+                self.lister.ask_about(worker)
+            elif not worker.may_be_busy or self._may_give_up_on_a_busy_one():
+                worker.shut_down(f"no answer within TimeoutProbe: {failure}")
 
-    def may_give_up_on(self, worker: Worker) -> bool:
-        """When most nodes are silent the fault may be ours, so busy ones go slowly."""
-        if not worker.may_be_busy:
-            return True
+    def _boot_failed(self, worker: Worker, why: str) -> None:
+        self._rollout.boot_failed(worker, why)
+        self.buyer.boot_failed(worker, why)
+
+    def _may_give_up_on_a_busy_one(self) -> bool:
+        """When most nodes are silent the fault may be ours, so one goes in each TimeoutProbe."""
         if self._mostly_silent():
             self._mostly_silent_at = now()
-        # The caution outlasts the majority: when our network returns, the first answers must not
-        # condemn the nodes whose doomed probes are still in flight.
-        if now() - min(self._mostly_silent_at, self._gave_up_at) < self.settings.timeout_probe_s:
+        # This lasts a while longer: when our network returns, the first answers must not condemn
+        # the nodes whose probes, sent during the outage, are still in flight.
+        cautious_since = min(self._mostly_silent_at, self._gave_up_at)
+        if now() - cautious_since < self.cloud.settings.timeout_probe_s:
             return False
         self._gave_up_at = now()
         return True
@@ -314,22 +326,21 @@ class Fleet:
     def _mostly_silent(self) -> bool:
         booted = [w for w in self.workers.values() if w.state not in (BOOTING, SHUTDOWN)]
         booted = [w for w in booted if w.state is not UNKNOWN or w.may_be_busy]
-        return 2 * sum(w.prober.failures > 0 for w in booted) > len(booted)
+        return 2 * sum(w.probe_failures > 0 for w in booted) > len(booted)
 
     def retag(self, worker: Worker) -> None:
         instance_id = worker.record.instance_id
         if instance_id is not None and instance_id not in self._retagging:
             self._retagging.add(instance_id)
-            self.context.tasks.spawn(self._retag(worker, instance_id))
+            self.cloud.context.tasks.spawn(self._retag(worker, instance_id))
 
     async def _retag(self, worker: Worker, instance_id: str) -> None:
-        failures = 0
-        written = None
-        while worker.state is not SHUTDOWN and written != self.tags.changeable(worker.record):
-            tags = self.tags.changeable(worker.record)
+        cloud, failures, written = self.cloud, 0, None
+        while worker.state is not SHUTDOWN and written != cloud.tags.changeable(worker.record):
+            tags = cloud.tags.changeable(worker.record)
             try:
-                call = partial(self.driver.set_tags, instance_id, tags)
-                await self.calls.make(Operation.SET_TAGS, call)
+                call = partial(cloud.driver.set_tags, instance_id, tags)
+                await cloud.calls.make(Operation.SET_TAGS, call)
                 written = tags
             except CloudError as error:
                 failures += 1

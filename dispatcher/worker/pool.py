@@ -1,4 +1,4 @@
-"""Every worker in every cloud: the one door for the scheduler and the API."""
+"""Every worker in every cloud."""
 
 import asyncio
 import math
@@ -11,18 +11,17 @@ from dispatcher.config.schema import Config
 from dispatcher.drivers.protocol import Driver, location_of
 from dispatcher.model.container import Attempt
 from dispatcher.model.errors import InvalidInput, NotFound
-from dispatcher.model.instance import InstanceRecord, Intent
+from dispatcher.model.instance import Intent
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.model.problem import Problem
 from dispatcher.model.resources import Resources
 from dispatcher.worker.buyer import Offer
-from dispatcher.worker.context import Context
+from dispatcher.worker.cloud import Cloud
+from dispatcher.worker.context import Context, Records
 from dispatcher.worker.fleet import Fleet, Listener
 from dispatcher.worker.node import Connect
-from dispatcher.worker.price import counted_price, give_back
-from dispatcher.worker.records import Records
 from dispatcher.worker.run import Run, Stage
-from dispatcher.worker.states import HOLD, IDLE, RUNNING
+from dispatcher.worker.states import IDLE, SHUTDOWN
 from dispatcher.worker.supply import Block
 from dispatcher.worker.views import WorkerView
 from dispatcher.worker.worker import Worker
@@ -31,6 +30,12 @@ Watcher = Callable[[WorkerView, bool], None]
 
 
 class Pool:
+    """All that the scheduler and the API use of the clouds: a fleet for each, behind one face.
+
+    The pool keeps instances alive, probed and accounted for, and buys what it is told to. It never
+    chooses work: the `Listener` hears of each change. Call `load`, `expect` and `start`, in order.
+    """
+
     def __init__(
         self,
         config: Config,
@@ -56,18 +61,14 @@ class Pool:
         `busy` has the ids of those with open attempts.
         """
         for name, driver in self._drivers.items():
-            self.fleets[name] = Fleet(
-                name, self._config, driver, self.context, listener, self._announce
-            )
-            self.fleets[name].location = await location_of(driver)
+            cloud = Cloud(name, self._config, driver, await location_of(driver), self.context)
+            self.fleets[name] = Fleet(cloud, listener, self._announce)
         for record in await self.context.records.live():
             fleet = self.fleets.get(record.cloud)
-            if fleet and record.driver in ("", fleet.settings.driver):
-                if moves := record.moves_to(fleet.location):
+            if fleet and record.driver in ("", fleet.cloud.settings.driver):
+                if moves := record.moves_to(fleet.cloud.location):
                     raise _moved(record.cloud, moves)
-                if self.context.takes_turns:
-                    record = replace(record, shutdown_reason=None)
-                fleet.add_unknown(record, "it is in our records")
+                fleet.inherit(fleet.cloud.tags.inherited_record(record), "it is in our records")
             elif record.owned and record.instance_id not in busy:
                 await self.context.records.save(replace(record, gone_at=self.context.clock()))
             else:
@@ -78,18 +79,7 @@ class Pool:
         fleet = self.fleets.get(attempt.cloud)
         if fleet is None:
             raise _dropped(attempt.cloud, "")
-        worker = fleet.by_id.get(attempt.instance)
-        if worker is None:
-            record = InstanceRecord(
-                token=attempt.instance,
-                cloud=attempt.cloud,
-                instance_type=attempt.instance_type,
-                price=0.0,
-                created_at=attempt.locked_at,
-                instance_id=attempt.instance,
-                owned=fleet.owned,
-            )
-            worker = fleet.add_unknown(record, f"container {container_uuid} was on it")
+        worker = fleet.worker_of(container_uuid, attempt)
         stage = Stage.DOUBTFUL if attempt.started_at is None else Stage.RUNNING
         return worker.add_run(attempt.id, container_uuid, need, stage)
 
@@ -105,22 +95,21 @@ class Pool:
     def reconfigure(self, config: Config) -> None:
         self._config = config
         for fleet in self.fleets.values():
-            fleet.buyer.images.end_waits()
             fleet.reconfigure(config)
 
     async def wind_down(self) -> None:
         """Give back every instance, busy or held, and buy no more."""
-        for fleet in self.fleets.values():
-            fleet.winding_down = True
         empty = asyncio.Event()
         unwatch = self.watch(lambda *_: None if any(self.workers()) else empty.set())
         try:
-            for worker in list(self.workers()):
-                worker.shut_down("the dispatcher is giving back its instances")
+            for fleet in self.fleets.values():
+                fleet.wind_down()
             if any(self.workers()):
                 await empty.wait()
         finally:
             unwatch()
+
+    # Workers
 
     def workers(self) -> Iterator[Worker]:
         for fleet in self.fleets.values():
@@ -128,6 +117,10 @@ class Pool:
 
     def workers_in(self, cloud: str) -> Collection[Worker]:
         return self.fleets[cloud].workers.values()
+
+    def worker_by_id(self, instance_id: str) -> Worker | None:
+        fleets = self.fleets.values()
+        return next((f.by_id[instance_id] for f in fleets if instance_id in f.by_id), None)
 
     def worker_by_token(self, token: str) -> Worker | None:
         return next((f.workers[token] for f in self.fleets.values() if token in f.workers), None)
@@ -140,9 +133,18 @@ class Pool:
         """Spot instances, by the name of their type."""
         return sum((fleet.spot_by_type for fleet in self.fleets.values()), Counter[str]())
 
+    def views(self) -> list[WorkerView]:
+        return [worker.view() for worker in self.workers()]
+
+    def watch(self, watcher: Watcher) -> Callable[[], None]:
+        self._watchers.append(watcher)
+        return lambda: self._watchers.remove(watcher)
+
+    # Buying and giving back
+
     def types(self) -> list[InstanceType]:
         """The config's, corrected by the RAM that their instances were found to have."""
-        return [kind for fleet in self.fleets.values() for kind in fleet.types]
+        return [kind for fleet in self.fleets.values() for kind in fleet.cloud.types]
 
     def offers(self) -> dict[str, Offer]:
         return {name: fleet.buyer.offer() for name, fleet in self.fleets.items()}
@@ -170,7 +172,31 @@ class Pool:
 
     def give_back(self, price_per_hour: float) -> None:
         """Shut down idle workers, dearest first, until those that are leaving cost this much."""
-        give_back(self.not_at_work(), price_per_hour)
+        idle = []
+        for worker in self.not_at_work():
+            if worker.state is SHUTDOWN:
+                price_per_hour -= worker.counted_price
+            elif worker.state is IDLE and worker.takes_work and not worker.is_warm:
+                idle.append(worker)
+        for worker in sorted(idle, key=lambda worker: worker.counted_price, reverse=True):
+            if round(price_per_hour, 9) <= 0 or not worker.counted_price:
+                break
+            price_per_hour -= worker.counted_price
+            worker.shut_down("it makes way under MaxPricePerHour for what waiting containers need")
+
+    @property
+    def at_quota(self) -> bool:
+        return any(fleet.buyer.at_quota for fleet in self.fleets.values())
+
+    def price_per_hour(self) -> float:
+        """Of every bought instance, from before its create call until it is confirmed gone."""
+        return math.fsum(worker.counted_price for worker in self.workers())
+
+    @property
+    def max_price_per_hour(self) -> float:
+        return self._config.dispatch.max_price_per_hour
+
+    # Listings
 
     def listed_as_of(self, cloud: str) -> float:
         """When the newest listing that succeeded began. Before the first, minus infinity."""
@@ -187,29 +213,15 @@ class Pool:
         for cloud in self.fleets:
             self.context.tasks.spawn(self.list_now(cloud))
 
-    def views(self) -> list[WorkerView]:
-        return [worker.view() for worker in self.workers()]
-
-    def watch(self, watcher: Watcher) -> Callable[[], None]:
-        self._watchers.append(watcher)
-        return lambda: self._watchers.remove(watcher)
-
-    @property
-    def at_quota(self) -> bool:
-        for_sale = (f for f in self.fleets.values() if not f.owned)
-        return any(not fleet.buyer.offer().headroom for fleet in for_sale)
-
-    def price_per_hour(self) -> float:
-        """Of every bought instance, from before its create call until it is confirmed gone."""
-        return math.fsum(map(counted_price, self.workers()))
-
-    @property
-    def max_price_per_hour(self) -> float:
-        return self._config.dispatch.max_price_per_hour
+    # For the admin
 
     def problems(self) -> list[Problem]:
         found = [problem for fleet in self.fleets.values() for problem in fleet.problems()]
         return found + sorted(set(self.context.stalled_writes.values()))
+
+    def warnings(self) -> list[Problem]:
+        """Problems that do not fail the health check."""
+        return [problem for fleet in self.fleets.values() for problem in fleet.warnings()]
 
     async def set_intent(self, instance_id: str, intent: Intent) -> None:
         worker = self._worker(instance_id)
@@ -223,27 +235,11 @@ class Pool:
 
     def check(self) -> None:
         for fleet in self.fleets.values():
-            workers = fleet.workers.values()
-            assert fleet.not_at_work() == [w for w in workers if not w.at_work]
-            spot = (w.instance_type.name for w in workers if w.instance_type.preemptible)
-            assert +fleet.spot_by_type == Counter(spot)
-        for worker in self.workers():
-            story = list(worker.history)
-            active = [run for run in worker.runs.values() if run.stage is not Stage.OVER]
-            used = Resources()
-            for run in active:
-                used = used.plus(run.need)
-            assert (used, len(active)) == (worker.used, worker.slots_used), story
-            assert worker.state not in (IDLE, HOLD) or not worker.runs, story
-            assert worker.state is not RUNNING or worker.runs, story
-            assert worker.state is not HOLD or worker.record.intent is Intent.HOLD, story
-            stays = worker.record.intent is Intent.RUN or worker.record.owned
-            assert worker.state is not IDLE or stays, story
+            fleet.check()
 
     def _worker(self, instance_id: str) -> Worker:
-        for fleet in self.fleets.values():
-            if worker := fleet.by_id.get(instance_id):
-                return worker
+        if worker := self.worker_by_id(instance_id):
+            return worker
         raise NotFound(f"there is no instance {instance_id!r}")
 
     def _announce(self, worker: Worker, gone: bool) -> None:

@@ -1,55 +1,63 @@
 """Destroys instances, again and again, until the cloud confirms that they are gone."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import structlog
 
 from dispatcher.drivers.protocol import CloudError, Status
 from dispatcher.model.errors import StorageError
+from dispatcher.model.problem import Problem, Trouble
 from dispatcher.worker.calls import Operation
+from dispatcher.worker.cloud import Cloud
 from dispatcher.worker.timing import Alarm, now
-from dispatcher.worker.worker import Worker
-
-if TYPE_CHECKING:
-    from dispatcher.worker.fleet import Fleet
 
 log = structlog.get_logger()
 REMEMBER_GONE_S = 3600.0
 
 
 class Reaper:
-    def __init__(self, fleet: "Fleet") -> None:
-        self._fleet = fleet
+    """A destroy call that returns proves nothing, so each is followed by a look-up."""
+
+    def __init__(self, cloud: Cloud) -> None:
+        self._cloud = cloud
         self._alarms: dict[str, Alarm] = {}
         self._gone_at: dict[str, float] = {}
-        self.errors: dict[str, str] = {}
+        self._errors: dict[str, str] = {}
 
-    def reap(self, worker: Worker) -> None:
-        """Does nothing until the worker has an id: call it again then."""
-        instance_id = worker.record.instance_id
-        if instance_id is not None and instance_id not in self._alarms:
+    def reap(
+        self, instance_id: str, store: Callable[[], Awaitable[None]], on_gone: Callable[[], None]
+    ) -> None:
+        """`store` records the shutdown first, so that a successor would finish it."""
+        if instance_id not in self._alarms:
             self._alarms[instance_id] = Alarm()
-            self._fleet.context.tasks.spawn(self._reap(worker, instance_id))
+            self._cloud.context.tasks.spawn(self._reap(instance_id, store, on_gone))
 
-    def hurry(self, worker: Worker) -> None:
-        if alarm := self._alarms.get(worker.record.instance_id or ""):
+    def hurry(self, instance_id: str) -> None:
+        if alarm := self._alarms.get(instance_id):
             alarm.ring()
 
-    def haunts(self, instance_id: str, listed_at: float) -> bool:
-        """Whether this listed instance was confirmed gone. If so, make doubly sure of it."""
+    def problems(self) -> list[Problem]:
+        return [
+            Problem(Trouble.DESTROY_FAILED, f"destroying {name} failed: {error}", instance=name)
+            for name, error in self._errors.items()
+        ]
+
+    def was_destroyed(self, instance_id: str, listed_at: float) -> bool:
+        """Whether this listed instance was confirmed gone. If listed since, destroy it again."""
         gone_at = self._gone_at.get(instance_id)
         if gone_at is not None and listed_at > gone_at:
             self._remember(instance_id)
-            self._fleet.context.tasks.spawn(self._destroy_again(instance_id))
+            self._cloud.context.tasks.spawn(self._destroy_again(instance_id))
         return gone_at is not None
 
-    async def _reap(self, worker: Worker, instance_id: str) -> None:
-        fleet = self._fleet
+    async def _reap(
+        self, instance_id: str, store: Callable[[], Awaitable[None]], on_gone: Callable[[], None]
+    ) -> None:
+        cloud = self._cloud
         began_at = now()
-        # A successor should finish this destroy, but a full disk must not keep a VM billing.
-        with suppress(StorageError):
-            await worker.store_record()
+        with suppress(StorageError):  # A full disk must not keep a VM billing.
+            await store()
         destroyed = False
         while True:
             refusal = await self._destroy(instance_id)
@@ -60,19 +68,19 @@ class Reaper:
             except CloudError as error:
                 refusal = refusal or f"it cannot be confirmed gone: {error}"
             self._note(instance_id, refusal)
-            await self._alarms[instance_id].sleep(fleet.settings.timeout_shutdown_s)
+            await self._alarms[instance_id].sleep(cloud.settings.timeout_shutdown_s)
         del self._alarms[instance_id]
-        self.errors.pop(instance_id, None)
+        self._errors.pop(instance_id, None)
         self._remember(instance_id)
-        fleet.context.stats.time_to_disappear_s.observe(now() - began_at)
+        cloud.context.stats.time_to_disappear_s.observe(now() - began_at)
         log.info("gone", instance=instance_id)
-        fleet.remove(worker)
+        on_gone()
 
     async def _destroy(self, instance_id: str) -> str | None:
         """Returns why it failed, if it did."""
-        fleet = self._fleet
+        cloud = self._cloud
         try:
-            await fleet.calls.make(Operation.DESTROY, lambda: fleet.driver.destroy(instance_id))
+            await cloud.calls.make(Operation.DESTROY, lambda: cloud.driver.destroy(instance_id))
         except CloudError as error:
             return str(error)
         return None
@@ -82,17 +90,16 @@ class Reaper:
             log.warning("destroy failed", instance=instance_id, error=error)
 
     async def _is_gone(self, instance_id: str, destroyed: bool) -> bool:
-        fleet = self._fleet
-        found = await fleet.calls.make(Operation.LOOKUP, lambda: fleet.driver.lookup(instance_id))
+        found = await self._cloud.lookup(instance_id)
         return destroyed if found is None else found.status is Status.TERMINATED
 
     def _note(self, instance_id: str, error: str | None) -> None:
         if error is None:
-            self.errors.pop(instance_id, None)
+            self._errors.pop(instance_id, None)
             return
-        if instance_id not in self.errors:
+        if instance_id not in self._errors:
             log.warning("destroy failed; will repeat", instance=instance_id, error=error)
-        self.errors[instance_id] = error
+        self._errors[instance_id] = error
 
     def _remember(self, instance_id: str) -> None:
         self._gone_at.pop(instance_id, None)

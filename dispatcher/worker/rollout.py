@@ -2,18 +2,18 @@
 
 import asyncio
 from collections import Counter
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from dispatcher.config.sections.cloud import LOOPBACK
 from dispatcher.model.instance import InstanceRecord, Intent
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.model.maintenance import Mode
 from dispatcher.model.problem import Problem, Trouble
+from dispatcher.worker.buyer import Buyer
+from dispatcher.worker.cloud import Cloud
 from dispatcher.worker.states import BOOTING, RUNNING, SHUTDOWN
 from dispatcher.worker.worker import Worker
-
-if TYPE_CHECKING:
-    from dispatcher.worker.fleet import Fleet
 
 LOOK_GAP_S = 10.0
 
@@ -46,8 +46,16 @@ def type_of(record: InstanceRecord, configured: InstanceType | None) -> Instance
 
 
 class Rollout:
-    def __init__(self, fleet: "Fleet") -> None:
-        self._fleet = fleet
+    """Says which workers the config has outdated, and proves their replacement first.
+
+    An outdated worker is drained only once a VM of the new build has booted, so that a bad image
+    cannot empty the fleet. If no such VM is bought for work, one is bought as a trial.
+    """
+
+    def __init__(self, cloud: Cloud, workers: Mapping[str, Worker], buyer: Buyer) -> None:
+        self._cloud = cloud
+        self._workers = workers
+        self._buyer = buyer
         self._proven: set[Build] = set()
         self._failures: dict[Build, list[str]] = {}
         self._tried: set[Build] = set()
@@ -55,13 +63,13 @@ class Rollout:
         """The last one bought, until its boot is judged."""
         self._timer: asyncio.TimerHandle | None = None
 
-    def misfit(self, worker: Worker) -> str | None:
+    def reason_to_replace(self, worker: Worker) -> str | None:
         """Why this worker should now be drained, if it should."""
         bought = worker.instance_type
-        wanted = self._fleet.config.types.get(bought.name)
+        wanted = self._cloud.config.types.get(bought.name)
         if wanted is None:
             return f"its type {bought.name!r} is not in the config"
-        if wanted.cloud != self._fleet.name or not _can_stand_in(worker, wanted):
+        if wanted.cloud != self._cloud.name or not _can_stand_in(worker, wanted):
             return f"the config's type {bought.name!r} is no longer what it was bought as"
         if not self._is_outdated(worker) or not self._is_proven(wanted):
             return None
@@ -78,10 +86,10 @@ class Rollout:
         if worker is self._trial:
             self._trial = None
         build = _build_of(worker)
-        news = build not in self._proven
+        is_new = build not in self._proven
         self._proven.add(build)
-        if self._failures.pop(build, None) or news:
-            for other in list(self._fleet.workers.values()):
+        if self._failures.pop(build, None) or is_new:
+            for other in list(self._workers.values()):
                 other.review()
 
     def boot_failed(self, worker: Worker, why: str) -> None:
@@ -89,7 +97,7 @@ class Rollout:
             self._trial = None
         failures = self._failures.setdefault(_build_of(worker), [])
         failures.append(why)
-        del failures[: -self._fleet.config.dispatch.max_boot_failures]
+        del failures[: -self._cloud.config.dispatch.max_boot_failures]
 
     def begin(self) -> None:
         """At a start or a reload. The admin may have mended what stopped it."""
@@ -121,13 +129,13 @@ class Rollout:
         return None
 
     def _refusal(self, kind: InstanceType) -> str | None:
-        if 0 < (cap := self._fleet.config.dispatch.max_price_per_hour) < kind.price:
+        if 0 < (cap := self._cloud.config.dispatch.max_price_per_hour) < kind.price:
             return f"a new one costs more than MaxPricePerHour ({cap:g})"
-        block = self._fleet.buyer.refusal(kind)
+        block = self._buyer.refusal(kind)
         return block.reason if block else None
 
     def _is_booting(self, builds: set[Build]) -> bool:
-        workers = self._fleet.workers.values()
+        workers = self._workers.values()
         return any(w.state is BOOTING and _build_of(w) in builds for w in workers)
 
     def _advance(self) -> None:
@@ -136,11 +144,11 @@ class Rollout:
         # A spot VM that is lost while it boots is no fault of its image, but trials must end.
         if (trial := self._trial) and trial.record.instance_id and trial.record.shutdown_reason:
             self.boot_failed(trial, trial.record.shutdown_reason)
-        fleet, outdated = self._fleet, self._awaiting_proof()
+        cloud, outdated = self._cloud, self._awaiting_proof()
         self._timer = (
-            fleet.context.tasks.call_later(LOOK_GAP_S, self._advance) if outdated else None
+            cloud.context.tasks.call_later(LOOK_GAP_S, self._advance) if outdated else None
         )
-        if not outdated or fleet.context.records.maintenance.mode is not Mode.RUNNING:
+        if not outdated or cloud.context.records.maintenance.mode is not Mode.RUNNING:
             return
         if self._is_booting({_build(self._wanted(worker)) for worker in outdated}):
             return
@@ -149,34 +157,34 @@ class Rollout:
         for worker in sorted(staying, key=lambda worker: worker.slots_used):
             kind = self._wanted(worker)
             failures = len(self._failures.get(_build(kind), ()))
-            if failures < fleet.config.dispatch.max_boot_failures and not self._refusal(kind):
+            if failures < cloud.config.dispatch.max_boot_failures and not self._refusal(kind):
                 self._try(kind, None if failures or _build(kind) in self._tried else worker)
                 return
 
     def _try(self, kind: InstanceType, may_go: Worker | None) -> None:
-        fleet, offer = self._fleet, self._fleet.buyer.offer()
-        cap = fleet.config.dispatch.max_price_per_hour
+        cloud, offer = self._cloud, self._buyer.offer()
+        cap = cloud.config.dispatch.max_price_per_hour
         if offer.closed or not offer.turns:
             return
-        too_dear = cap and round(fleet.context.price_per_hour() + kind.price - cap, 9) > 0
+        too_dear = cap and round(cloud.context.price_per_hour() + kind.price - cap, 9) > 0
         if offer.headroom and not too_dear:
             self._tried.add(_build(kind))
-            self._trial = fleet.buyer.buy(kind, f"to see whether the changed {kind.name} boots")
-        elif may_go and not any(map(_is_leaving, fleet.workers.values())):
+            self._trial = self._buyer.buy(kind, f"to see whether the changed {kind.name} boots")
+        elif may_go and not any(map(_is_leaving, self._workers.values())):
             may_go.drain(f"it makes room to see whether the changed {kind.name} boots")
 
     def _awaiting_proof(self) -> list[Worker]:
-        outdated = filter(self._is_outdated, self._fleet.workers.values())
+        outdated = filter(self._is_outdated, self._workers.values())
         return [w for w in outdated if not _is_leaving(w) and not self._is_proven(self._wanted(w))]
 
     def _wanted(self, worker: Worker) -> InstanceType:
-        return self._fleet.config.types[worker.instance_type.name]
+        return self._cloud.config.types[worker.instance_type.name]
 
     def _is_outdated(self, worker: Worker) -> bool:
-        wanted = self._fleet.config.types.get(worker.instance_type.name)
-        if wanted is None or wanted.cloud != self._fleet.name or worker.record.owned:
+        wanted = self._cloud.config.types.get(worker.instance_type.name)
+        if wanted is None or wanted.cloud != self._cloud.name or worker.permanent:
             return False
-        has_no_image = self._fleet.settings.driver == LOOPBACK
+        has_no_image = self._cloud.settings.driver == LOOPBACK
         same_image = has_no_image or worker.record.image_id in ("", wanted.image_id)
         bought = worker.instance_type
         return not (same_image and (bought is wanted or hardware_of(bought) == hardware_of(wanted)))

@@ -3,16 +3,18 @@
 import asyncio
 from collections.abc import Callable
 from enum import Enum, auto
-from typing import TYPE_CHECKING
+from typing import Protocol
 
+from dispatcher.config.sections.cloud import CloudSettings
 from dispatcher.model.container import Outcome, Result, Stream
 from dispatcher.model.cores import Cores
+from dispatcher.model.instance import InstanceRecord
+from dispatcher.model.instance_type import InstanceType
 from dispatcher.model.resources import Resources
-from dispatcher.worker.node import AttemptStatus, Job, NodeError, Phase
+from dispatcher.worker.context import Context
+from dispatcher.worker.node import AttemptStatus, Job, Node, NodeError, Phase
+from dispatcher.worker.states import WorkerState
 from dispatcher.worker.timing import Alarm, now
-
-if TYPE_CHECKING:
-    from dispatcher.worker.worker import Worker
 
 
 class Stage(Enum):
@@ -29,9 +31,54 @@ def lost(message: str) -> Result:
     return Result(Outcome.LOST, message=message, node_fault=True)
 
 
+class RunWorker(Protocol):
+    """A worker, as a run and whoever follows that run may use it."""
+
+    context: Context
+    record: InstanceRecord
+    instance_type: InstanceType
+    state: WorkerState
+    problem: str | None
+
+    @property
+    def token(self) -> str: ...
+    @property
+    def settings(self) -> CloudSettings: ...
+    @property
+    def max_log_bytes(self) -> int: ...
+    @property
+    def node(self) -> Node: ...
+    @property
+    def answers(self) -> bool: ...
+    @property
+    def probe_failures(self) -> int: ...
+    @property
+    def in_service(self) -> bool: ...
+    @property
+    def takes_work(self) -> bool: ...
+    @property
+    def was_preempted(self) -> bool: ...
+    def bound_but_for(self, run: "Run") -> Cores: ...
+    def assign_to(self, user: str | None) -> None: ...
+    def probe_soon(self) -> None: ...
+    def suspect(self, problem: str) -> None: ...
+    def fault(self, problem: str) -> None: ...
+    def review(self) -> None: ...
+    def run_resized(self, run: "Run") -> None: ...
+    def run_ended(self, run: "Run") -> None: ...
+    def run_released(self, run: "Run", went_well: bool) -> None: ...
+
+
 class Run:
+    """What we know of one attempt on its node, and what we ask of the node for it.
+
+    Its stage only moves forward. It is over only on proof: the node has a result, or has revoked
+    the start, or the instance is gone. Its room is free from then on, but the worker keeps it until
+    `release`, so that no VM is given back with a result that is not yet stored.
+    """
+
     def __init__(
-        self, worker: "Worker", attempt_id: str, container_uuid: str, need: Resources, stage: Stage
+        self, worker: RunWorker, attempt_id: str, container_uuid: str, need: Resources, stage: Stage
     ) -> None:
         self.worker = worker
         self.attempt_id = attempt_id
@@ -47,7 +94,7 @@ class Run:
         self.activity = ""
         """What is being done with its inputs or outputs, in words for its owner."""
         self.unwanted = asyncio.Event()
-        self.on_running: Callable[[], None] = lambda: None
+        self._on_running: Callable[[], None] = lambda: None
         self._over = asyncio.Event()
         self._stale_since: float | None = None
         self._kill_alarm: Alarm | None = None
@@ -69,14 +116,16 @@ class Run:
             self.worker.fault(f"a start failed: {error}")
 
     def when_running(self, callback: Callable[[], None]) -> None:
-        self.on_running = callback
+        self._on_running = callback
 
     def set_activity(self, activity: str) -> None:
         self.activity = activity
 
     def allot(self, need: Resources, cores: Cores = ()) -> None:
         """Change what it holds on its worker."""
-        self.worker.allot(self, need, cores)
+        if self.stage is not Stage.OVER:
+            self.need, self.cores = need, cores
+            self.worker.run_resized(self)
 
     async def wait(self) -> Result | None:
         await self._over.wait()
@@ -127,6 +176,7 @@ class Run:
 
     async def release(self) -> None:
         """Call once the result and logs are stored."""
+        went_well = False
         if self.result is not None:
             try:
                 await self.worker.node.forget(self.attempt_id)
@@ -134,14 +184,13 @@ class Run:
                 # The next probe finds the leftovers, and we try again.
                 self.worker.fault(f"a result could not be deleted: {error}")
             else:
-                if not self.result.blames_the_node:
-                    self.worker.faults_in_a_row = 0
-        self.worker.run_released(self)
+                went_well = not self.result.blames_the_node
+        self.worker.run_released(self, went_well)
 
     def _seen_running(self, stale: bool) -> None:
         if self.stage is not Stage.RUNNING:
             self.stage = Stage.RUNNING
-            self.on_running()
+            self._on_running()
             if self._kill_alarm:
                 self._kill_alarm.ring()
         if not stale:

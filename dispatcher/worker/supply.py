@@ -1,8 +1,8 @@
-"""What one cloud's refusals have taught us about what it will sell. No I/O, and no clock."""
+"""What a cloud's refusals and failed boots say about what to buy. No I/O, and no clock."""
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dispatcher.drivers.protocol import (
     BadCredentials,
@@ -17,10 +17,13 @@ from dispatcher.model.problem import Problem, Trouble
 from dispatcher.worker.timing import backoff_s
 
 Scope = Callable[[InstanceType], bool]
+LONGEST_PAUSE_IN_COOL_OFFS = 60
 
 
 @dataclass(frozen=True, slots=True)
 class Block:
+    """Why something is not to be bought, and until when."""
+
     until: float
     reason: str
     failures: int = 0
@@ -34,6 +37,8 @@ _NO_BLOCK = Block(-math.inf, "")
 
 
 class Supply:
+    """Remembers each refusal for a cool-off: a quota, a type that is sold out, or an error."""
+
     def __init__(self, first_window: int) -> None:
         self.window: float = first_window or math.inf
         """Creates that may be in flight. It drops at a refusal, and grows by one each success."""
@@ -57,6 +62,9 @@ class Supply:
         self._failing.pop(instance_type.name, None)
         self._short.pop(instance_type.name, None)
 
+    def slow_down(self) -> None:
+        self.window = 1
+
     def released(self, instance_type: InstanceType) -> None:
         """An instance is gone, so there is room again in its quotas."""
         self._group_quotas = {
@@ -75,7 +83,7 @@ class Supply:
             self._sold_out[kind.provider_type, kind.preemptible] = block
             self.note_shortage(kind, now, cool_off_s)
             return cool_off_s
-        self.window = 1
+        self.slow_down()
         if isinstance(error, RateLimited):
             return 0
         if isinstance(error, OverQuota):
@@ -127,12 +135,56 @@ class Supply:
         return next((block for block in blocks if block.until > now), None)
 
     def problems(self, now: float, cool_off_s: float) -> list[Problem]:
-        return _news(self._failing.values(), now - cool_off_s)
+        return _recent(self._failing.values(), now - cool_off_s)
 
     def shortages(self, now: float, cool_off_s: float) -> list[Problem]:
         quota = [self._quota[1]] if self._quota else []
         blocks = [*quota, *self._group_quotas.values(), *self._sold_out.values()]
-        return _news(blocks, now - cool_off_s)
+        return _recent(blocks, now - cool_off_s)
+
+
+class ImageHealth:
+    """Which images have given us working instances, and which keep failing."""
+
+    def __init__(self) -> None:
+        self._proven: set[str] = set()
+        self._failures: dict[str, int] = {}
+        self._pauses: dict[str, Block] = {}
+        self._last_failure: dict[str, str] = {}
+
+    def booted(self, image_id: str) -> None:
+        self._proven.add(image_id)
+        self._failures.pop(image_id, None)
+        self._pauses.pop(image_id, None)
+
+    def failed(self, image_id: str, why: str, now: float, allowed: int, cool_off_s: float) -> float:
+        """Returns how long the image is now paused for."""
+        failures = self._failures[image_id] = self._failures.get(image_id, 0) + 1
+        self._last_failure[image_id] = why
+        last = self._pauses.get(image_id, _NO_BLOCK)
+        if failures < allowed or last.until > now:
+            return 0
+        pauses = last.failures + 1
+        pause_s = backoff_s(pauses, 5 * cool_off_s, LONGEST_PAUSE_IN_COOL_OFFS * cool_off_s)
+        image = f"image {image_id}" if image_id else "the image"
+        reason = f"{image} is paused after {failures} failed boots in a row; the last: {why}"
+        self._pauses[image_id] = Block(now + pause_s, reason, pauses)
+        return pause_s
+
+    def end_pauses(self) -> None:
+        """The admin may have mended the cause, so one instance may try each paused image now."""
+        self._pauses = {i: replace(pause, until=-math.inf) for i, pause in self._pauses.items()}
+
+    def doubt(self, image_id: str) -> str | None:
+        """For one that has failed and never booted, but is not paused yet."""
+        if image_id in self._proven or image_id in self._pauses or image_id not in self._failures:
+            return None
+        image = f"image {image_id}" if image_id else "the image"
+        return f"{image} has not booted yet; its last try: {self._last_failure[image_id]}"
+
+    def pause(self, image_id: str) -> Block | None:
+        """It stays until a boot succeeds. Once its time is up, one instance at a time may try."""
+        return self._pauses.get(image_id)
 
 
 def trouble_of(error: Exception, otherwise: Trouble) -> Trouble:
@@ -143,6 +195,6 @@ def trouble_of(error: Exception, otherwise: Trouble) -> Trouble:
     return otherwise
 
 
-def _news(blocks: Iterable[Block], since: float) -> list[Problem]:
-    """A refusal is still news while its retry is in flight."""
+def _recent(blocks: Iterable[Block], since: float) -> list[Problem]:
+    """A refusal is still shown while its retry is in flight."""
     return list(dict.fromkeys(Problem(b.trouble, b.reason) for b in blocks if b.until > since))

@@ -1,7 +1,7 @@
 """The tags that mark an instance as ours. Their names and values are a stored format."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dispatcher.drivers.protocol import Tags
 from dispatcher.model.instance import InstanceRecord, Intent
@@ -45,9 +45,26 @@ class TagScheme:
         except ValueError:
             return Intent.RUN
 
+    def inherited_record(self, record: InstanceRecord) -> InstanceRecord:
+        """What still holds of a record that an earlier process stored."""
+        return record
+
+    def inherited_intent(self, record: InstanceRecord, tags: Tags) -> Intent:
+        """The intent for an inherited instance, when its tags are first seen."""
+        return record.intent
+
 
 class ArvadosTags(TagScheme):
-    """As arvados-dispatch-cloud has them. It needs the secret itself to trust a host."""
+    """As arvados-dispatch-cloud has them. It needs the secret itself to trust a host.
+
+    It may have led since we stored our records, so its tags outrank what they intend.
+    """
+
+    def inherited_record(self, record: InstanceRecord) -> InstanceRecord:
+        return replace(record, shutdown_reason=None)
+
+    def inherited_intent(self, record: InstanceRecord, tags: Tags) -> Intent:
+        return self.intent(tags)
 
     def _proof(self, secret: str) -> Tags:
         return {f"{self.prefix}InstanceSecret": secret}

@@ -111,7 +111,7 @@ class ArvadosWorld(World):
             rng=self.rng,
             clock=clock,
         )
-        self.pool.context.tag_scheme, self.pool.context.takes_turns = ArvadosTags, True
+        self.pool.context.tag_scheme = ArvadosTags
         scheduler = Scheduler(self.config, queue=self.queue, pool=self.pool, logs=self.logs)
         await scheduler.start()
         self.pool.context.tasks.spawn(self.queue.run())

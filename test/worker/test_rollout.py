@@ -2,6 +2,7 @@ import pytest
 
 from dispatcher.model.instance import Intent
 from dispatcher.model.maintenance import Mode
+from dispatcher.model.problem import Trouble
 from dispatcher.simulation.link import after
 from test.support.world import SMALL, sleeper
 
@@ -27,7 +28,7 @@ def intents(world, machines):
 
 
 def stopped(world):
-    return [problem.cause for problem in world.do(world.pool.fleets["default"].rollout.stopped)]
+    return [p.cause for p in world.do(world.pool.warnings) if p.kind is Trouble.ROLLOUT_STOPPED]
 
 
 @pytest.mark.parametrize("apply", ["reconfigure", "restart"])

@@ -213,7 +213,8 @@ def _drivers(pool: Pool) -> Iterable[Family]:
     """Clouds with one driver add up."""
     merged: dict[str, Family] = {}
     for fleet in pool.fleets.values():
-        for family in fleet.driver.metrics() if isinstance(fleet.driver, Metered) else ():
+        driver = fleet.cloud.driver
+        for family in driver.metrics() if isinstance(driver, Metered) else ():
             earlier = merged[family.name].values if family.name in merged else {}
             sums = Counter(earlier)
             sums.update(family.values)

@@ -3,7 +3,6 @@
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from dispatcher.cost.budgets import BudgetStatus
@@ -28,8 +27,7 @@ _PULL_FAILURE_PREFIX = "cannot pull the image "
 
 
 def of_clouds(pool: Pool) -> Iterator[Problem]:
-    for name, fleet in pool.fleets.items():
-        yield from (replace(problem, cloud=name) for problem in fleet.buyer.setbacks())
+    yield from pool.warnings()
 
 
 def of_workers(pool: Pool) -> Iterator[Problem]:
@@ -39,11 +37,11 @@ def of_workers(pool: Pool) -> Iterator[Problem]:
             continue
         if worker.state is BOOTING:
             age_s = now() - worker.appeared_at
-            if age_s > max(SLOW_BOOT_S, 3 * worker.fleet.buyer.boot_s):
+            if age_s > max(SLOW_BOOT_S, 3 * worker.boot_s):
                 cause = f"{name} is not ready after {age_s // 60:.0f} minutes: {worker.problem}"
                 yield Problem(Trouble.BOOT_SLOW, cause, cloud, name)
         # With no `instance` the silence is the cloud's: the node has not been asked.
-        elif worker.prober.failures and worker.instance and not worker.record.owned:
+        elif worker.probe_failures and worker.instance and not worker.record.owned:
             cause = f"{name} does not answer: {worker.problem}"
             yield Problem(Trouble.INSTANCE_UNREACHABLE, cause, cloud, name)
         elif worker.low_disk:

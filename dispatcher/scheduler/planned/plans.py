@@ -82,7 +82,7 @@ class Plans:
                     seat = self._seats.open(token := worker.record.token)
                 else:
                     secret = self._pool.context.random_hex(40)
-                    patience_s = self._pool.fleets[kind.cloud].settings.timeout_booting_s
+                    patience_s = self._pool.fleets[kind.cloud].cloud.settings.timeout_booting_s
                     seat = self._seats.open(token := token_of(secret))
                     seat.purchase = Purchase(kind, secret, now() + patience_s)
                 seat.promised[capacity.lane] = _sample(spec, owner), copies
@@ -134,7 +134,7 @@ class Plans:
         """Whatever could not start there joins the queue like any other container."""
         seat = self._seats.by_worker.pop(token)
         if worker:
-            worker.idle_timer.revise()
+            worker.revise_idle_time()
         for uuid in seat.uuids():
             self._reconsider(uuid)
         self._passes.try_all_rooms = True

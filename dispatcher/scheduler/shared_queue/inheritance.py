@@ -121,11 +121,11 @@ class Inheritance:
         since, host = self.orphans[uuid], self._queue.host_of(uuid)
         for fleet in self._pool.fleets.values():
             # Listings lag, and the last start of our predecessor may still be on its way.
-            settled_at = since + min(USUAL_LAG_S, fleet.settings.sync_interval_s)
+            settled_at = since + min(USUAL_LAG_S, fleet.cloud.settings.sync_interval_s)
             if fleet.lister.listed_as_of < settled_at:
-                yield f"a listing of cloud {fleet.name}"
+                yield f"a listing of cloud {fleet.cloud.name}"
             for instance_id, worker in fleet.by_id.items():
-                awaited = worker.inherited and (worker.prober.answered_at or 0) < settled_at
+                awaited = worker.inherited and (worker.answered_at or 0) < settled_at
                 if awaited and _may_be_at(worker, host):
                     yield f"instance {instance_id}"
 

@@ -43,10 +43,10 @@ class Stager:
         streams: list[TransferStream] = []
         try:
             if await _unless(run.wait(), self._send_inputs(run, container, streams)):
-                run.activity = ""
+                run.set_activity("")
                 await start()
         finally:
-            run.activity = ""
+            run.set_activity("")
             for stream in streams:
                 stream.close()
 
@@ -66,7 +66,7 @@ class Stager:
             run.worker.fault(note)
             return replace(_noting(result, Outcome.LOST, [note]), node_fault=True)
         finally:
-            run.activity = ""
+            run.set_activity("")
             await collector.discard_drafts()
         succeeded = result.outcome is Outcome.EXITED and result.exit_code == 0
         outcome = Outcome.STAGING_FAILED if succeeded and collector.problems else result.outcome
@@ -89,7 +89,7 @@ class Stager:
         worker = run.worker
 
         def tell(step: str) -> None:
-            run.activity = f"{step} on instance {worker.record.instance_id}"
+            run.set_activity(f"{step} on instance {worker.record.instance_id}")
 
         for tries in range(1, TRIES_MAX + 1):
             tell("waiting for its turn to stage inputs")
@@ -105,7 +105,7 @@ class Stager:
                     return run.end(Result(Outcome.STAGING_FAILED, None, error.message, unfit))
             except NodeError as error:
                 message = f"its inputs could not be sent: {error}"
-                if worker.prober.failures:
+                if worker.probe_failures:
                     return run.end(None)
                 if tries == TRIES_MAX:
                     worker.fault(message)
@@ -129,12 +129,12 @@ class Stager:
                 while collector.pending:
                     number = total - len(collector.pending) + 1
                     if not waits:
-                        run.activity = f"staging output {number} of {total} from {instance}"
+                        run.set_activity(f"staging output {number} of {total} from {instance}")
                     await collector.fetch_next(stream)
                     tries, waits, down_since = 0, 0, None
             except NoRoom as error:
                 waits += 1
-                run.activity = f"waiting for room to store {error.message}"
+                run.set_activity(f"waiting for room to store {error.message}")
             except (NodeError, NodeUnfit) as error:
                 tries += worker.answers
                 if worker.state is SHUTDOWN or tries >= TRIES_MAX:
@@ -148,7 +148,7 @@ class Stager:
                     tries = waits = 0
                     continue
                 waits += 1
-                run.activity = f"waiting to try again to store {error.message}"
+                run.set_activity(f"waiting to try again to store {error.message}")
             finally:
                 if stream:
                     stream.close()

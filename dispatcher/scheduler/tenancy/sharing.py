@@ -82,9 +82,9 @@ class Sharing:
 
     def assign(self, worker: Worker, user: str | None) -> None:
         if worker.record.user != (user := user if self.isolates else None):
-            worker.change_record(user=user)
+            worker.assign_to(user)
 
     def found(self, run: Run, user: str) -> None:
         """A crash may have come between the attempt's commit and the instance's."""
         if run.worker.record.user != user:
-            self.assign(run.worker, None)
+            run.worker.assign_to(None)

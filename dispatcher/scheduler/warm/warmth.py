@@ -18,7 +18,6 @@ from dispatcher.scheduler.tenancy.isolation import user_of
 from dispatcher.scheduler.warm.images import WarmImage, pins_of
 from dispatcher.scheduler.warm.pool import WarmPool
 from dispatcher.worker.pool import Pool
-from dispatcher.worker.price import counted_price
 from dispatcher.worker.states import BOOTING, IDLE, SHUTDOWN
 from dispatcher.worker.timing import now
 from dispatcher.worker.worker import Worker
@@ -186,12 +185,12 @@ class Warmth:
         for worker in self._kept.values():
             worker.mark_warm(True)
             if worker.record.pins != pins:
-                worker.change_record(pins=pins)
+                worker.pin_images(pins)
         for token, worker in before.items():
             if token in self._kept or worker.record.gone_at is not None:
                 continue
             if worker.record.pins:
-                worker.change_record(pins={})
+                worker.pin_images({})
             unwanted = self._reconfigured and worker.state is BOOTING and token not in booked
             if unwanted and worker.will_take_work and not worker.record.owned:
                 worker.shut_down("the warm pool that it was for no longer wants it")
@@ -286,10 +285,10 @@ class Warmth:
             if worker.state is not SHUTDOWN and (worker.is_warm or worker.state is not IDLE)
         ]
         cap = self._pool.max_price_per_hour
-        too_dear = cap and round(math.fsum(map(counted_price, staying)) - cap, 9) > 0
+        too_dear = cap and round(math.fsum(w.counted_price for w in staying) - cap, 9) > 0
         for worker in self._kept.values():
             if worker.state is IDLE and not worker.record.owned:
-                count = sum(other.fleet is worker.fleet for other in staying)
+                count = sum(other.record.cloud == worker.record.cloud for other in staying)
                 if too_dear or 0 < worker.settings.max_instances < count:
                     limit = "MaxPricePerHour" if too_dear else "MaxInstances"
                     worker.shut_down(f"it was only kept warm, and the fleet is over {limit}")
