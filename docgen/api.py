@@ -7,9 +7,8 @@ from typing import Any
 from unittest.mock import MagicMock
 
 from dispatcher.api import openapi
-from dispatcher.api.access import FOR_USERS
 from dispatcher.api.app import make_app
-from dispatcher.api.operations import JSON, OPERATIONS
+from dispatcher.api.routing import JSON, admin_only
 from docgen.markdown import code, described, link, table
 
 Json = dict[str, Any]
@@ -20,13 +19,9 @@ def routes() -> Iterator[str]:
     parts = {name: MagicMock() for name in ("config", "queue", "scheduler", "pool", "logs")}
     app = make_app(**parts, token=str)
     document = openapi.document(app)
-    handlers = {
-        (route.method.lower(), route.resource.canonical): route.handler
-        for route in app.router.routes()
-        if route.resource
-    }
+    declared = {(r.method.lower(), at.canonical): r for at, r in openapi.documented_routes(app)}
     operations = [
-        (f"{method.upper()} {path}", operation, handlers[method, path])
+        (f"{method.upper()} {path}", operation, declared[method, path])
         for path, methods in sorted(document["paths"].items(), key=lambda item: _order(item[0]))
         for method, operation in methods.items()
         if not path.startswith(_PRIVATE)
@@ -42,15 +37,18 @@ def routes() -> Iterator[str]:
             (
                 link(title),
                 described(f"The route {title}", operation["summary"]),
-                "Yes" if handler in FOR_USERS else "",
+                "" if route.access is admin_only else "Yes",
             )
-            for title, operation, handler in operations
+            for title, operation, route in operations
         ),
     )
     blocks = []
-    for title, operation, handler in operations:
-        note = OPERATIONS[handler].note if handler in OPERATIONS else ""
-        blocks += [f"## {title}", f"{operation['summary']}. {note}".strip(), *_route(operation)]
+    for title, operation, route in operations:
+        blocks += [
+            f"## {title}",
+            f"{operation['summary']}. {route.note}".strip(),
+            *_route(operation),
+        ]
     yield from blocks
     yield from _shapes(document["components"]["schemas"], "\n".join(blocks))
 

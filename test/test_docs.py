@@ -9,7 +9,6 @@ import pytest
 from pydantic import Field
 
 import docgen
-from dispatcher.api import operations
 from dispatcher.api.native import limits
 from dispatcher.cli.commands.ls import ls
 from dispatcher.config.load import load_config
@@ -31,7 +30,7 @@ def test_the_reference_is_what_make_docs_writes(name):
 def test_a_key_flag_route_or_metric_with_no_description_is_refused(monkeypatch):
     monkeypatch.setitem(UserSettings.model_fields, "hat", Field(default="", alias="Hat"))
     monkeypatch.setattr(ls, "params", [click.Option(["--hat"])])
-    monkeypatch.delitem(operations.OPERATIONS, limits.show)
+    monkeypatch.setattr(limits.show, "summary", "")
     monkeypatch.setattr(limits, "families", lambda app: [Family("hats", "gauge", "", (), {})])
     for name, what in {
         "config.md": "Dispatch.Users.NAME.Hat",

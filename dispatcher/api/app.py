@@ -1,4 +1,8 @@
-"""The HTTP application."""
+"""The HTTP application.
+
+A request passes the middlewares in `_common_app` in their order, then its route's rule of access,
+and then the handler. Each module below declares its routes with `routing.Route`.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,7 +10,6 @@ from functools import partial
 from aiohttp import web
 
 from dispatcher.api import arvados, management, openapi
-from dispatcher.api.access import authorize
 from dispatcher.api.actions import log_actions
 from dispatcher.api.auth import AUTHENTICATOR, Authenticator
 from dispatcher.api.core import CORE, PARTS, Cluster, Core, Parts
@@ -26,12 +29,13 @@ from dispatcher.api.native import (
     instances,
     interactive,
     limits,
+    logs,
     maintenance,
     placement,
     submissions,
     transfers,
 )
-from dispatcher.api.native import logs as log_routes
+from dispatcher.api.routing import add_routes
 from dispatcher.api.status import routes as status
 from dispatcher.api.status.counts import COUNTS, QueueCounts
 from dispatcher.api.status.snapshot import MONITOR, StatusMonitor
@@ -43,10 +47,10 @@ from dispatcher.scheduler.scheduler import Scheduler
 from dispatcher.storage.logs import Logs
 from dispatcher.worker.pool import Pool
 
-_WITH_EITHER_QUEUE = (instances, limits, management, metrics, status, maintenance)
+_WITH_EITHER_QUEUE = (instances, limits, management, metrics, status, maintenance, dashboard)
 _WITH_OUR_OWN_QUEUE = (
     containers,
-    log_routes,
+    logs,
     events,
     submissions,
     cost,
@@ -56,6 +60,7 @@ _WITH_OUR_OWN_QUEUE = (
     interactive,
     openapi,
     tes,
+    transfers,
 )
 
 
@@ -75,9 +80,8 @@ def make_app(
     app[STREAMS] = Streams()
     app[WATCHES] = Watches(queue)
     app[LOOKUPS] = Lookups(queue)
-    for module in _WITH_OUR_OWN_QUEUE:
-        app.add_routes(module.routes)
-    transfers.add_to(app)
+    transfers.set_up(app)
+    add_routes(app, _WITH_OUR_OWN_QUEUE)
     app.on_shutdown.append(_end_long_requests)
     return app
 
@@ -93,7 +97,7 @@ def make_management_app(
     """For Arvados's queue. Run it as `make_app`'s."""
     kill = partial(arvados.kill_runner, scheduler)
     app = _common_app(Core(config, queue, scheduler, pool, kill, cluster=queue), token)
-    app.add_routes(arvados.routes)
+    add_routes(app, [arvados])
     return app
 
 
@@ -106,7 +110,6 @@ def _common_app(core: Core, token: Callable[[], str]) -> web.Application:
             authenticator.authenticate,
             log_actions,
             errors_as_json,
-            authorize,
         ],
         client_max_size=BODY_BYTES_MAX,
     )
@@ -115,9 +118,8 @@ def _common_app(core: Core, token: Callable[[], str]) -> web.Application:
     app[COUNTS] = QueueCounts(core.queue)
     app[MONITOR] = StatusMonitor(core, app[COUNTS], partial(limits.standings, app))
     app[TRAFFIC] = traffic
-    for module in _WITH_EITHER_QUEUE:
-        app.add_routes(module.routes)
-    dashboard.add_to(app)
+    dashboard.set_up(app)
+    add_routes(app, _WITH_EITHER_QUEUE)
     app.on_response_prepare.extend([_add_safety_headers, traffic.note_status])
     return app
 

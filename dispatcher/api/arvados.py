@@ -8,19 +8,23 @@ from aiohttp import web
 from dispatcher.api.core import CORE
 from dispatcher.api.errors import error_reply
 from dispatcher.api.intake import requests
-from dispatcher.api.replies import container_reply
-from dispatcher.api.streams import send_items
+from dispatcher.api.native.containers import ContainerPageJson, ListQuery, ShowQuery
+from dispatcher.api.replies import ContainerJson, container_reply
+from dispatcher.api.routing import Route
 from dispatcher.model.errors import InvalidInput, NotFound
 from dispatcher.scheduler.scheduler import Scheduler
 
+_REFUSAL = (
+    "this dispatcher serves an Arvados cluster, so it only lists containers and steers "
+    "instances; submit, change and follow containers, and read their logs, through Arvados"
+)
+
 log = structlog.get_logger()
 
-routes = web.RouteTableDef()
 
-
-@routes.get("/api/v1/containers", allow_head=False)
-async def search(request: web.Request) -> web.StreamResponse:
-    core, query = request.app[CORE], requests.parse_query(requests.ListQuery, request)
+@Route("GET", "/api/v1/containers")
+async def search(request: web.Request) -> ContainerPageJson:
+    core, query = request.app[CORE], requests.parse_query(ListQuery, request)
     if query.cursor is not None and not re.fullmatch(r"[0-9]{1,30}", query.cursor):
         raise InvalidInput("cursor: must be the `next` of an earlier page")
     found = [
@@ -36,26 +40,22 @@ async def search(request: web.Request) -> web.StreamResponse:
     page = sorted(left, key=lambda container: sign * container.sequence)[: query.limit]
     cursor = str(page[-1].sequence) if 0 < len(page) < len(left) else None
     items = (container_reply(container, core.scheduler) for container in page)
-    return await send_items(request, items, {"total": len(found), "next": cursor})
+    return {"total": len(found), "next": cursor, "items": items}
 
 
-@routes.get("/api/v1/containers/{uuid}")
-async def show(request: web.Request) -> web.StreamResponse:
-    if requests.parse_query(requests.ShowQuery, request).wait:
-        return await refuse(request)
+@Route("GET", "/api/v1/containers/{uuid}", allow_head=True)
+async def show(request: web.Request) -> ContainerJson | web.Response:
+    if requests.parse_query(ShowQuery, request).wait:
+        return error_reply(501, _REFUSAL)
     core, uuid = request.app[CORE], requests.container_uuid(request)
     if (container := core.queue.unfinished.get(uuid)) is None:
         raise NotFound(f"{uuid!r} is not in the queue; Arvados keeps the finished containers")
-    return web.json_response(container_reply(container, core.scheduler))
+    return container_reply(container, core.scheduler)
 
 
-@routes.route("*", "/{prefix:api/v1|ga4gh/tes/v1|v1}/{rest:.*}")
+@Route("*", "/{prefix:api/v1|ga4gh/tes/v1|v1}/{rest:.*}")
 async def refuse(request: web.Request) -> web.Response:
-    return error_reply(
-        501,
-        "this dispatcher serves an Arvados cluster, so it only lists containers and steers "
-        "instances; submit, change and follow containers, and read their logs, through Arvados",
-    )
+    return error_reply(501, _REFUSAL)
 
 
 async def kill_runner(scheduler: Scheduler, uuid: str, reason: str) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from typing_extensions import TypedDict
 
 from dispatcher.model.errors import (
     Conflict,
@@ -28,8 +29,12 @@ _STATUSES = (
 log = structlog.get_logger()
 
 
+class ErrorsJson(TypedDict):
+    errors: list[str]
+
+
 def error_reply(status: int, *problems: str) -> web.Response:
-    return web.json_response({"errors": _bounded(problems)}, status=status)
+    return web.json_response(ErrorsJson(errors=_bounded(problems)), status=status)
 
 
 @web.middleware

@@ -4,23 +4,26 @@ import json
 import math
 from collections.abc import Iterable, Iterator
 from itertools import groupby
+from typing import Literal, NotRequired
 
 from aiohttp import web
+from typing_extensions import TypedDict
 
 from dispatcher.api.actions import DETAILS
 from dispatcher.api.auth import HEALTH_PATH, caller
 from dispatcher.api.core import CORE, Core
 from dispatcher.api.intake import requests
 from dispatcher.api.intake.bodies import read_form
-from dispatcher.api.monitoring.traffic import TRAFFIC
+from dispatcher.api.monitoring.traffic import TRAFFIC, OpenRequestsJson
 from dispatcher.api.native.containers import CANCELLED_BY_REQUEST
-from dispatcher.api.replies import Json, timestamp
+from dispatcher.api.replies import Timestamp, timestamp
+from dispatcher.api.routing import Route, any_user
 from dispatcher.api.status.counts import fit_key
-from dispatcher.api.streams import paced, send_encoded_items, send_items
+from dispatcher.api.streams import paced, send_encoded_items
 from dispatcher.model.container import ADMIN, Container, State
 from dispatcher.model.errors import InvalidInput, NotFound
 from dispatcher.model.instance import Intent
-from dispatcher.model.instance_type import in_arvados_form
+from dispatcher.model.instance_type import InstanceTypeJson, in_arvados_form
 from dispatcher.model.resources import CENTI
 from dispatcher.scheduler.scheduler import Scheduler
 from dispatcher.worker.states import WorkerState
@@ -29,47 +32,153 @@ from dispatcher.worker.views import WorkerView
 _PREFIX = "/arvados/v1/dispatch"
 _STATE_ORDER = {State.RUNNING: 0, State.LOCKED: 1, State.QUEUED: 2}
 
-routes = web.RouteTableDef()
 _ZERO_TIME = "0001-01-01T00:00:00Z"
 
 
-@routes.get(HEALTH_PATH)
-async def health(request: web.Request) -> web.Response:
+class HealthJson(TypedDict):
+    health: Literal["OK", "ERROR"]
+    error: NotRequired[str]
+
+
+class GpuConstraintsJson(TypedDict):
+    stack: str
+    driver_version: str
+    hardware_target: list[str]
+    device_count: int
+    vram: int
+
+
+class RuntimeConstraintsJson(TypedDict):
+    ram: int
+    vcpus: int
+    keep_cache_ram: int
+    keep_cache_disk: int
+    gpu: GpuConstraintsJson
+
+
+class SchedulingParametersJson(TypedDict):
+    preemptible: bool
+    supervisor: bool
+
+
+class QueuedContainerJson(TypedDict):
+    uuid: str
+    state: State
+    priority: int
+    container_image: str
+    created_at: Timestamp
+    runtime_constraints: RuntimeConstraintsJson
+    scheduling_parameters: SchedulingParametersJson
+
+
+class InstanceResourcesJson(TypedDict):
+    VCPUs: int
+    RAM: int
+    Scratch: int
+    GPUs: int
+    GPUVRAM: int
+
+
+class QueueEntryJson(TypedDict):
+    container: QueuedContainerJson
+    instance_resources: InstanceResourcesJson
+    instance_types: list[InstanceTypeJson]
+    first_seen_at: Timestamp
+    scheduling_status: str
+
+
+class QueueEntriesJson(TypedDict):
+    items: list[QueueEntryJson]
+
+
+class InstanceViewJson(TypedDict):
+    instance: str
+    address: str
+    price: float
+    arvados_instance_type: str
+    provider_instance_type: str
+    last_container_uuid: str
+    last_busy: Timestamp
+    running_container_uuids: list[str] | None
+    worker_state: WorkerState
+    idle_behavior: Intent
+
+
+class InstanceViewsJson(TypedDict):
+    items: Iterable[InstanceViewJson]
+
+
+@Route(
+    "GET",
+    HEALTH_PATH,
+    "Say whether all is well",
+    access=any_user,
+    allow_head=True,
+    note="200 even if it is not, so a monitor must read the body.",
+)
+async def health(request: web.Request) -> HealthJson:
     problems = list(map(str, request.app[CORE].failures()))
     if problems and caller(request) != ADMIN:
         problems = ["only the admin is told why"]
     if problems:
-        return web.json_response({"health": "ERROR", "error": "; ".join(problems)})
-    return web.json_response({"health": "OK"})
+        return {"health": "ERROR", "error": "; ".join(problems)}
+    return {"health": "OK"}
 
 
-@routes.get("/_inspect/requests")
-async def list_requests(request: web.Request) -> web.Response:
-    return web.json_response(request.app[TRAFFIC].in_flight())
+@Route(
+    "GET",
+    "/_inspect/requests",
+    "List requests in flight",
+    allow_head=True,
+    note="Newest first. `URL` has no query, and `Elapsed` is in seconds.",
+)
+async def list_requests(request: web.Request) -> OpenRequestsJson:
+    return request.app[TRAFFIC].in_flight()
 
 
-@routes.get(f"{_PREFIX}/containers", allow_head=False)
+@Route(
+    "GET",
+    f"{_PREFIX}/containers",
+    "List unfinished containers",
+    reply=QueueEntriesJson,
+    note="Running, Locked, then Queued; by priority, then age. Fractions of a vCPU are rounded up.",
+)
 async def list_containers(request: web.Request) -> web.StreamResponse:
     core = request.app[CORE]
-    # The queue is in order of submission, so only the ranks need the sort, which cannot pause.
+    # A sort cannot pause for the scheduler. The queue is in order of age, so only ranks need one.
     ranks: dict[tuple[int, int], list[Container]] = {}
     async for container in paced(list(core.queue.unfinished.values())):
         rank = _STATE_ORDER[container.state], -container.spec.priority
         ranks.setdefault(rank, []).append(container)
     ordered = (container for rank in sorted(ranks) for container in ranks[rank])
-    return await send_encoded_items(request, container_entries(ordered, core))
+    return await send_encoded_items(request, _encoded_entries(ordered, core), {})
 
 
-@routes.get(f"{_PREFIX}/container")
+@Route(
+    "GET",
+    f"{_PREFIX}/container",
+    "Show an unfinished one",
+    required_query=("container_uuid",),
+    reply=QueueEntryJson,
+    allow_head=True,
+    note="404 once it is final.",
+)
 async def show_container(request: web.Request) -> web.Response:
     core = request.app[CORE]
     uuid = request.query.get("container_uuid", "")
     if (container := core.queue.unfinished.get(uuid)) is None:
         raise NotFound(f"container_uuid: {uuid!r} is not in the queue")
-    return web.json_response(text=next(container_entries([container], core)))
+    return web.json_response(text=next(_encoded_entries([container], core)))
 
 
-@routes.post(f"{_PREFIX}/containers/kill")
+@Route(
+    "POST",
+    f"{_PREFIX}/containers/kill",
+    "Cancel a container on an instance",
+    query=requests.Cancellation,
+    required_query=("container_uuid",),
+    note="404 unless it is on one.",
+)
 async def kill_container(request: web.Request) -> web.Response:
     core = request.app[CORE]
     uuid, reason = await _subject_and_reason(request, "container_uuid")
@@ -81,22 +190,40 @@ async def kill_container(request: web.Request) -> web.Response:
 
 
 # `arvados-server instance list` asks with a doubled slash.
-@routes.get(f"/{_PREFIX}/instances", allow_head=False)
-@routes.get(f"{_PREFIX}/instances", allow_head=False)
-async def list_instances(request: web.Request) -> web.StreamResponse:
+@Route(
+    "GET",
+    (f"{_PREFIX}/instances", f"/{_PREFIX}/instances"),
+    "List instances",
+    note="By id. One in `hold` shows as `idle`, with `idle_behavior: hold`.",
+)
+async def list_instances(request: web.Request) -> InstanceViewsJson:
     views = request.app[CORE].pool.views()
     ordered = sorted(views, key=lambda view: (view.instance_id or "", view.instance_type.name))
-    return await send_items(request, map(instance_entry, ordered))
+    return {"items": map(_instance_entry, ordered)}
 
 
-@routes.post(_PREFIX + "/instances/{intent:hold|drain|run}")
+@Route(
+    "POST",
+    _PREFIX + "/instances/{intent:hold|drain|run}",
+    "Hold, drain or use an instance",
+    query=requests.Cancellation,
+    required_query=("instance_id",),
+    note="See [the intents](architecture.md#workers).",
+)
 async def set_intent(request: web.Request) -> web.Response:
     instance_id, _ = await _subject_and_reason(request, "instance_id")
     await request.app[CORE].pool.set_intent(instance_id, Intent(request.match_info["intent"]))
     return web.Response()
 
 
-@routes.post(f"{_PREFIX}/instances/kill")
+@Route(
+    "POST",
+    f"{_PREFIX}/instances/kill",
+    "Destroy an instance",
+    query=requests.Cancellation,
+    required_query=("instance_id",),
+    note="At once, even if it is held or busy.",
+)
 async def kill_instance(request: web.Request) -> web.Response:
     instance_id, reason = await _subject_and_reason(request, "instance_id")
     await request.app[CORE].pool.kill(instance_id, reason or "killed by request")
@@ -111,31 +238,32 @@ async def _subject_and_reason(request: web.Request, key: str) -> tuple[str, str]
     return form[key], requests.parse(requests.Cancellation, {"reason": form.get("reason")}).reason
 
 
-def container_entries(containers: Iterable[Container], core: Core) -> Iterator[str]:
+def _encoded_entries(containers: Iterable[Container], core: Core) -> Iterator[str]:
     if core.cluster is None:
         yield from _own_entries(containers, core.scheduler)
         return
     for container in containers:
-        entry = _shared_part(container, core.scheduler)
         # It may have left the queue since the reply began.
         if record := core.cluster.record(container.uuid):
-            entry["container"] = record
-            entry["first_seen_at"] = timestamp(core.cluster.first_seen_at(container.uuid))
             running = record["state"] == State.RUNNING
-            entry["scheduling_status"] = "" if running else core.scheduler.status(container)
-            yield json.dumps(entry)
+            from_arvados = {
+                "container": record,
+                "first_seen_at": timestamp(core.cluster.first_seen_at(container.uuid)),
+                "scheduling_status": "" if running else core.scheduler.status(container),
+            }
+            yield json.dumps({**_blank_entry(container, core.scheduler), **from_arvados})
 
 
 def _own_entries(containers: Iterable[Container], scheduler: Scheduler) -> Iterator[str]:
-    """As JSON. Neighbours mostly differ in uuid and status alone, so the rest is encoded once."""
+    """Neighbours mostly differ in uuid and status alone, so what lies between is encoded once."""
     for _, alike in groupby(containers, _all_that_is_shared):
         shared = ""
         for container in alike:
             if not shared:
-                whole = json.dumps(_shared_part(container, scheduler))
-                shared = whole.removeprefix('{"container": {').removesuffix("}")
+                whole = json.dumps(_blank_entry(container, scheduler))
+                shared = whole.removeprefix('{"container": {"uuid": ""').removesuffix('""}')
             uuid, status = json.dumps(container.uuid), json.dumps(scheduler.status(container))
-            yield f'{{"container": {{"uuid": {uuid}, {shared}, "scheduling_status": {status}}}'
+            yield f'{{"container": {{"uuid": {uuid}{shared}{status}}}'
 
 
 def _all_that_is_shared(container: Container) -> tuple[object, ...]:
@@ -143,10 +271,12 @@ def _all_that_is_shared(container: Container) -> tuple[object, ...]:
     return fit_key(container), spec.priority, spec.steps[0].image, container.created_at
 
 
-def _shared_part(container: Container, scheduler: Scheduler) -> Json:
+def _blank_entry(container: Container, scheduler: Scheduler) -> QueueEntryJson:
+    """Its uuid and status are left blank. They must stay the first and the last of its values."""
     spec, need = container.spec, scheduler.need(container)
     return {
         "container": {
+            "uuid": "",
             "state": container.state,
             "priority": spec.priority,
             "container_image": spec.steps[0].image or "",
@@ -175,10 +305,11 @@ def _shared_part(container: Container, scheduler: Scheduler) -> Json:
         },
         "instance_types": [in_arvados_form(kind) for kind in scheduler.eligible(container)],
         "first_seen_at": timestamp(container.created_at),
+        "scheduling_status": "",
     }
 
 
-def instance_entry(view: WorkerView) -> Json:
+def _instance_entry(view: WorkerView) -> InstanceViewJson:
     pending = view.instance_id is None
     return {
         "instance": view.instance_id or "",

@@ -1,66 +1,58 @@
-"""The OpenAPI document, built from the router and the models of requests and replies."""
+"""The OpenAPI document, drawn from the routes and the types of their requests and replies."""
 
 import re
+from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
-from pydantic import ConfigDict
-from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
+from pydantic import ConfigDict, TypeAdapter, with_config
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
+from typing_extensions import TypedDict
 
 from dispatcher.api.auth import is_tes
-from dispatcher.api.operations import BYTES, EVENTS, JSON, OPERATIONS, Model, Operation
-from dispatcher.api.shapes import base, fleet
-from dispatcher.api.shapes import containers as work
+from dispatcher.api.errors import ErrorsJson
+from dispatcher.api.routing import BYTES, EVENTS, JSON, ROUTES, Route, any_user
 
 Json = dict[str, Any]
-_MODELS = "#/components/schemas/"
-_EVENTS: dict[str, Model] = {"container": work.Container, "instance": fleet.InstanceEvent}
-
-routes = web.RouteTableDef()
+_SCHEMAS = "#/components/schemas/"
 
 
-@routes.get("/api/v1/openapi.json")
-async def show(request: web.Request) -> web.Response:
-    return web.json_response(document(request.app))
-
-
-class Document(base.Shape):
+@with_config(ConfigDict(extra="allow"))
+class DocumentJson(TypedDict):
     """An OpenAPI 3.1 document."""
 
-    model_config = ConfigDict(extra="allow")
+
+@Route(
+    "GET",
+    "/api/v1/openapi.json",
+    "This document",
+    access=any_user,
+    reply=DocumentJson,
+    allow_head=True,
+)
+async def show(request: web.Request) -> Json:
+    return document(request.app)
 
 
-class _Schemas(GenerateJsonSchema):
-    def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
-        """Defaults are left out: they are in our units, such as hundredths of a CPU."""
-        return self.generate_inner(schema["schema"])
+def documented_routes(app: web.Application) -> Iterator[tuple[web.AbstractResource, Route]]:
+    """TES has a specification of its own, and the dashboard's routes are no part of the API."""
+    for added in app.router.routes():
+        assert added.resource is not None
+        path = added.resource.canonical
+        if not (added.method == "HEAD" or path.startswith(("//", "/dashboard/")) or is_tes(path)):
+            yield added.resource, app[ROUTES][added.handler]
 
 
 def document(app: web.Application) -> Json:
-    operations = {**OPERATIONS, show: Operation("This document", reply=Document)}
     paths: dict[str, Json] = {}
-    for route in app.router.routes():
-        assert route.resource is not None
-        path = route.resource.canonical
-        if (
-            route.method != "HEAD"
-            and not path.startswith(("//", "/dashboard/"))
-            and not is_tes(path)
-        ):
-            operation = operations.get(route.handler, Operation(""))
-            described = _described(operation, _path_parameters(route.resource))
-            described["operationId"] = _name(route.handler)
-            paths.setdefault(path, {})[route.method.lower()] = described
-    used = (m for o in operations.values() for m in (o.query, o.body, o.reply))
-    models: list[Model] = [m for m in used if m and not isinstance(m, str)]
-    models += [*_EVENTS.values(), base.Errors]
-    _, schemas = models_json_schema(
-        [(model, "validation") for model in dict.fromkeys(models)],
-        ref_template=_MODELS + "{model}",
-        schema_generator=_Schemas,
-    )
+    used: list[Any] = [ErrorsJson]
+    for resource, route in documented_routes(app):
+        described = _described(route, _path_parameters(resource))
+        paths.setdefault(resource.canonical, {})[route.method.lower()] = described
+        replies = route.reply.values() if isinstance(route.reply, dict) else [route.reply]
+        used += (t for t in (route.query, route.body, *replies) if t and not isinstance(t, str))
     return {
         "openapi": "3.1.0",
         "info": {"title": "crunch-dispatch", "version": "1"},
@@ -68,60 +60,76 @@ def document(app: web.Application) -> Json:
         "paths": paths,
         "components": {
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
-            "schemas": schemas["$defs"],
+            "schemas": _schemas(frozenset(used)),
         },
     }
 
 
-def _described(operation: Operation, parameters: list[Json]) -> Json:
-    parameters += (_parameter(name, "query", {"type": "string"}, True) for name in operation.needs)
-    if operation.query:
-        schema = operation.query.model_json_schema(
-            ref_template=_MODELS + "{model}", schema_generator=_Schemas
+class _SchemaGenerator(GenerateJsonSchema):
+    def normalize_name(self, name: str) -> str:
+        return super().normalize_name(name).removesuffix("Json")
+
+    def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
+        """Defaults are left out: they are in our units, such as hundredths of a CPU."""
+        return self.generate_inner(schema["schema"])
+
+
+@cache
+def _schemas(types: frozenset[Any]) -> Json:
+    _, found = TypeAdapter.json_schemas(
+        [(kind, "validation", TypeAdapter(kind)) for kind in types],
+        ref_template=_SCHEMAS + "{model}",
+        schema_generator=_SchemaGenerator,
+    )
+    return {name: schema | {"title": name} for name, schema in found["$defs"].items()}
+
+
+def _described(route: Route, parameters: list[Json]) -> Json:
+    parameters += (
+        _parameter(name, "query", {"type": "string"}, True) for name in route.required_query
+    )
+    if route.query:
+        schema = route.query.model_json_schema(
+            ref_template=_SCHEMAS + "{model}", schema_generator=_SchemaGenerator
         )
         parameters += (_parameter(name, "query", s) for name, s in schema["properties"].items())
-    if operation.idempotent:
+    if route.idempotent:
         key = {"type": "string", "minLength": 1, "maxLength": 255}
         parameters.append(_parameter("Idempotency-Key", "header", key))
-    refusal = {"description": "Refused", "content": {JSON: {"schema": _reference(base.Errors)}}}
+    refusal = {"description": "Refused", "content": {JSON: {"schema": _reference(ErrorsJson)}}}
     described = {
-        "summary": operation.summary,
+        "summary": route.summary,
+        "operationId": route.operation_id,
         "parameters": parameters,
-        "responses": {str(operation.status): _success(operation), "default": refusal},
+        "responses": {str(route.status): _success(route), "default": refusal},
     }
-    if body := _body(operation):
-        described["requestBody"] = {"required": operation.body_required, "content": body}
+    if body := _body(route):
+        described["requestBody"] = {"required": route.body_required, "content": body}
     return described
 
 
-def _name(handler: Handler) -> str:
-    return f"{handler.__module__.rpartition('.')[2]}_{handler.__name__}"
-
-
-def _success(operation: Operation) -> Json:
+def _success(route: Route) -> Json:
     success: Json = {"description": "Done"}
-    if operation.reply == EVENTS:
+    if isinstance(route.reply, dict):
         # OpenAPI 3.1 has no words of its own for the items of a stream.
-        data = {name: _reference(shape) for name, shape in _EVENTS.items()}
+        data = {name: _reference(kind) for name, kind in route.reply.items()}
         success["content"] = {EVENTS: {"x-events": data}}
-    elif isinstance(operation.reply, str):
-        success["content"] = {operation.reply: {}}
-    elif operation.reply:
-        success["content"] = {JSON: {"schema": _reference(operation.reply)}}
-    if operation.reply_headers:
-        success["headers"] = {
-            name: {"schema": {"type": "string"}} for name in operation.reply_headers
-        }
+    elif isinstance(route.reply, str):
+        success["content"] = {route.reply: {}}
+    elif route.reply:
+        success["content"] = {JSON: {"schema": _reference(route.reply)}}
+    if route.reply_headers:
+        success["headers"] = {name: {"schema": {"type": "string"}} for name in route.reply_headers}
     return success
 
 
-def _body(operation: Operation) -> Json | None:
-    if operation.takes_bytes:
+def _body(route: Route) -> Json | None:
+    if route.takes_bytes:
         return {BYTES: {"schema": {"type": "string", "format": "binary"}}}
-    if operation.body is None:
+    if route.body is None:
         return None
-    schema = _reference(operation.body)
-    if operation.takes_list:
+    schema = _reference(route.body)
+    if route.takes_list:
         schema = {"oneOf": [schema, {"type": "array", "items": schema, "minItems": 1}]}
     return {JSON: {"schema": schema}}
 
@@ -142,5 +150,5 @@ def _parameter(name: str, place: str, schema: Json, required: bool = False) -> J
     return {"name": name, "in": place, "required": required, "schema": schema}
 
 
-def _reference(model: Model) -> Json:
-    return {"$ref": _MODELS + model.__name__}
+def _reference(kind: Any) -> Json:
+    return {"$ref": _SCHEMAS + kind.__name__.removesuffix("Json")}

@@ -1,21 +1,209 @@
-"""Containers and workers as the native routes show them."""
+"""The replies that several routes share: containers and instances.
+
+Each reply is a TypedDict. mypy holds its builder to it, and the OpenAPI document is drawn from it,
+under its name less `Json`. A class's docstring goes into the document too. Nothing is validated at
+run time. On Python 3.11, pydantic can read only the TypedDict of `typing_extensions`.
+"""
 
 import time
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from functools import lru_cache
+from typing import Annotated, Literal, NotRequired, overload
 
-from dispatcher.model.container import Attempt, Container, Hook, Hooks
+from pydantic import Field, WithJsonSchema
+from typing_extensions import TypedDict
+
+from dispatcher.model.container import Attempt, Container, Hook, Hooks, Outcome, State
 from dispatcher.model.files import Input
+from dispatcher.model.instance import Intent
 from dispatcher.model.resources import CENTI
 from dispatcher.model.type_labels import labels_of
 from dispatcher.scheduler.scheduler import Scheduler
+from dispatcher.worker.states import WorkerState
 from dispatcher.worker.views import WorkerView
 
 Json = dict[str, object]
+"""For replies that the OpenAPI document leaves out: TES's and the dashboard's."""
+Timestamp = Annotated[str, WithJsonSchema({"type": "string", "format": "date-time"})]
 
 
-@lru_cache(8192)  # A submission's containers share theirs, and each listing repeats a fleet's.
-def timestamp(epoch_s: float | None) -> str | None:
+class NothingJson(TypedDict):
+    pass
+
+
+class UlimitJson(TypedDict):
+    """-1 is unlimited."""
+
+    soft: int
+    hard: int
+
+
+class InputJson(TypedDict):
+    """Has either a url or a content."""
+
+    path: str
+    url: NotRequired[str]
+    content: NotRequired[str]
+    optional: bool
+
+
+class OutputJson(TypedDict):
+    path: str
+    url: str
+    optional: bool
+
+
+class CollectedJson(TypedDict):
+    path: str
+    url: str
+    files: int
+    bytes: int
+
+
+class HookJson(TypedDict):
+    command: Sequence[str]
+    mandatory: bool
+    timeout: float
+
+
+class HooksJson(TypedDict):
+    after_start: list[HookJson]
+    before_stop: list[HookJson]
+
+
+class BoundCoreJson(TypedDict):
+    core: int
+    vcpus: float
+
+
+class AttemptJson(TypedDict):
+    id: str
+    number: int
+    instance: str
+    instance_type: str
+    reason: str
+    ram: int
+    cores: list[BoundCoreJson]
+    outcome: Outcome | None
+    exit_code: int | None
+    message: str
+    stdout_bytes: int | None
+    stderr_bytes: int | None
+    peak_ram: int | None
+    cpu_seconds: float | None
+    image_digest: str | None
+    cost: float
+    locked_at: Timestamp
+    started_at: Timestamp | None
+    finished_at: Timestamp | None
+
+
+class ContainerJson(TypedDict):
+    """Sizes are in bytes, and durations in seconds."""
+
+    uuid: str
+    user: str
+    submission: str
+    name: str
+    image: str | None
+    command: Sequence[str]
+    env: dict[str, str]
+    vcpus: float
+    ram: int
+    scratch: int
+    gpus: int
+    cpu_bind: bool
+    preemptible: bool
+    timeout: float | None
+    priority: int
+    after: Sequence[str]
+    after_any: Sequence[str]
+    row: str
+    rerun_of: str | None
+    retries: int
+    ram_max: int | None
+    max_attempts: int | None
+    labels: dict[str, str]
+    requires: dict[str, str]
+    environment: str | None
+    sandbox: bool
+    inactivity_timeout: float | None
+    network: str
+    ports: Sequence[str]
+    ulimits: dict[str, UlimitJson]
+    inputs: list[InputJson]
+    outputs: list[OutputJson]
+    collected: list[CollectedJson]
+    secrets: Sequence[str]
+    stdin: bool
+    hooks: HooksJson | None
+    state: State
+    outcome: Outcome | None
+    end_reason: Outcome | Literal["inactivity"] | None
+    exit_code: int | None
+    message: str
+    scheduling_status: str
+    instance: str | None
+    cost: float
+    created_at: Timestamp
+    started_at: Timestamp | None
+    finished_at: Timestamp | None
+    attempts: list[AttemptJson]
+
+
+class ContainersJson(TypedDict):
+    items: Iterable[ContainerJson]
+
+
+class MoveJson(TypedDict):
+    at: Timestamp
+    state: WorkerState
+    reason: str
+
+
+class InstanceJson(TypedDict):
+    id: Annotated[
+        str | None, Field(description="Null until the cloud has given it, as `address` is.")
+    ]
+    cloud: str
+    owned: Annotated[
+        bool, Field(description="Whether it is a static host, which a kill does not destroy.")
+    ]
+    address: str | None
+    instance_type: str
+    provider_type: str
+    price: Annotated[float, Field(description="For one hour.")]
+    labels: dict[str, str]
+    state: WorkerState
+    idle_behavior: Annotated[Intent, Field(description="The admin's intent.")]
+    user: Annotated[
+        str | None, Field(description="With `Isolation: user`, whose work alone it takes.")
+    ]
+    vcpus: int
+    ram: int
+    used_vcpus: float
+    used_ram: int
+    containers: Annotated[
+        Sequence[str], Field(description="The uuids of those that take its room.")
+    ]
+    created_at: Timestamp
+    last_busy: Timestamp
+    problem: Annotated[str | None, Field(description="Why the last probe failed.")]
+    reason: Annotated[str, Field(description="Why it was bought.")]
+    history: Annotated[list[MoveJson], Field(description="Its latest changes of state.")]
+
+
+class InstanceEventJson(InstanceJson):
+    gone: bool
+
+
+@overload
+def timestamp(epoch_s: float) -> Timestamp: ...
+@overload
+def timestamp(epoch_s: None) -> None: ...
+@lru_cache(8192)  # Listings repeat the same times: a submission's containers share one.
+def timestamp(epoch_s: float | None) -> Timestamp | None:
     if epoch_s is None:
         return None
     moment = datetime.fromtimestamp(epoch_s, UTC)
@@ -26,7 +214,7 @@ def vcpus(centi_cpus: int) -> float:
     return centi_cpus / CENTI if centi_cpus % CENTI else centi_cpus // CENTI
 
 
-def container_reply(container: Container, scheduler: Scheduler) -> Json:
+def container_reply(container: Container, scheduler: Scheduler) -> ContainerJson:
     spec, step, now = container.spec, container.spec.steps[0], time.time()
     last = container.attempts[-1] if container.attempts else None
     return {
@@ -68,7 +256,7 @@ def container_reply(container: Container, scheduler: Scheduler) -> Json:
         ],
         "secrets": spec.secrets,
         "stdin": spec.stdin,
-        "hooks": hooks_reply(spec.hooks),
+        "hooks": None if spec.hooks is None else _hooks_reply(spec.hooks),
         "state": container.state,
         "outcome": container.outcome,
         "end_reason": _end_reason(container),
@@ -87,7 +275,7 @@ def container_reply(container: Container, scheduler: Scheduler) -> Json:
     }
 
 
-def instance_reply(view: WorkerView) -> Json:
+def instance_reply(view: WorkerView) -> InstanceJson:
     return {
         "id": view.instance_id,
         "cloud": view.cloud,
@@ -116,30 +304,32 @@ def instance_reply(view: WorkerView) -> Json:
     }
 
 
-def _end_reason(container: Container) -> str | None:
+def _end_reason(container: Container) -> Outcome | Literal["inactivity"] | None:
     result = container.attempts[-1].result if container.attempts else None
     return "inactivity" if container.outcome and result and result.inactive else container.outcome
 
 
-def hooks_reply(hooks: Hooks | None) -> dict[str, object] | None:
-    if hooks is None:
-        return None
-    return {"after_start": _replies(hooks.after_start), "before_stop": _replies(hooks.before_stop)}
+def _hooks_reply(hooks: Hooks) -> HooksJson:
+    return {
+        "after_start": _hook_list(hooks.after_start),
+        "before_stop": _hook_list(hooks.before_stop),
+    }
 
 
-def _replies(hooks: tuple[Hook, ...]) -> list[dict[str, object]]:
+def _hook_list(hooks: tuple[Hook, ...]) -> list[HookJson]:
     return [
         {"command": hook.command, "mandatory": hook.mandatory, "timeout": hook.timeout_s}
         for hook in hooks
     ]
 
 
-def _input_reply(entry: Input) -> Json:
-    source = {"content": entry.content} if entry.url is None else {"url": entry.url}
-    return {"path": entry.path, **source, "optional": entry.optional}
+def _input_reply(entry: Input) -> InputJson:
+    if entry.url is None:
+        return {"path": entry.path, "content": entry.content or "", "optional": entry.optional}
+    return {"path": entry.path, "url": entry.url, "optional": entry.optional}
 
 
-def _attempt_reply(attempt: Attempt, number: int, now: float) -> Json:
+def _attempt_reply(attempt: Attempt, number: int, now: float) -> AttemptJson:
     result = attempt.result
     return {
         "id": attempt.id,

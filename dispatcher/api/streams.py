@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from itertools import islice
 from time import perf_counter
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from aiohttp import web
 
@@ -27,7 +27,7 @@ async def paced(items: Iterable[T]) -> AsyncIterator[T]:
         yield item
         if (paused_at := perf_counter()) > turn_ends:
             await asyncio.sleep(0)
-            # A busy fleet makes the others' turn long, and a fixed one of ours would starve.
+            # With a busy fleet the other tasks take long, so a fixed turn would starve this one.
             our_share_s = (perf_counter() - paused_at) / 4
             turn_ends = perf_counter() + min(max(our_share_s, _SHORTEST_TURN_S), _LONGEST_TURN_S)
 
@@ -70,17 +70,17 @@ def cut(request: web.Request) -> None:
         request.transport.abort()
 
 
-async def send_items(
-    request: web.Request, items: Iterable[object], rest: Mapping[str, object] | None = None
-) -> web.StreamResponse:
-    """Reply `{**rest, "items": [...]}`, holding only a piece of a long list in memory."""
-    return await send_encoded_items(request, _encoded(iter(items)), rest)
+async def send_listing(request: web.Request, reply: Mapping[str, Any]) -> web.StreamResponse:
+    """Sends a reply whose `items` is an iterator, holding only a piece of it in memory."""
+    rest = {key: value for key, value in reply.items() if key != "items"}
+    return await send_encoded_items(request, _encoded(reply["items"]), rest)
 
 
 async def send_encoded_items(
-    request: web.Request, texts: Iterable[str], rest: Mapping[str, object] | None = None
+    request: web.Request, texts: Iterable[str], rest: Mapping[str, object]
 ) -> web.StreamResponse:
-    pieces = _pieces(texts, rest or {})
+    """Sends `{**rest, "items": [...]}`, where `texts` has the items as JSON."""
+    pieces = _pieces(texts, rest)
     first = await anext(pieces)
     if len(first) < _PIECE_BYTES:
         return web.Response(body=first, content_type="application/json")

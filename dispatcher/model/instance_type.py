@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+
+from typing_extensions import TypedDict
 
 from dispatcher.model.resources import CENTI, Resources
 from dispatcher.model.units import format_size
@@ -101,7 +102,26 @@ class InstanceType:
         return Resources(self.vcpus * CENTI, ram_bytes, scratch_bytes, self.gpu.device_count)
 
 
-def in_arvados_form(kind: InstanceType) -> dict[str, Any]:
+class GpuFeaturesJson(TypedDict):
+    Stack: str
+    DriverVersion: str
+    HardwareTarget: str
+    DeviceCount: int
+    VRAM: int
+
+
+class InstanceTypeJson(TypedDict):
+    ProviderType: str
+    VCPUs: int
+    RAM: int
+    IncludedScratch: int
+    AddedScratch: int
+    Price: float
+    Preemptible: bool
+    GPU: GpuFeaturesJson
+
+
+def in_arvados_form(kind: InstanceType) -> InstanceTypeJson:
     return {
         "ProviderType": kind.provider_type,
         "VCPUs": kind.vcpus,

@@ -37,7 +37,7 @@ async def test_the_document_describes_every_route(api):
 
 
 async def test_operation_ids_stay_since_generated_clients_call_them(api):
-    """They follow module and handler names. After a rename, make `_name` give the old id."""
+    """They follow module and handler names. After a rename, set the old `operation_id`."""
     found = {
         f"{method.upper()} {path}": operation["operationId"]
         for path, operations in (await api.json(DOCUMENT))["paths"].items()

@@ -3,7 +3,6 @@
 import json
 import re
 import secrets
-from dataclasses import asdict
 
 import pytest
 from jsonschema import Draft202012Validator, ValidationError
@@ -11,7 +10,7 @@ from openapi_spec_validator import validate
 
 from crunch_run.staging.listing import item_of
 from dispatcher.api.intake import requests
-from dispatcher.api.native import cost
+from dispatcher.api.native import check, cost
 from dispatcher.cost.sizing import Advice, Use
 from dispatcher.model.resources import Resources
 from dispatcher.scheduler.audit import Difference, Kind
@@ -211,7 +210,7 @@ async def test_the_parts_that_only_trouble_brings_match_too(tour):
     size = Resources(100, 2**30, 0, 0)
     advice = cost._advice(Advice("a", Use(1, 0.5, 1, 1), size, size, 2, 1))
     tour.check(advice, {"$ref": "#/components/schemas/Oversized"})
-    difference = asdict(Difference(Kind.TAGS, "cloud"))
+    difference = check._reply(Difference(Kind.TAGS, "cloud"))
     tour.check(difference, {"$ref": "#/components/schemas/Difference"})
     with pytest.raises(ValidationError):
         tour.check(difference | {"new": 1}, {"$ref": "#/components/schemas/Difference"})

@@ -6,8 +6,8 @@ import aiohttp
 import pytest
 from structlog.testing import capture_logs
 
-from dispatcher.api.access import FOR_USERS
 from dispatcher.api.auth import is_tes
+from dispatcher.api.routing import ROUTES, admin_only
 from dispatcher.model.problem import Problem, Trouble
 from dispatcher.service import Service
 from test.api.conftest import CONTAINERS, DISPATCH, HELD, TOKEN, Api, make_config, next_event
@@ -68,10 +68,11 @@ async def test_no_route_shows_or_changes_anothers_work(api):
             return reply.status, "" if endless else await reply.text()
 
     routes = list(api.app.router.routes())
-    assert set(FOR_USERS) <= {route.handler for route in routes}
+    # A handler that is not declared as a Route would check no access.
+    assert set(api.app[ROUTES]) == {route.handler for route in routes}
     for route in routes:
         status, text = await ask(route, theirs)
-        if route.handler not in FOR_USERS:
+        if api.app[ROUTES][route.handler].access is admin_only:
             assert status == 403, route
         elif "{uuid}" in route.resource.canonical or "submissions/{" in route.resource.canonical:
             for key, name in theirs.items():

@@ -13,7 +13,8 @@ from dispatcher.api.core import CORE
 from dispatcher.api.dashboard import timeline
 from dispatcher.api.dashboard.timeline import SPAN_S_MAX, RecentHistory
 from dispatcher.api.intake import fields, requests
-from dispatcher.api.replies import instance_reply
+from dispatcher.api.replies import Json, instance_reply
+from dispatcher.api.routing import Route
 from dispatcher.cost.billing import NANO, Window, bill
 from dispatcher.model.errors import NotFound
 from dispatcher.worker.worker import Worker
@@ -24,8 +25,6 @@ REST_FACTOR = 100
 PAGE_ROWS = 20
 TRACK_PIXELS = 1000
 RECENT = web.AppKey("recent", RecentHistory)
-
-routes = web.RouteTableDef()
 
 
 class ReplyCache:
@@ -58,12 +57,11 @@ class WorkerQuery(requests.Request):
     id: fields.Text
 
 
-def add_to(app: web.Application) -> None:
+def set_up(app: web.Application) -> None:
     app[RECENT], app[REPLIES] = RecentHistory(app[CORE]), ReplyCache()
-    app.add_routes(routes)
 
 
-@routes.get("/dashboard/fleet", allow_head=False)
+@Route("GET", "/dashboard/fleet")
 async def show_fleet(request: web.Request) -> web.Response:
     query, app = requests.parse_query(FleetQuery, request), request.app
     await app[RECENT].refresh(patience_s=0.1)
@@ -74,8 +72,8 @@ async def show_fleet(request: web.Request) -> web.Response:
     return web.json_response(text=f'{{"span": {span_s}, "fleet": {fleet}, "spend": {spent}}}')
 
 
-@routes.get("/dashboard/worker", allow_head=False)
-async def show_worker(request: web.Request) -> web.Response:
+@Route("GET", "/dashboard/worker")
+async def show_worker(request: web.Request) -> Json:
     instance_id = requests.parse_query(WorkerQuery, request).id
     core, recent = request.app[CORE], request.app[RECENT]
     await recent.refresh(patience_s=5)
@@ -84,8 +82,8 @@ async def show_worker(request: web.Request) -> web.Response:
     if vm is None:
         raise NotFound(f"there is no instance {instance_id!r}, nor a record of one")
     record, now = timeline.record_of(vm), time.time()
-    return web.json_response(
-        (instance_reply(vm.view()) if isinstance(vm, Worker) else {})
+    return (
+        (dict(instance_reply(vm.view())) if isinstance(vm, Worker) else {})
         | timeline.row(vm, recent, core.queue.unfinished, -math.inf)
         | {"now": now, "cloud": record.cloud, "price": record.price}
         | {"image": record.image_id, "bill": bill(record, Window(now)) / NANO}

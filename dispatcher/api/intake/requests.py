@@ -1,9 +1,9 @@
 """Checks bodies, queries and headers, and has the models that several routes share."""
 
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from aiohttp import web
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict
 
 from dispatcher.api.intake import fields
 from dispatcher.config.validation import validate
@@ -33,47 +33,6 @@ class Change(Request):
 
 class Cancellation(Request):
     reason: fields.Text = ""
-
-
-class ListQuery(Request):
-    state: fields.States = Field(default=(), description="Several, with commas: `Queued,Locked`.")
-    name: fields.Text | None = Field(default=None, description="Must match whole.")
-    submission: fields.Text | None = Field(default=None, description="Only that submission's.")
-    user: fields.Text | None = Field(default=None, description="For the admin: only this user's.")
-    limit: fields.PageSize = Field(
-        default=100, description="100 by default, and at most 1,000. `total` counts all matches."
-    )
-    cursor: fields.Text | None = Field(
-        default=None, description="The `next` of the page before, until that is null."
-    )
-    order: Literal["oldest", "newest"] = Field(
-        default="oldest", description="`oldest` first by default."
-    )
-
-
-class ShowQuery(Request):
-    wait: fields.Wait = Field(
-        default=0,
-        description="Seconds to wait for a final state, up to 3,600. The reply then comes, final "
-        "or not.",
-    )
-
-
-class LogQuery(Request):
-    follow: fields.Flag = Field(
-        default=False,
-        description="Wait for the attempt to start, and end when all its bytes are sent.",
-    )
-    offset: fields.Offset = Field(default=0, description="Skip this many bytes.")
-    attempt: fields.Ordinal | None = Field(
-        default=None, description="Counted from 1; by default the latest."
-    )
-
-
-class EventQuery(Request):
-    submission: fields.Text | None = Field(
-        default=None, description="Filters the containers' events alone."
-    )
 
 
 R = TypeVar("R", bound=Request)

@@ -6,14 +6,30 @@ made for Arvados need the names as they are.
 
 import math
 from collections.abc import Iterable, Mapping
+from typing import Literal
 
 from prometheus_client.utils import floatToGoString
+from typing_extensions import TypeAliasType, TypedDict
 
 from dispatcher.api.replies import Json
 from dispatcher.model.stats import Family, Samples
 
 QUANTILES = (0.5, 0.9, 0.95, 0.99)
 _ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
+_JsonKind = Literal["GAUGE", "COUNTER", "SUMMARY"]
+_JSON_KINDS: dict[str, _JsonKind] = {"gauge": "GAUGE", "counter": "COUNTER", "summary": "SUMMARY"}
+
+
+class MetricFamilyJson(TypedDict):
+    """Each metric is in the JSON form of Prometheus's protobuf message, Metric."""
+
+    name: str
+    help: str
+    type: _JsonKind
+    metric: list[Json]
+
+
+MetricFamiliesJson = TypeAliasType("MetricFamiliesJson", list[MetricFamilyJson])
 
 
 def as_text(families: Iterable[Family]) -> str:
@@ -32,13 +48,13 @@ def as_text(families: Iterable[Family]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def as_json(families: Iterable[Family]) -> list[Json]:
+def as_json(families: Iterable[Family]) -> MetricFamiliesJson:
     """Protobuf's JSON form of MetricFamily, where 64-bit counts and NaN are strings."""
     return [
         {
             "name": family.name,
             "help": family.help,
-            "type": family.kind.upper(),
+            "type": _JSON_KINDS[family.kind],
             "metric": [_metric(family.kind, labels, value) for labels, value in family.series()],
         }
         for family in families

@@ -12,9 +12,10 @@ from itertools import product
 from aiohttp import web
 
 from dispatcher.api.core import CORE, Core
-from dispatcher.api.monitoring.exposition import as_json, as_text
+from dispatcher.api.monitoring.exposition import MetricFamiliesJson, as_json, as_text
 from dispatcher.api.monitoring.traffic import TRAFFIC
 from dispatcher.api.native import environments, limits
+from dispatcher.api.routing import Route
 from dispatcher.api.status import routes as status
 from dispatcher.api.status.counts import COUNTS, QueueCounts
 from dispatcher.api.status.snapshot import MONITOR
@@ -34,19 +35,24 @@ _CATEGORIES = ("inuse", "hold", "booting", "unknown", "idle")
 _BOOT_OUTCOMES = ("success", "failure", "aborted", "disappeared")
 _OPERATIONS = ("Create", "List", "Destroy", "SetTags")
 
-routes = web.RouteTableDef()
 
-
-@routes.get("/metrics")
+@Route(
+    "GET",
+    "/metrics",
+    "Metrics for Prometheus",
+    reply="text/plain",
+    allow_head=True,
+    note="See [the metrics](reference/metrics.md).",
+)
 async def text_metrics(request: web.Request) -> web.Response:
     text = as_text(await collect(request.app))
     headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
     return web.Response(body=text.encode(errors="replace"), headers=headers)
 
 
-@routes.get("/metrics.json")
-async def json_metrics(request: web.Request) -> web.Response:
-    return web.json_response(as_json(await collect(request.app)))
+@Route("GET", "/metrics.json", "Metrics as JSON", allow_head=True)
+async def json_metrics(request: web.Request) -> MetricFamiliesJson:
+    return as_json(await collect(request.app))
 
 
 async def collect(app: web.Application) -> list[Family]:

@@ -6,13 +6,29 @@ from collections.abc import Iterator
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from typing_extensions import TypeAliasType, TypedDict
 
 from dispatcher.model.stats import Family, Samples
 
 _LABELS = ("code", "method")
 
 
+class OpenRequestJson(TypedDict):
+    RequestID: str
+    Method: str
+    Host: str
+    URL: str
+    RemoteAddr: str
+    XForwardedFor: str
+    Elapsed: float
+
+
+OpenRequestsJson = TypeAliasType("OpenRequestsJson", list[OpenRequestJson])
+
+
 class Traffic:
+    """Times every request, and knows those in flight. It must be the outermost middleware."""
+
     def __init__(self) -> None:
         self._begun_at: dict[int, float] = {}
         self._requests: dict[int, web.Request] = {}
@@ -37,7 +53,7 @@ class Traffic:
         if (begun_at := self._begun_at.get(id(request))) is not None:
             self._time_to_status_s[_labels(request, response)].observe(time.monotonic() - begun_at)
 
-    def in_flight(self) -> list[dict[str, object]]:
+    def in_flight(self) -> OpenRequestsJson:
         """Newest first. A URL is given without its query, which may hold a token."""
         return [
             {

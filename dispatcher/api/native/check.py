@@ -2,25 +2,51 @@
 
 import asyncio
 import json
-from dataclasses import asdict
+from collections.abc import Sequence
+from typing import NotRequired
 
 from aiohttp import web
+from typing_extensions import TypedDict
 
 from dispatcher.api.core import PARTS, Parts
+from dispatcher.api.routing import Route
 from dispatcher.model.errors import StorageError
 from dispatcher.scheduler import audit
 
 KEEP_ALIVE_S = 5.0
 
-routes = web.RouteTableDef()
+
+class DifferenceJson(TypedDict):
+    kind: audit.Kind
+    cloud: str
+    instance: str | None
+    container: str | None
+    attempt: str | None
+    detail: str
 
 
-@routes.get("/api/v1/check", allow_head=False)
+class FindingsJson(TypedDict):
+    """Has errors if the check failed after its reply had begun."""
+
+    ok: bool
+    items: list[DifferenceJson]
+    errors: NotRequired[Sequence[str]]
+
+
+@Route(
+    "GET",
+    "/api/v1/check",
+    "Compare the stored state with the clouds and the nodes",
+    reply=FindingsJson,
+    note="See [`check`](operations.md#check).",
+)
 async def check(request: web.Request) -> web.StreamResponse:
     return await _answer(request, fix=False)
 
 
-@routes.post("/api/v1/check/fix")
+@Route(
+    "POST", "/api/v1/check/fix", "Reconcile them, and report what still differs", reply=FindingsJson
+)
 async def fix(request: web.Request) -> web.StreamResponse:
     return await _answer(request, fix=True)
 
@@ -46,12 +72,23 @@ async def _answer(request: web.Request, fix: bool) -> web.StreamResponse:
         work.cancel()
 
 
-async def _findings(parts: Parts, fix: bool) -> dict[str, object]:
+async def _findings(parts: Parts, fix: bool) -> FindingsJson:
     if damage := await parts.queue.reader.history.damage():
-        # Nothing is mended by, or compared with, a record that cannot be trusted.
+        # A damaged database cannot be trusted, so nothing is compared with it or fixed.
         found = [audit.Difference(audit.Kind.DATABASE_DAMAGED, cloud="", detail=damage)]
     else:
         if fix:
             await audit.reconcile(parts.pool)
         found = await audit.differences(parts.queue, parts.pool)
-    return {"ok": not found, "items": [asdict(difference) for difference in found]}
+    return {"ok": not found, "items": list(map(_reply, found))}
+
+
+def _reply(found: audit.Difference) -> DifferenceJson:
+    return {
+        "kind": found.kind,
+        "cloud": found.cloud,
+        "instance": found.instance,
+        "container": found.container,
+        "attempt": found.attempt,
+        "detail": found.detail,
+    }

@@ -3,36 +3,47 @@
 import asyncio
 from contextlib import suppress
 from dataclasses import replace
+from typing import Literal
 
 from aiohttp import web
+from pydantic import Field
 
 from dispatcher.api.auth import caller, known_owner
 from dispatcher.api.core import PARTS
-from dispatcher.api.intake import requests
+from dispatcher.api.intake import fields, requests
 from dispatcher.api.intake.bodies import read_json
 from dispatcher.api.intake.rights import check_rights
-from dispatcher.api.intake.specs import parse_specs
+from dispatcher.api.intake.specs import NewContainer, parse_specs
 from dispatcher.api.lookups import LOOKUPS, WATCHES
 from dispatcher.api.native.placement import SubmitQuery, submit_planned
-from dispatcher.api.replies import container_reply
-from dispatcher.api.streams import send_items
+from dispatcher.api.replies import ContainerJson, ContainersJson, container_reply
+from dispatcher.api.routing import Route, any_user, container_owner
 from dispatcher.model.container import Container
 from dispatcher.model.errors import InvalidInput
 
 CANCELLED_BY_REQUEST = "cancelled by request"
 
-routes = web.RouteTableDef()
 
-
-@routes.post("/api/v1/containers")
-async def submit(request: web.Request) -> web.StreamResponse:
+@Route(
+    "POST",
+    "/api/v1/containers",
+    "Submit one container or a list, all or nothing",
+    access=any_user,
+    query=SubmitQuery,
+    body=NewContainer,
+    takes_list=True,
+    idempotent=True,
+    note="See [submitting](api.md#submitting), [the fields](containers.md#fields), "
+    "[limits](batches.md#submissions) and [strategies](placement.md#strategies).",
+)
+async def submit(request: web.Request) -> ContainersJson:
     parts, user = request.app[PARTS], caller(request)
     key, query = requests.idempotency_key(request), requests.parse_query(SubmitQuery, request)
     limits = query.limits
     body = await read_json(request)
     is_list = isinstance(body, list)
     specs = await parse_specs(body, parts.config().dispatch.environments)
-    del body
+    del body  # It may be large, and the commit may take long.
     try:
         await check_rights(specs, user, parts.config())
         if ask := query.ask(len(specs)):
@@ -42,14 +53,36 @@ async def submit(request: web.Request) -> web.StreamResponse:
     except InvalidInput as error:
         if is_list:
             raise
+        # Errors name a place in a list, but this body was one container.
         raise type(error)(*(text.removeprefix("[0].") for text in error.problems)) from None
-    return await send_items(request, (container_reply(c, parts.scheduler) for c in stored))
+    return {"items": (container_reply(container, parts.scheduler) for container in stored)}
 
 
-@routes.get("/api/v1/containers", allow_head=False)
-async def search(request: web.Request) -> web.StreamResponse:
+class ListQuery(requests.Request):
+    state: fields.States = Field(default=(), description="Several, with commas: `Queued,Locked`.")
+    name: fields.Text | None = Field(default=None, description="Must match whole.")
+    submission: fields.Text | None = Field(default=None, description="Only that submission's.")
+    user: fields.Text | None = Field(default=None, description="For the admin: only this user's.")
+    limit: fields.PageSize = Field(
+        default=100, description="100 by default, and at most 1,000. `total` counts all matches."
+    )
+    cursor: fields.Text | None = Field(
+        default=None, description="The `next` of the page before, until that is null."
+    )
+    order: Literal["oldest", "newest"] = Field(
+        default="oldest", description="`oldest` first by default."
+    )
+
+
+class ContainerPageJson(ContainersJson):
+    total: int
+    next: str | None
+
+
+@Route("GET", "/api/v1/containers", "List containers", access=any_user, query=ListQuery)
+async def search(request: web.Request) -> ContainerPageJson:
     parts = request.app[PARTS]
-    query = requests.parse_query(requests.ListQuery, request)
+    query = requests.parse_query(ListQuery, request)
     page = await parts.queue.reader.search(
         states=query.state,
         name=query.name,
@@ -60,12 +93,27 @@ async def search(request: web.Request) -> web.StreamResponse:
         newest_first=query.order == "newest",
     )
     items = (container_reply(container, parts.scheduler) for container in page.items)
-    return await send_items(request, items, {"total": page.total, "next": page.next})
+    return {"total": page.total, "next": page.next, "items": items}
 
 
-@routes.get("/api/v1/containers/{uuid}")
-async def show(request: web.Request) -> web.Response:
-    wait_s = requests.parse_query(requests.ShowQuery, request).wait if request.query_string else 0
+class ShowQuery(requests.Request):
+    wait: fields.Wait = Field(
+        default=0,
+        description="Seconds to wait for a final state, up to 3,600. The reply then comes, final "
+        "or not.",
+    )
+
+
+@Route(
+    "GET",
+    "/api/v1/containers/{uuid}",
+    "Show a container, or wait for its end",
+    access=container_owner,
+    query=ShowQuery,
+    allow_head=True,
+)
+async def show(request: web.Request) -> ContainerJson:
+    wait_s = requests.parse_query(ShowQuery, request).wait if request.query_string else 0
     uuid = requests.container_uuid(request)
     if not wait_s:
         return _reply(request, await request.app[LOOKUPS].get(uuid))
@@ -77,8 +125,16 @@ async def show(request: web.Request) -> web.Response:
         return _reply(request, watch.container)
 
 
-@routes.patch("/api/v1/containers/{uuid}")
-async def update(request: web.Request) -> web.Response:
+@Route(
+    "PATCH",
+    "/api/v1/containers/{uuid}",
+    "Change priority or resources",
+    access=container_owner,
+    body=requests.Change,
+    note="`scratch` and `gpus` change only while it is Queued; the rest [also while it "
+    "runs](cores.md#resizing).",
+)
+async def update(request: web.Request) -> ContainerJson:
     change = requests.parse(requests.Change, await read_json(request))
     if not change.model_fields_set:
         raise InvalidInput(f"body: give at least one of {', '.join(requests.Change.model_fields)}")
@@ -92,7 +148,7 @@ async def update(request: web.Request) -> web.Response:
             return _reply(request, await request.app[LOOKUPS].get(uuid))
         amounts, bind = {}, None
     elif old and amounts:
-        # A slip here would end a container that its owner means to keep.
+        # The scheduler ends a container that fits no type, so a typing error must be refused.
         spec = replace(old.spec, resources=old.spec.resources._replace(**amounts))
         if why := parts.scheduler.misfit(replace(old, spec=spec)):
             raise InvalidInput(f"body: no instance type would fit: {why}")
@@ -100,13 +156,22 @@ async def update(request: web.Request) -> web.Response:
     return _reply(request, container)
 
 
-@routes.post("/api/v1/containers/{uuid}/cancel")
-async def cancel(request: web.Request) -> web.Response:
+@Route(
+    "POST",
+    "/api/v1/containers/{uuid}/cancel",
+    "Cancel a container",
+    access=container_owner,
+    query=requests.Cancellation,
+    body=requests.Cancellation,
+    body_required=False,
+    note="One that runs stays Running until it has ended; a final one is unchanged.",
+)
+async def cancel(request: web.Request) -> ContainerJson:
     body = await read_json(request) if request.body_exists else dict(request.query)
     reason = requests.parse(requests.Cancellation, body).reason or CANCELLED_BY_REQUEST
     container = await request.app[PARTS].queue.cancel(requests.container_uuid(request), reason)
     return _reply(request, container)
 
 
-def _reply(request: web.Request, container: Container) -> web.Response:
-    return web.json_response(container_reply(container, request.app[PARTS].scheduler))
+def _reply(request: web.Request, container: Container) -> ContainerJson:
+    return container_reply(container, request.app[PARTS].scheduler)

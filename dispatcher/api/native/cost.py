@@ -9,15 +9,17 @@ from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from datetime import UTC, datetime
-from typing import Annotated
+from typing import Annotated, NotRequired
 
 from aiohttp import web
 from pydantic import AfterValidator, PlainValidator
+from typing_extensions import TypedDict
 
 from dispatcher.api.auth import known_owner
 from dispatcher.api.core import PARTS, Parts
 from dispatcher.api.intake import fields, requests
-from dispatcher.api.replies import Json, timestamp, vcpus
+from dispatcher.api.replies import Timestamp, timestamp, vcpus
+from dispatcher.api.routing import Route, any_user
 from dispatcher.api.streams import STREAMS
 from dispatcher.cost.billing import NANO, Overhead, Window
 from dispatcher.cost.report import (
@@ -34,8 +36,6 @@ from dispatcher.model.units import parse_duration
 
 QUIET_S = 10.0
 _LAST_MOMENT = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
-
-routes = web.RouteTableDef()
 
 
 def _known_grouping(by: str) -> str:
@@ -66,7 +66,68 @@ class CostQuery(requests.Request):
     user: fields.Text | None = None
 
 
-@routes.get("/api/v1/cost", allow_head=False)
+class CostItemJson(TypedDict):
+    """By container it has a name. By day it has the overheads and the bill."""
+
+    key: str | None
+    attempts: int
+    cost: float
+    name: NotRequired[str]
+    boot: NotRequired[float]
+    idle: NotRequired[float]
+    warm: NotRequired[float]
+    unused: NotRequired[float]
+    deleted: NotRequired[float]
+    bill: NotRequired[float]
+
+
+class OversizedJson(TypedDict):
+    name: str
+    measured: int
+    vcpus: float
+    peak_vcpus: float | None
+    suggested_vcpus: float
+    ram: int
+    peak_ram: int | None
+    suggested_ram: int
+    cost: float
+    saving: float
+
+
+class CostReportJson(TypedDict):
+    user: str | None
+    by: str
+    since: Timestamp | None
+    until: Timestamp
+    deleted_until: Timestamp | None
+    containers: float
+    boot: float
+    idle: float
+    warm: float
+    unused: float
+    deleted: float
+    bill: float
+    oversized: list[OversizedJson]
+    items: list[CostItemJson]
+
+
+class _Overheads(TypedDict):
+    boot: float
+    idle: float
+    warm: float
+    unused: float
+    deleted: float
+
+
+@Route(
+    "GET",
+    "/api/v1/cost",
+    "Report where the VMs' bill went",
+    access=any_user,
+    query=CostQuery,
+    reply=CostReportJson,
+    note="See [the formats](cost.md#formats).",
+)
 async def show(request: web.Request) -> web.StreamResponse:
     query = requests.parse_query(CostQuery, request)
     if query.since >= query.until:
@@ -99,7 +160,7 @@ async def _pieces(parts: Parts, query: CostQuery, owner: str | None) -> AsyncGen
     thread = ThreadPoolExecutor(1, "cost")
     try:
         async with open_report(history, config, query.by, window, thread, owner) as report:
-            yield json.dumps({"user": owner} | _head(report, query.by)).removesuffix("]}").encode()
+            yield json.dumps(_head(report, query.by, owner)).removesuffix("]}").encode()
             separator = ""
             async for page in report.pages:
                 items = (json.dumps(_item(item, query.by, report)) for item in page)
@@ -110,10 +171,12 @@ async def _pieces(parts: Parts, query: CostQuery, owner: str | None) -> AsyncGen
         thread.shutdown(wait=False)
 
 
-def _head(report: CostReport, by: str) -> Json:
+def _head(report: CostReport, by: str, owner: str | None) -> CostReportJson:
+    """The report with no items yet. They come last, so that they can be appended as text."""
     window = report.window
     has_gaps = window.deleted_until > window.since
     return {
+        "user": owner,
         "by": by,
         "since": timestamp(window.since) if math.isfinite(window.since) else None,
         "until": timestamp(min(window.until, window.now)),
@@ -126,21 +189,27 @@ def _head(report: CostReport, by: str) -> Json:
     }
 
 
-def _overheads(amounts: Counter[Overhead]) -> Json:
-    return {kind.value: amounts[kind] / NANO for kind in Overhead}
+def _overheads(amounts: Counter[Overhead]) -> _Overheads:
+    return {
+        "boot": amounts[Overhead.BOOT] / NANO,
+        "idle": amounts[Overhead.IDLE] / NANO,
+        "warm": amounts[Overhead.WARM] / NANO,
+        "unused": amounts[Overhead.UNUSED] / NANO,
+        "deleted": amounts[Overhead.DELETED] / NANO,
+    }
 
 
-def _item(item: ReportRow, by: str, report: CostReport) -> Json:
-    reply: Json = {"key": item.key, "attempts": item.attempts, "cost": item.amount / NANO}
+def _item(item: ReportRow, by: str, report: CostReport) -> CostItemJson:
+    reply: CostItemJson = {"key": item.key, "attempts": item.attempts, "cost": item.amount / NANO}
     if by == CONTAINER:
         reply["name"] = item.name
     elif by == DAY:
         overheads = report.overheads_by_date.get(item.key or "", Counter())
-        reply |= _overheads(overheads) | {"bill": (item.amount + overheads.total()) / NANO}
+        return {**reply, **_overheads(overheads), "bill": (item.amount + overheads.total()) / NANO}
     return reply
 
 
-def _advice(advice: Advice) -> Json:
+def _advice(advice: Advice) -> OversizedJson:
     use = advice.use
     return {
         "name": advice.name,

@@ -1,25 +1,53 @@
 """The environments and their warm pools: a route, and metrics."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from aiohttp import web
+from typing_extensions import TypedDict
 
 from dispatcher.api.core import CORE, Core
-from dispatcher.api.replies import Json, vcpus
+from dispatcher.api.replies import vcpus
+from dispatcher.api.routing import Route, any_user
 from dispatcher.model.stats import Family
 from dispatcher.scheduler.scheduler import Scheduler
 
-routes = web.RouteTableDef()
+
+class EnvironmentJson(TypedDict):
+    name: str
+    vcpus: float
+    ram: int
+    image: str | None
+    network: str | None
+    ports: Sequence[str]
+    inactivity_timeout: float | None
+    warm: int
+    min_ready: float
+    pinned_image: str | None
+    ready: int
+    coming: int
+    healthy: bool
+    shortfall: str | None
 
 
-@routes.get("/api/v1/environments")
-async def list_environments(request: web.Request) -> web.Response:
+class EnvironmentsJson(TypedDict):
+    items: list[EnvironmentJson]
+
+
+@Route(
+    "GET",
+    "/api/v1/environments",
+    "List environments, and how warm each is",
+    access=any_user,
+    allow_head=True,
+    note="See [the fields](environments.md#seeing-it).",
+)
+async def list_environments(request: web.Request) -> EnvironmentsJson:
     core = request.app[CORE]
     names = sorted(core.config().dispatch.environments)
-    return web.json_response({"items": [_reply(name, core) for name in names]})
+    return {"items": [_reply(name, core) for name in names]}
 
 
-def _reply(name: str, core: Core) -> Json:
+def _reply(name: str, core: Core) -> EnvironmentJson:
     scheduler, settings = core.scheduler, core.config().dispatch.environments[name]
     pool = scheduler.warmth.pools.get(name)
     return {

@@ -6,11 +6,13 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
 from aiohttp import web
+from pydantic import Field
 
 from dispatcher.api.auth import whose
 from dispatcher.api.core import PARTS
-from dispatcher.api.intake import requests
-from dispatcher.api.replies import container_reply, instance_reply
+from dispatcher.api.intake import fields, requests
+from dispatcher.api.replies import ContainerJson, InstanceEventJson, container_reply, instance_reply
+from dispatcher.api.routing import EVENTS, Route, any_user
 from dispatcher.api.streams import STREAMS, cut, paced
 from dispatcher.model.container import Container
 from dispatcher.scheduler.scheduler import Scheduler
@@ -22,10 +24,8 @@ KEEPALIVE_S = 15
 
 Change = Container | tuple[WorkerView, bool]
 
-routes = web.RouteTableDef()
 
-
-class _Backlog:
+class _Outbox:
     """What one reader has yet to be sent. It holds references; rendering waits for the reader."""
 
     def __init__(self, request: web.Request, submission: str | None) -> None:
@@ -57,38 +57,55 @@ class _Backlog:
             self.filled.set()
 
 
-@routes.get("/api/v1/events", allow_head=False)
+class EventQuery(requests.Request):
+    submission: fields.Text | None = Field(
+        default=None, description="Filters the containers' events alone."
+    )
+
+
+@Route(
+    "GET",
+    "/api/v1/events",
+    "Follow changes",
+    access=any_user,
+    query=EventQuery,
+    reply={"container": ContainerJson, "instance": InstanceEventJson},
+    note="See [events](api.md#events).",
+)
 async def stream_events(request: web.Request) -> web.StreamResponse:
     parts = request.app[PARTS]
-    backlog = _Backlog(request, requests.parse_query(requests.EventQuery, request).submission)
-    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    outbox = _Outbox(request, requests.parse_query(EventQuery, request).submission)
+    response = web.StreamResponse(headers={"Content-Type": EVENTS})
     # Subscribing comes first, so a client that has the headers can list and miss nothing.
-    stop_containers = parts.queue.subscribe(backlog.add_containers)
-    stop_workers = parts.pool.watch(backlog.add_worker)
+    stop_containers = parts.queue.subscribe(outbox.add_containers)
+    stop_workers = parts.pool.watch(outbox.add_worker)
     try:
         async with request.app[STREAMS].open(request, response):
-            await _send(backlog, response, parts.scheduler)
+            await _send(outbox, response, parts.scheduler)
     finally:
         stop_containers()
         stop_workers()
     return response
 
 
-async def _send(backlog: _Backlog, response: web.StreamResponse, scheduler: Scheduler) -> None:
+async def _send(outbox: _Outbox, response: web.StreamResponse, scheduler: Scheduler) -> None:
     while True:
         try:
             async with asyncio.timeout(KEEPALIVE_S):
-                await backlog.filled.wait()
+                await outbox.filled.wait()
         except TimeoutError:
             await response.write(b": keepalive\n\n")
-        async for change in paced(backlog.drain()):
+        async for change in paced(outbox.drain()):
             await response.write(_event(change, scheduler))
 
 
 def _event(change: Change, scheduler: Scheduler) -> bytes:
+    data: ContainerJson | InstanceEventJson
     if isinstance(change, Container):
-        kind, data = "container", container_reply(change, scheduler)
+        kind = "container"
+        data = container_reply(change, scheduler)
     else:
         view, gone = change
-        kind, data = "instance", {**instance_reply(view), "gone": gone}
+        kind = "instance"
+        data = {**instance_reply(view), "gone": gone}
     return f"event: {kind}\ndata: {json.dumps(data)}\n\n".encode()

@@ -1,10 +1,19 @@
 """The native routes for workers."""
 
+from collections.abc import Iterable
+
 from aiohttp import web
+from typing_extensions import TypedDict
 
 from dispatcher.api.core import CORE
-from dispatcher.api.replies import Json, instance_reply
-from dispatcher.api.streams import send_items
+from dispatcher.api.replies import (
+    InstanceEventJson,
+    InstanceJson,
+    instance_reply,
+)
+from dispatcher.api.routing import (
+    Route,
+)
 from dispatcher.config.sections.cloud import LOOPBACK
 from dispatcher.model.errors import NotFound
 from dispatcher.worker.rollout import type_of
@@ -12,49 +21,68 @@ from dispatcher.worker.states import SHUTDOWN
 from dispatcher.worker.views import view_of_gone
 from dispatcher.worker.worker import Worker
 
-routes = web.RouteTableDef()
+
+class InstancesJson(TypedDict):
+    items: Iterable[InstanceJson]
 
 
-@routes.get("/api/v1/instances", allow_head=False)
-async def list_instances(request: web.Request) -> web.StreamResponse:
+class HopJson(TypedDict):
+    host: str
+    port: int
+    user: str
+    known_hosts: str | None
+
+
+class LoginJson(HopJson):
+    host_key: str | None
+    public_key: str
+    has_shell: bool
+    bastion: HopJson | None
+
+
+class InstanceDetailJson(InstanceEventJson):
+    ssh: LoginJson | None
+
+
+@Route("GET", "/api/v1/instances", "List workers, with their history", note="Oldest first.")
+async def list_instances(request: web.Request) -> InstancesJson:
     views = sorted(request.app[CORE].pool.views(), key=lambda view: view.created_at)
-    return await send_items(request, map(instance_reply, views))
+    return {"items": map(instance_reply, views)}
 
 
-@routes.get("/api/v1/instances/{id}")
-async def show(request: web.Request) -> web.Response:
+@Route("GET", "/api/v1/instances/{id}", "Show a worker, even one that is gone", allow_head=True)
+async def show(request: web.Request) -> InstanceDetailJson:
     core, name = request.app[CORE], request.match_info["id"]
     if worker := next((w for w in core.pool.workers() if w.record.instance_id == name), None):
-        reply = instance_reply(worker.view()) | {"gone": False, "ssh": _login(worker)}
-    elif record := await core.pool.context.records.find(name):
+        return {**instance_reply(worker.view()), "gone": False, "ssh": _login(worker)}
+    if record := await core.pool.context.records.find(name):
         kind = record.bought_as or type_of(record, core.config().types.get(record.instance_type))
-        reply = instance_reply(view_of_gone(record, kind)) | {"gone": True, "ssh": None}
-    else:
-        raise NotFound(f"there is no instance {name!r}")
-    return web.json_response(reply)
+        return {**instance_reply(view_of_gone(record, kind)), "gone": True, "ssh": None}
+    raise NotFound(f"there is no instance {name!r}")
 
 
-def _login(worker: Worker) -> Json | None:
-    """None unless we know who should answer. Nothing here is secret."""
+def _login(worker: Worker) -> LoginJson | None:
+    """None unless we can verify the host's key. Nothing here is secret."""
     if not (worker.instance and (node := worker.instance.endpoint)) or worker.state is SHUTDOWN:
         return None
     host_key = worker.record.host_key or node.host_key
     if not (host_key or node.known_hosts):
         return None
-    gate = worker.settings.bastion
+    bastion = worker.settings.bastion
     return {
         "host": node.host,
         "port": node.port,
         "user": node.user,
         "host_key": host_key,
-        "known_hosts": node.known_hosts and str(node.known_hosts),
+        "known_hosts": str(node.known_hosts) if node.known_hosts else None,
         "public_key": worker.context.public_key,
         "has_shell": worker.settings.driver != LOOPBACK,
-        "bastion": gate
-        and {
-            "host": gate.address.host,
-            "port": gate.address.port or 22,
-            "user": gate.user,
-            "known_hosts": str(gate.known_hosts),
+        "bastion": None
+        if bastion is None
+        else {
+            "host": bastion.address.host,
+            "port": bastion.address.port or 22,
+            "user": bastion.user,
+            "known_hosts": str(bastion.known_hosts),
         },
     }

@@ -7,12 +7,14 @@ from typing import Annotated, Literal
 
 from aiohttp import WSMsgType, web
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from typing_extensions import TypedDict
 
 from crunch_run import frames
 from crunch_run.inside.relay import CHUNK_BYTES, SILENCE_S, WINDOW_BYTES
 from crunch_run.protocol import Refused
 from dispatcher.api.core import PARTS
 from dispatcher.api.intake import fields, requests
+from dispatcher.api.routing import Route, container_owner
 from dispatcher.api.streams import STREAMS
 from dispatcher.config.sections.dispatch import DispatchSettings
 from dispatcher.model.container import Container, State
@@ -21,9 +23,6 @@ from dispatcher.model.network import PORTS_MAX
 from dispatcher.worker.node import Duplex, NodeError
 from dispatcher.worker.run import Run
 from dispatcher.worker.ssh.wire import Count, Text
-
-routes = web.RouteTableDef()
-
 
 PING_S = SILENCE_S / 4
 PORTS_WAIT_S = 25.0
@@ -48,14 +47,14 @@ class Copy(requests.Request):
     """Going in: what to call it if `path` is a directory."""
 
 
-class Feed(requests.Request):
+class Stdin(requests.Request):
     pass
 
 
-OPENINGS: dict[str, type[requests.Request]] = {
+_FIRST_MESSAGES: dict[str, type[requests.Request]] = {
     "exec": Exec,
     "cp": Copy,
-    "stdin": Feed,
+    "stdin": Stdin,
 }
 
 
@@ -87,7 +86,7 @@ class _Error(BaseModel):
     transient: bool = False
 
 
-class Port(BaseModel):
+class _Port(BaseModel):
     port: Text
     address: Text
     node_port: Extent
@@ -95,19 +94,27 @@ class Port(BaseModel):
 
 class _Ports(BaseModel):
     type: Literal["ports"]
-    items: Annotated[list[Port], Field(max_length=PORTS_MAX)]
+    items: Annotated[list[_Port], Field(max_length=PORTS_MAX)]
 
 
-_News = _Output | _Taken | _Exit | _Error
-_NEWS: TypeAdapter[_News] = TypeAdapter(Annotated[_News, Field(discriminator="type")])
+_FromNode = _Output | _Taken | _Exit | _Error
+_FROM_NODE: TypeAdapter[_FromNode] = TypeAdapter(Annotated[_FromNode, Field(discriminator="type")])
 
 
 class ClientGone(Exception):
     pass
 
 
-@routes.get("/api/v1/containers/{uuid}/{action:exec|cp|stdin}", allow_head=False)
-async def converse(request: web.Request) -> web.StreamResponse:
+@Route(
+    "GET",
+    "/api/v1/containers/{uuid}/{action:exec|cp|stdin}",
+    "Reach into a running container, by WebSocket",
+    access=container_owner,
+    status=101,
+    note="See [the messages](interactive.md#the-websocket-routes).",
+    operation_id="interactive_converse",
+)
+async def open_session(request: web.Request) -> web.StreamResponse:
     parts, action = request.app[PARTS], request.match_info["action"]
     container = await parts.queue.reader.get(requests.container_uuid(request))
     socket = web.WebSocketResponse(autoping=False, compress=False, max_msg_size=2 * WINDOW_BYTES)
@@ -119,7 +126,7 @@ async def converse(request: web.Request) -> web.StreamResponse:
     async with request.app[STREAMS].open(request, socket):
         with suppress(ClientGone):
             try:
-                await _carry_out(action, socket, run, parts.config().dispatch)
+                await _run_session(action, socket, run, parts.config().dispatch)
             except DispatchError as error:
                 transient = isinstance(error, NodeError)
                 place = f"instance {run.worker.record.instance_id}: " if transient else ""
@@ -127,15 +134,32 @@ async def converse(request: web.Request) -> web.StreamResponse:
                 await socket.send_json(
                     {"type": "error", "message": message, "transient": transient}
                 )
-            # Closing with the client's bytes unread would reset it, and lose it our last ones.
+            # Closing with the client's bytes unread would reset the connection, and lose our
+            # last messages.
             with suppress(InvalidInput):
                 while True:
-                    await receive(socket)
+                    await _receive(socket)
     return socket
 
 
-@routes.get("/api/v1/containers/{uuid}/ports", allow_head=False)
-async def list_ports(request: web.Request) -> web.Response:
+class PortJson(TypedDict):
+    port: str
+    address: str
+    node_port: int
+
+
+class PortsJson(TypedDict):
+    items: list[PortJson]
+
+
+@Route(
+    "GET",
+    "/api/v1/containers/{uuid}/ports",
+    "List a running container's ports",
+    access=container_owner,
+    note="[Where its node serves each](sandboxes.md#ports); 409 until its command runs.",
+)
+async def list_ports(request: web.Request) -> PortsJson:
     parts = request.app[PARTS]
     container = await parts.queue.reader.get(requests.container_uuid(request))
     run = _running(container, parts.scheduler.run_of(container.uuid))
@@ -143,10 +167,12 @@ async def list_ports(request: web.Request) -> web.Response:
         async with asyncio.timeout(PORTS_WAIT_S):
             with closing(await run.worker.node.open_stream("ports")) as node:
                 await node.write(frames.pack({"attempt": run.attempt_id}))
-                ports = await read_ports(node)
+                ports = await _read_ports(node)
     except TimeoutError:
         raise NodeError(f"its instance did not answer within {PORTS_WAIT_S:g} s") from None
-    return web.json_response({"items": [port.model_dump() for port in ports]})
+    return {
+        "items": [{"port": p.port, "address": p.address, "node_port": p.node_port} for p in ports]
+    }
 
 
 def _running(container: Container, run: Run | None) -> Run:
@@ -155,12 +181,12 @@ def _running(container: Container, run: Run | None) -> Run:
     return run
 
 
-async def _carry_out(
+async def _run_session(
     action: str, socket: web.WebSocketResponse, run: Run, settings: DispatchSettings
 ) -> None:
-    opening = requests.parse(OPENINGS[action], await receive(socket), "message")
+    asked = requests.parse(_FIRST_MESSAGES[action], await _receive(socket), "message")
     ours = {"attempt": run.attempt_id, "kill_grace_s": settings.kill_grace_s}
-    first, wait_s = frames.pack(opening.model_dump() | ours), settings.timeout_request_s
+    first, wait_s = frames.pack(asked.model_dump() | ours), settings.timeout_request_s
     if len(first) > frames.HEADER_LIMIT:
         raise InvalidInput("message: is longer than the limit of 1 MiB")
     try:
@@ -170,10 +196,10 @@ async def _carry_out(
         raise NodeError(f"no SSH session came free within {wait_s:g} s") from None
     with closing(node):
         await node.write(first)
-        await relay(socket, node)
+        await _relay(socket, node)
 
 
-async def receive(socket: web.WebSocketResponse) -> object:
+async def _receive(socket: web.WebSocketResponse) -> object:
     """Bytes, or parsed JSON. A ping or a pong counts as a sign of life."""
     while True:
         try:
@@ -193,7 +219,7 @@ async def receive(socket: web.WebSocketResponse) -> object:
             raise ClientGone
 
 
-async def read_ports(node: Duplex) -> list[Port]:
+async def _read_ports(node: Duplex) -> list[_Port]:
     decoder = frames.Decoder()
     while data := await node.read():
         try:
@@ -206,40 +232,42 @@ async def read_ports(node: Duplex) -> list[Port]:
     raise NodeError("the runner hung up")
 
 
-async def relay(socket: web.WebSocketResponse, node: Duplex) -> None:
-    """Until the node's last word. Each direction waits for its reader, so neither piles up."""
-    legs = [asyncio.create_task(leg(socket, node)) for leg in (_to_client, _to_node, _keep_alive)]
+async def _relay(socket: web.WebSocketResponse, node: Duplex) -> None:
+    """Until the node's last message. Each direction waits for its reader, so neither piles up."""
+    tasks = [
+        asyncio.create_task(loop(socket, node)) for loop in (_to_client, _to_node, _keep_alive)
+    ]
     try:
-        done, _ = await asyncio.wait(legs, return_when=asyncio.FIRST_COMPLETED)
-        next(leg for leg in legs if leg in done).result()
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        next(task for task in tasks if task in done).result()
     finally:
-        for leg in legs:
-            leg.cancel()
-        await asyncio.gather(*legs, return_exceptions=True)
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def _to_node(socket: web.WebSocketResponse, node: Duplex) -> None:
     while True:
-        message = await receive(socket)
+        message = await _receive(socket)
         if isinstance(message, bytes):
             for at in range(0, len(message), CHUNK_BYTES):
-                await _tell(node, frames.pack({"type": "input"}, message[at : at + CHUNK_BYTES]))
+                await _write(node, frames.pack({"type": "input"}, message[at : at + CHUNK_BYTES]))
         else:
             control = requests.parse(_Control, message, "message")
-            await _tell(node, frames.pack(control.model_dump()))
+            await _write(node, frames.pack(control.model_dump()))
 
 
 async def _keep_alive(socket: web.WebSocketResponse, node: Duplex) -> None:
     while True:
         await asyncio.sleep(PING_S)
-        await _tell(node, frames.pack({"type": "alive"}))
-        # A client that is behind with its reading must not hold up the node's next sign of life.
+        await _write(node, frames.pack({"type": "alive"}))
+        # A client that is behind with its reading must not delay the next `alive` to the node.
         with suppress(TimeoutError):
             await asyncio.wait_for(asyncio.shield(socket.ping()), 1)
 
 
-async def _tell(node: Duplex, frame: bytes) -> None:
-    # A node that takes no more may have left last words, which are still to be read.
+async def _write(node: Duplex, frame: bytes) -> None:
+    # A node that has closed its input may have sent an exit or an error that is still unread.
     with suppress(NodeError):
         await node.write(frame)
 
@@ -248,14 +276,16 @@ async def _to_client(socket: web.WebSocketResponse, node: Duplex) -> None:
     decoder = frames.Decoder()
     while data := await node.read():
         try:
-            told = [(_NEWS.validate_python(header), body) for header, body in decoder.feed(data)]
+            received = [
+                (_FROM_NODE.validate_python(header), body) for header, body in decoder.feed(data)
+            ]
         except (Refused, ValidationError):
             raise NodeError("the runner sent a bad message") from None
-        for news, body in told:
-            if isinstance(news, _Output):
-                await socket.send_bytes(bytes([news.stream]) + body)
+        for message, body in received:
+            if isinstance(message, _Output):
+                await socket.send_bytes(bytes([message.stream]) + body)
                 continue
-            await socket.send_json(news.model_dump(exclude_none=True))
-            if not isinstance(news, _Taken):
+            await socket.send_json(message.model_dump(exclude_none=True))
+            if not isinstance(message, _Taken):
                 return
     raise NodeError("the runner hung up")

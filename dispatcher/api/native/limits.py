@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from aiohttp import web
+from typing_extensions import TypedDict
 
 from dispatcher.api.auth import whose
 from dispatcher.api.core import CORE
-from dispatcher.api.replies import timestamp
+from dispatcher.api.replies import Timestamp, timestamp
+from dispatcher.api.routing import Route, any_user
 from dispatcher.cost.budgets import Budgets, BudgetStatus
 from dispatcher.cost.tally import Month
 from dispatcher.model.stats import Family
@@ -14,24 +16,41 @@ from dispatcher.model.stats import Family
 BUDGETS = web.AppKey("budgets", Budgets)
 """Absent with Arvados's queue."""
 
-routes = web.RouteTableDef()
+
+class BudgetJson(TypedDict):
+    user: str
+    budget: float
+    spent: float | None
+    exhausted: bool
 
 
-@routes.get("/api/v1/limits")
-async def show(request: web.Request) -> web.Response:
+class LimitsJson(TypedDict):
+    price_per_hour: float | None
+    max_price_per_hour: float | None
+    resets_at: Timestamp
+    budgets: list[BudgetJson]
+
+
+@Route(
+    "GET",
+    "/api/v1/limits",
+    "Show the price cap and the budgets",
+    access=any_user,
+    allow_head=True,
+    note="See [the fields](budgets.md#where-they-stand).",
+)
+async def show(request: web.Request) -> LimitsJson:
     pool, user = request.app[CORE].pool, whose(request)
-    return web.json_response(
-        {
-            "price_per_hour": None if user else round(pool.price_per_hour(), 9),
-            "max_price_per_hour": pool.max_price_per_hour or None,
-            "resets_at": timestamp(Month.of(pool.context.clock()).end),
-            "budgets": [
-                standing._asdict() | {"exhausted": standing.exhausted}
-                for standing in standings(request.app)
-                if user in (None, standing.user)
-            ],
-        }
-    )
+    return {
+        "price_per_hour": None if user else round(pool.price_per_hour(), 9),
+        "max_price_per_hour": pool.max_price_per_hour or None,
+        "resets_at": timestamp(Month.of(pool.context.clock()).end),
+        "budgets": [
+            {"user": s.user, "budget": s.budget, "spent": s.spent, "exhausted": s.exhausted}
+            for s in standings(request.app)
+            if user in (None, s.user)
+        ],
+    }
 
 
 def families(app: web.Application) -> Iterator[Family]:

@@ -3,11 +3,13 @@
 import asyncio
 
 from aiohttp import web
+from pydantic import Field
 
 from crunch_run.protocol import READ_LIMIT
 from dispatcher.api.core import PARTS, Parts
-from dispatcher.api.intake import requests
+from dispatcher.api.intake import fields, requests
 from dispatcher.api.lookups import WATCHES, Watch
+from dispatcher.api.routing import BYTES, Route, container_owner
 from dispatcher.api.streams import STREAMS
 from dispatcher.model.container import Container, Stream
 from dispatcher.model.errors import DispatchError, NotFound
@@ -15,13 +17,31 @@ from dispatcher.model.errors import DispatchError, NotFound
 POLL_S_MIN = 0.02
 POLL_S_MAX = 0.25
 
-routes = web.RouteTableDef()
+
+class LogQuery(requests.Request):
+    follow: fields.Flag = Field(
+        default=False,
+        description="Wait for the attempt to start, and end when all its bytes are sent.",
+    )
+    offset: fields.Offset = Field(default=0, description="Skip this many bytes.")
+    attempt: fields.Ordinal | None = Field(
+        default=None, description="Counted from 1; by default the latest."
+    )
 
 
-@routes.get("/api/v1/containers/{uuid}/logs/{stream:stdout|stderr}", allow_head=False)
+@Route(
+    "GET",
+    "/api/v1/containers/{uuid}/logs/{stream:stdout|stderr}",
+    "Read a log, live or stored",
+    access=container_owner,
+    query=LogQuery,
+    reply=BYTES,
+    reply_headers=("Crunch-Attempt",),
+    note="See [logs](api.md#logs).",
+)
 async def read_log(request: web.Request) -> web.StreamResponse:
-    query = requests.parse_query(requests.LogQuery, request)
-    response = web.StreamResponse(headers={"Content-Type": "application/octet-stream"})
+    query = requests.parse_query(LogQuery, request)
+    response = web.StreamResponse(headers={"Content-Type": BYTES})
     async with request.app[WATCHES].open(requests.container_uuid(request)) as watch:
         number = query.attempt or len(watch.container.attempts) or 1
         if query.follow:

@@ -3,17 +3,17 @@
 import asyncio
 
 from aiohttp import web
+from typing_extensions import TypedDict
 
 from dispatcher.api.actions import DETAILS
 from dispatcher.api.core import CORE, Core
 from dispatcher.api.intake import fields, requests
 from dispatcher.api.intake.bodies import read_json
-from dispatcher.api.replies import Json, timestamp
+from dispatcher.api.replies import Timestamp, timestamp
+from dispatcher.api.routing import Route
 from dispatcher.model.instance import Intent
 from dispatcher.model.maintenance import Mode
 from dispatcher.worker.states import SHUTDOWN, UNKNOWN
-
-routes = web.RouteTableDef()
 
 
 class ModeChange(requests.Request):
@@ -21,21 +21,37 @@ class ModeChange(requests.Request):
     reason: fields.Text = ""
 
 
-@routes.get("/api/v1/maintenance")
-async def show(request: web.Request) -> web.Response:
-    return web.json_response(reply(request.app[CORE]))
+class MaintenanceJson(TypedDict):
+    mode: Mode
+    reason: str
+    since: Timestamp | None
+    containers: int
+    instances: int
+    held: int
+    empty: bool
 
 
-@routes.put("/api/v1/maintenance")
-async def change(request: web.Request) -> web.Response:
+@Route(
+    "GET",
+    "/api/v1/maintenance",
+    "Say whether it is paused, and empty",
+    allow_head=True,
+    note="See [the fields](maintenance.md#over-http).",
+)
+async def show(request: web.Request) -> MaintenanceJson:
+    return reply(request.app[CORE])
+
+
+@Route("PUT", "/api/v1/maintenance", "Pause, drain or resume it all", body=ModeChange)
+async def change(request: web.Request) -> MaintenanceJson:
     core, wanted = request.app[CORE], requests.parse(ModeChange, await read_json(request))
     request[DETAILS] = {"mode": wanted.mode.value, "reason": wanted.reason[:200]}
     # What is stored must take effect, even if the client hangs up.
     await asyncio.shield(core.scheduler.set_mode(wanted.mode, wanted.reason))
-    return web.json_response(reply(core))
+    return reply(core)
 
 
-def reply(core: Core) -> Json:
+def reply(core: Core) -> MaintenanceJson:
     maintenance, workers = core.scheduler.maintenance, list(core.pool.workers())
     containers = sum(len(worker.runs) for worker in workers)
     bought = [worker for worker in workers if not worker.record.owned]

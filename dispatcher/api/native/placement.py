@@ -6,13 +6,14 @@ from typing import Annotated
 
 from aiohttp import web
 from pydantic import BeforeValidator
+from typing_extensions import TypedDict
 
 from dispatcher.api.auth import caller, whose
 from dispatcher.api.core import PARTS, Parts
 from dispatcher.api.intake import fields, requests
 from dispatcher.api.intake.specs import NewContainer, spec_in
 from dispatcher.api.native.submissions import LimitsQuery
-from dispatcher.api.replies import Json
+from dispatcher.api.routing import Route, any_user
 from dispatcher.model.container import Container, Spec
 from dispatcher.model.errors import InvalidInput
 from dispatcher.model.plan import CONTAINERS_MAX, Ask, Planned, Strategy
@@ -20,8 +21,6 @@ from dispatcher.model.submission import SubmissionLimits
 from dispatcher.scheduler.planned.capacity import Capacity, Share
 from dispatcher.scheduler.policy import bulk
 from dispatcher.worker.worker import Worker
-
-routes = web.RouteTableDef()
 
 
 class PlanQuery(requests.Request):
@@ -107,8 +106,57 @@ async def submit_planned(
     return await asyncio.shield(store())
 
 
-@routes.get("/api/v1/capacity", allow_head=False)
-async def capacity(request: web.Request) -> web.Response:
+class PlaceJson(TypedDict):
+    instance: str | None
+    instance_type: str
+    state: str
+    copies: int
+
+
+class WorkerCapacityJson(PlaceJson):
+    present: int
+
+
+class PlanShareJson(PlaceJson):
+    """Its state is `new` if the instance would be bought."""
+
+    added_price: float
+
+
+class LotJson(TypedDict):
+    instance_type: str
+    instances: int | None
+    copies_each: int
+    price_each: float
+
+
+class BuyableJson(TypedDict):
+    """A null stands for no limit."""
+
+    copies: int | None
+    price: float | None
+    limit: str
+    items: list[LotJson]
+
+
+class CapacityJson(TypedDict):
+    now: int
+    booting: int
+    allowed: int | None
+    workers: list[WorkerCapacityJson]
+    buyable: BuyableJson
+    plan: list[PlanShareJson] | None
+
+
+@Route(
+    "GET",
+    "/api/v1/capacity",
+    "Say how many of a shape fit, or give a plan",
+    access=any_user,
+    query=CapacityQuery,
+    note="See [capacity](placement.md#capacity).",
+)
+async def capacity(request: web.Request) -> CapacityJson:
     parts, query = request.app[PARTS], requests.parse_query(CapacityQuery, request)
     dispatch, user = parts.config().dispatch, whose(request, query.user) or caller(request)
     if user != caller(request) and user not in dispatch.users:
@@ -118,37 +166,42 @@ async def capacity(request: web.Request) -> web.Response:
     spec = spec_in(sample, dispatch.environments)
     ask, found = query.ask(), parts.scheduler.plans.capacity(spec, user)
     plan = [_share_reply(share) for share in found.plan(ask)] if ask else None
-    workers = [
-        _worker_reply(worker) | {"copies": host.capacity, "present": host.present}
+    workers: list[WorkerCapacityJson] = [
+        {**_place_reply(worker, host.capacity), "present": host.present}
         for worker, host in found.hosts.items()
     ]
-    return web.json_response(
-        {
-            "now": sum(host.capacity for w, host in found.hosts.items() if w.takes_work),
-            "booting": sum(host.capacity for w, host in found.hosts.items() if not w.takes_work),
-            "allowed": found.allowed,
-            "workers": workers,
-            "buyable": _buyable_reply(found),
-            "plan": plan,
-        }
-    )
+    return {
+        "now": sum(host.capacity for w, host in found.hosts.items() if w.takes_work),
+        "booting": sum(host.capacity for w, host in found.hosts.items() if not w.takes_work),
+        "allowed": found.allowed,
+        "workers": workers,
+        "buyable": _buyable_reply(found),
+        "plan": plan,
+    }
 
 
-def _worker_reply(worker: Worker) -> Json:
+def _place_reply(worker: Worker, copies: int) -> PlaceJson:
     return {
         "instance": worker.record.instance_id,
         "instance_type": worker.instance_type.name,
         "state": worker.state,
+        "copies": copies,
     }
 
 
-def _share_reply(share: Share) -> Json:
-    new: Json = {"instance": None, "instance_type": share.kind.name, "state": "new"}
-    place = _worker_reply(share.worker) if share.worker else new
-    return place | {"copies": share.copies, "added_price": 0 if share.worker else share.kind.price}
+def _share_reply(share: Share) -> PlanShareJson:
+    if share.worker:
+        return {**_place_reply(share.worker, share.copies), "added_price": 0}
+    return {
+        "instance": None,
+        "instance_type": share.kind.name,
+        "state": "new",
+        "copies": share.copies,
+        "added_price": share.kind.price,
+    }
 
 
-def _buyable_reply(found: Capacity) -> Json:
+def _buyable_reply(found: Capacity) -> BuyableJson:
     lots = bulk.most(found.holds, found.market)
     endless = any(lot.instances == bulk.ENDLESS for lot in lots)
     return {

@@ -1,21 +1,31 @@
 """The native routes for submissions."""
 
+from collections.abc import Iterable
+
 from aiohttp import web
 from pydantic import Field
+from typing_extensions import TypedDict
 
 from dispatcher.api.auth import caller, known_owner
 from dispatcher.api.core import PARTS
 from dispatcher.api.intake import fields, requests
 from dispatcher.api.intake.bodies import read_json
 from dispatcher.api.intake.rights import require_images
-from dispatcher.api.replies import Json, container_reply, timestamp
-from dispatcher.api.streams import send_items
+from dispatcher.api.replies import (
+    ContainersJson,
+    Timestamp,
+    container_reply,
+    timestamp,
+)
+from dispatcher.api.routing import (
+    Route,
+    any_user,
+    submission_owner,
+)
 from dispatcher.model.submission import SubmissionLimits, SubmissionProgress
 from dispatcher.queue.rerun import Amendment
 
 CANCELLED_BY_REQUEST = "its submission was cancelled by request"
-
-routes = web.RouteTableDef()
 
 
 class LimitsQuery(requests.Request):
@@ -37,30 +47,79 @@ class Rerun(requests.Change, LimitsQuery):
     timeout: fields.Timeout | None = None
 
 
-@routes.get("/api/v1/submissions", allow_head=False)
-async def search(request: web.Request) -> web.StreamResponse:
+class SubmissionJson(TypedDict):
+    id: str
+    user: str
+    name: str
+    created_at: Timestamp
+    max_running: int | None
+    max_failures: int | None
+    rerun_of: str | None
+    rerun_as: str | None
+    total: int
+    queued: int
+    running: int
+    succeeded: int
+    failed: int
+    cancelled: int
+
+
+class SubmissionPageJson(TypedDict):
+    items: Iterable[SubmissionJson]
+    next: str | None
+
+
+@Route(
+    "GET",
+    "/api/v1/submissions",
+    "List submissions",
+    access=any_user,
+    query=PageQuery,
+    note="Newest first. A `name` is its first few containers' names.",
+)
+async def search(request: web.Request) -> SubmissionPageJson:
     query = requests.parse_query(PageQuery, request)
     owner = known_owner(request, query.user)
     page = await request.app[PARTS].queue.reader.submissions(query.limit, query.cursor, owner)
-    return await send_items(request, map(_reply, page.items), {"next": page.next})
+    return {"next": page.next, "items": map(_reply, page.items)}
 
 
-@routes.get("/api/v1/submissions/{id}")
-async def show(request: web.Request) -> web.Response:
+@Route(
+    "GET", "/api/v1/submissions/{id}", "Show a submission", access=submission_owner, allow_head=True
+)
+async def show(request: web.Request) -> SubmissionJson:
     standing = await request.app[PARTS].queue.reader.submission(request.match_info["id"])
-    return web.json_response(_reply(standing))
+    return _reply(standing)
 
 
-@routes.post("/api/v1/submissions/{id}/cancel")
-async def cancel(request: web.Request) -> web.Response:
+@Route(
+    "POST",
+    "/api/v1/submissions/{id}/cancel",
+    "Cancel a submission",
+    access=submission_owner,
+    query=requests.Cancellation,
+    body=requests.Cancellation,
+    body_required=False,
+)
+async def cancel(request: web.Request) -> SubmissionJson:
     body = await read_json(request) if request.body_exists else dict(request.query)
     reason = requests.parse(requests.Cancellation, body).reason or CANCELLED_BY_REQUEST
     standing = await request.app[PARTS].queue.cancel_submission(request.match_info["id"], reason)
-    return web.json_response(_reply(standing))
+    return _reply(standing)
 
 
-@routes.post("/api/v1/submissions/{id}/rerun")
-async def rerun(request: web.Request) -> web.StreamResponse:
+@Route(
+    "POST",
+    "/api/v1/submissions/{id}/rerun",
+    "Run again what did not succeed",
+    access=submission_owner,
+    body=Rerun,
+    body_required=False,
+    idempotent=True,
+    note="[The new containers](batches.md#reruns), each with `rerun_of`; none if all had "
+    "succeeded. 409 if it cannot be rerun.",
+)
+async def rerun(request: web.Request) -> ContainersJson:
     parts = request.app[PARTS]
     asked = requests.parse(Rerun, await read_json(request) if request.body_exists else {})
     copies = await parts.queue.rerun(
@@ -70,10 +129,10 @@ async def rerun(request: web.Request) -> web.StreamResponse:
         idempotency_key=requests.idempotency_key(request),
         vet=lambda specs: require_images(specs, caller(request), parts.config()),
     )
-    return await send_items(request, (container_reply(c, parts.scheduler) for c in copies))
+    return {"items": (container_reply(container, parts.scheduler) for container in copies)}
 
 
-def _reply(standing: SubmissionProgress) -> Json:
+def _reply(standing: SubmissionProgress) -> SubmissionJson:
     submission = standing.submission
     return {
         "id": submission.id,

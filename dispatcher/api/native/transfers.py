@@ -14,6 +14,7 @@ from typing import TypeVar, TypeVarTuple
 import structlog
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
+from typing_extensions import TypedDict
 
 from crunch_run.protocol import Refused
 from crunch_run.staging import archive
@@ -21,6 +22,8 @@ from dispatcher.api.auth import caller
 from dispatcher.api.core import PARTS, Parts
 from dispatcher.api.intake import fields, requests
 from dispatcher.api.intake.bodies import read_json
+from dispatcher.api.replies import NothingJson
+from dispatcher.api.routing import BYTES, Route, any_user
 from dispatcher.api.streams import STREAMS, paced
 from dispatcher.model.errors import Conflict, DispatchError, InvalidInput, StorageFull
 from dispatcher.model.units import format_size
@@ -37,7 +40,6 @@ SILENCE_MAX_S = 120
 SWEEP_S = 60
 
 log = structlog.get_logger()
-routes = web.RouteTableDef()
 
 
 class Room(requests.Request):
@@ -50,6 +52,12 @@ class Wanted(requests.Request):
 
 
 class Transfers:
+    """Looks after the folders that hold the files of each `run`, called areas.
+
+    It limits an area's size and the number of transfers at once. An area is removed only when no
+    request and no unfinished container uses it.
+    """
+
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._busy: Counter[str] = Counter()
@@ -100,7 +108,7 @@ class Transfers:
 TRANSFERS = web.AppKey("transfers", Transfers)
 
 
-def add_to(app: web.Application) -> None:
+def set_up(app: web.Application) -> None:
     async def sweeping(app: web.Application) -> AsyncIterator[None]:
         task = asyncio.create_task(app[TRANSFERS].keep_sweeping())
         yield
@@ -110,45 +118,71 @@ def add_to(app: web.Application) -> None:
 
     app[TRANSFERS] = Transfers(app[PARTS])
     app.cleanup_ctx.append(sweeping)
-    app.add_routes(routes)
 
 
-@routes.get("/api/v1/transfers/roots")
-async def list_roots(request: web.Request) -> web.Response:
+class RootJson(TypedDict):
+    path: str
+    read_only: bool
+    mark: str | None
+
+
+class RootsJson(TypedDict):
+    items: list[RootJson]
+
+
+class AreaJson(TypedDict):
+    url: str
+
+
+@Route(
+    "GET",
+    "/api/v1/transfers/roots",
+    "List the storage roots that are folders",
+    access=any_user,
+    allow_head=True,
+)
+async def list_roots(request: web.Request) -> RootsJson:
     """Lets a client find which of its paths the server sees too, and so need no copy."""
     config, user = request.app[PARTS].config(), caller(request)
     roots = [root for root in roots_for(config, user) if root.is_open_to(user)]
 
-    def describe() -> list[dict[str, object]]:
+    def describe() -> list[RootJson]:
         paths = ((os.path.realpath(r.url), r.read_only) for r in roots if r.url.startswith("/"))
         return [{"path": p, "read_only": only, "mark": shared_mark(p)} for p, only in paths]
 
-    return web.json_response({"items": await asyncio.to_thread(describe)})
+    return {"items": await asyncio.to_thread(describe)}
 
 
-@routes.put(AREA)
-async def create(request: web.Request) -> web.Response:
+@Route("PUT", AREA, "Make room for the files of a `run`", access=any_user, query=Room)
+async def create(request: web.Request) -> AreaJson:
     transfers, area = request.app[TRANSFERS], _area(request)
     size_bytes = requests.parse_query(Room, request).bytes
-    with _errors_in_words():
+    with _as_api_errors():
         await asyncio.to_thread(transfers.check_size, area, size_bytes)
         await asyncio.to_thread(transfers.areas.create, area)
-    return web.json_response({"url": f"transfer://{request.match_info['id']}/"})
+    return {"url": f"transfer://{request.match_info['id']}/"}
 
 
-@routes.delete(AREA)
-async def release(request: web.Request) -> web.Response:
+@Route("DELETE", AREA, "Give that room up", access=any_user)
+async def release(request: web.Request) -> NothingJson:
     transfers, area = request.app[TRANSFERS], _area(request)
-    with _errors_in_words():
+    with _as_api_errors():
         await asyncio.to_thread(transfers.areas.release, area)
         await transfers.sweep([area])
-    return web.json_response({})
+    return {}
 
 
-@routes.put(f"{AREA}/files")
-async def upload(request: web.Request) -> web.Response:
+@Route(
+    "PUT",
+    f"{AREA}/files",
+    "Upload an input",
+    access=any_user,
+    required_query=("path",),
+    takes_bytes=True,
+)
+async def upload(request: web.Request) -> NothingJson:
     transfers, area = request.app[TRANSFERS], _area(request)
-    with _errors_in_words():
+    with _as_api_errors():
         async with transfers.turn(area) as thread:
             path = await thread.run(_path_of, request, request.query.get("path", ""))
             landing = Landing(path, check_size=partial(transfers.check_size, area))
@@ -159,15 +193,15 @@ async def upload(request: web.Request) -> web.Response:
                 await thread.run(transfers.areas.note_upload, area, path)
             finally:
                 await asyncio.shield(thread.run(landing.close))
-    return web.json_response({})
+    return {}
 
 
-@routes.post(f"{AREA}/download")
+@Route("POST", f"{AREA}/download", "Download outputs", access=any_user, body=Wanted, reply=BYTES)
 async def download(request: web.Request) -> web.StreamResponse:
     transfers, area = request.app[TRANSFERS], _area(request)
     wanted = requests.parse(Wanted, await read_json(request))
-    response = web.StreamResponse(headers={"Content-Type": "application/octet-stream"})
-    with _errors_in_words():
+    response = web.StreamResponse(headers={"Content-Type": BYTES})
+    with _as_api_errors():
         async with transfers.turn(area) as thread:
             path = await thread.run(_path_of, request, wanted.path)
             expected = await thread.run(Expected, wanted.outputs)
@@ -219,7 +253,7 @@ def _thread() -> Iterator[_Thread]:
 
 
 @contextmanager
-def _errors_in_words() -> Iterator[None]:
+def _as_api_errors() -> Iterator[None]:
     try:
         yield
     except (Refused, TransferFailed) as error:

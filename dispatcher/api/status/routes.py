@@ -5,12 +5,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
+from typing import Literal
 
 from aiohttp import web
+from typing_extensions import TypedDict
 
 from dispatcher.api.auth import whose
 from dispatcher.api.core import CORE, Core
-from dispatcher.api.replies import Json, timestamp, vcpus
+from dispatcher.api.replies import Timestamp, timestamp, vcpus
+from dispatcher.api.routing import Route, any_user
 from dispatcher.api.status.remedies import FOR_A_USER, REMEDIES, WARNINGS
 from dispatcher.api.status.snapshot import MONITOR, Snapshot
 from dispatcher.model.container import Container
@@ -26,16 +29,67 @@ _FOR_EVERYONE = {
     Trouble.STORAGE_FAILED: "the dispatcher cannot store anything",
 }
 
-routes = web.RouteTableDef()
+
+class RunningJson(TypedDict):
+    containers: int
+    vcpus: float
+    ram: int
 
 
-@routes.get("/api/v1/status")
-async def show(request: web.Request) -> web.Response:
+class WaitingJson(TypedDict):
+    """Containers that wait for one reason. `first` is the oldest of them, where that is known."""
+
+    kind: Why
+    reason: str
+    containers: int
+    first: str | None
+    since: Timestamp | None
+
+
+class ProblemJson(TypedDict):
+    """`instances` has the first few that it is about."""
+
+    kind: Trouble
+    severity: Literal["error", "warning"]
+    cause: str
+    remedy: str
+    cloud: str | None
+    user: str | None
+    instances: list[str]
+
+
+class StatusJson(TypedDict):
+    """For a user it has their own work and its price, and no `instances`, which counts by state.
+
+    `ok` is false while a problem is an error. `waiting` has the largest groups of
+    `waiting_containers`.
+    """
+
+    ok: bool
+    user: str | None
+    running: RunningJson
+    waiting_containers: int
+    waiting: list[WaitingJson]
+    instances: dict[str, int] | None
+    price_per_hour: float
+    max_price_per_hour: float | None
+    problems: list[ProblemJson]
+
+
+@Route(
+    "GET",
+    "/api/v1/status",
+    "Say what runs, what waits and why, and what is wrong",
+    access=any_user,
+    allow_head=True,
+    note="See [monitoring](monitoring.md).",
+)
+async def show(request: web.Request) -> StatusJson:
     snapshot = await request.app[MONITOR].snapshot()
-    return web.json_response(reply(snapshot, request.app[CORE], whose(request)))
+    return reply(snapshot, request.app[CORE], whose(request))
 
 
-def reply(snapshot: Snapshot, core: Core, user: str | None) -> Json:
+def reply(snapshot: Snapshot, core: Core, user: str | None) -> StatusJson:
     owners = [owner for owner in snapshot.running if user in (None, owner)]
     used = reduce(Resources.plus, (snapshot.used[owner] for owner in owners), Resources())
     waits = [wait for wait in snapshot.waits if user in (None, wait.owner)]
@@ -86,7 +140,7 @@ def _on_workers(core: Core) -> Iterator[Container]:
 def _concerning(
     user: str, found: Sequence[Problem], waits: Sequence[Wait], instances: set[str]
 ) -> Iterator[Problem]:
-    """Nothing that their containers' own `scheduling_status` would not tell them."""
+    """The problems that a user may see: no more than their containers' `scheduling_status` says."""
     reasons = {wait.reason for wait in waits}
     yield from {Problem(p.kind, _FOR_EVERYONE[p.kind]) for p in found if p.kind in _FOR_EVERYONE}
     for problem in found:
@@ -102,7 +156,7 @@ def _concerning(
             yield problem
 
 
-def _groups(waits: Sequence[Wait], core: Core) -> list[Json]:
+def _groups(waits: Sequence[Wait], core: Core) -> list[WaitingJson]:
     sizes: Counter[tuple[Why, str]] = Counter()
     firsts: dict[tuple[Why, str], Container] = {}
     for why, reason, _, size, uuid in waits:
@@ -122,7 +176,7 @@ def _groups(waits: Sequence[Wait], core: Core) -> list[Json]:
     ]
 
 
-def _problems(found: Sequence[Problem], user: str | None) -> list[Json]:
+def _problems(found: Sequence[Problem], user: str | None) -> list[ProblemJson]:
     """One cloud's instances with one kind of problem make one entry."""
     alike: dict[Problem, list[Problem]] = {}
     for problem in found:
@@ -142,5 +196,5 @@ def _problems(found: Sequence[Problem], user: str | None) -> list[Json]:
     ]
 
 
-def _severity(kind: Trouble) -> str:
+def _severity(kind: Trouble) -> Literal["error", "warning"]:
     return "warning" if kind in WARNINGS else "error"

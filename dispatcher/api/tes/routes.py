@@ -22,6 +22,7 @@ from dispatcher.api.intake.rights import check_rights
 from dispatcher.api.lookups import LOOKUPS
 from dispatcher.api.native.containers import CANCELLED_BY_REQUEST
 from dispatcher.api.replies import Json
+from dispatcher.api.routing import Route, any_user
 from dispatcher.api.streams import STREAMS, paced
 from dispatcher.api.tes.documents import NewTask
 from dispatcher.api.tes.specs import Parameters, spec_of
@@ -38,6 +39,10 @@ _STATES = (*TaskState, "UNKNOWN", "PAUSED", "PREEMPTED", "CANCELING")
 _NAME = "crunch-dispatch"
 _DESCRIPTION = "Runs batch containers on cloud VMs that it buys and gives back"
 _TASKS_READ_AT_ONCE = 32
+
+
+def _paths(path: str) -> tuple[str, ...]:
+    return tuple(base + path for base in TES_BASES)
 
 
 def _state(text: str) -> str:
@@ -82,28 +87,28 @@ def _view_of(request: web.Request) -> View:
         raise InvalidInput(f"view: must be one of {', '.join(View)}") from None
 
 
-async def show_service_info(request: web.Request) -> web.Response:
+@Route("GET", _paths("/service-info"), access=any_user, allow_head=True)
+async def show_service_info(request: web.Request) -> Json:
     config = request.app[PARTS].config()
-    return web.json_response(
-        {
-            "id": f"{_NAME}.{config.cluster_id}",
-            "name": _NAME,
-            "description": _DESCRIPTION,
-            "version": _version(),
-            "type": {"group": "org.ga4gh", "artifact": "tes", "version": "1.1.0"},
-            "organization": {
-                "name": config.cluster_id,
-                "url": f"{request.scheme}://{request.host}",
-            },
-            "storage": _storage(request),
-            "tesResources_backend_parameters": list(Parameters.model_fields),
-        }
-    )
+    return {
+        "id": f"{_NAME}.{config.cluster_id}",
+        "name": _NAME,
+        "description": _DESCRIPTION,
+        "version": _version(),
+        "type": {"group": "org.ga4gh", "artifact": "tes", "version": "1.1.0"},
+        "organization": {
+            "name": config.cluster_id,
+            "url": f"{request.scheme}://{request.host}",
+        },
+        "storage": _storage(request),
+        "tesResources_backend_parameters": list(Parameters.model_fields),
+    }
 
 
-async def show_draft_service_info(request: web.Request) -> web.Response:
+@Route("GET", _paths("/tasks/service-info"), access=any_user, allow_head=True)
+async def show_draft_service_info(request: web.Request) -> Json:
     """The drafts of TES had it at another path, with these fields and no others."""
-    return web.json_response({"name": _NAME, "doc": _DESCRIPTION, "storage": _storage(request)})
+    return {"name": _NAME, "doc": _DESCRIPTION, "storage": _storage(request)}
 
 
 def _storage(request: web.Request) -> list[str]:
@@ -117,7 +122,8 @@ def _version() -> str:
     return metadata.version(_NAME)
 
 
-async def create(request: web.Request) -> web.Response:
+@Route("POST", _paths("/tasks"), access=any_user)
+async def create(request: web.Request) -> Json:
     parts, key, user = request.app[PARTS], requests.idempotency_key(request), caller(request)
     task = requests.parse(NewTask, await read_json(request))
     spec = spec_of(task, user, parts.config().dispatch.tes)
@@ -126,21 +132,24 @@ async def create(request: web.Request) -> web.Response:
     except InvalidInput as error:
         raise type(error)(*(text.removeprefix("[0].") for text in error.problems)) from None
     [container] = await parts.queue.submit([spec], owner=user, idempotency_key=key)
-    return web.json_response({"id": container.uuid})
+    return {"id": container.uuid}
 
 
-async def show(request: web.Request) -> web.Response:
+@Route("GET", _paths("/tasks/{uuid}"), access=any_user, allow_head=True)
+async def show(request: web.Request) -> Json:
     view = _view_of(request)
-    return web.json_response(await _reply(request, await _named_task(request), view))
+    return await _reply(request, await _named_task(request), view)
 
 
-async def cancel(request: web.Request) -> web.Response:
+@Route("POST", _paths("/tasks/{uuid}:cancel"), access=any_user)
+async def cancel(request: web.Request) -> Json:
     task = await _named_task(request)
     await request.app[PARTS].queue.cancel(task.uuid, CANCELLED_BY_REQUEST)
-    return web.json_response({})
+    return {}
 
 
-async def search(request: web.Request) -> web.StreamResponse:
+@Route("GET", _paths("/tasks"), access=any_user)
+async def search(request: web.Request) -> Json | web.StreamResponse:
     query, view = _list_query(request), _view_of(request)
     size = query.page_size or PAGE_SIZE
     before = int(query.page_token) if query.page_token else None
@@ -149,7 +158,7 @@ async def search(request: web.Request) -> web.StreamResponse:
     page = found[:size]
     rest: Json = {"next_page_token": str(page[-1].sequence)} if len(found) > size else {}
     if view is View.MINIMAL:
-        return web.json_response(rest | {"tasks": [{"id": t.uuid, "state": t.state} for t in page]})
+        return rest | {"tasks": [{"id": t.uuid, "state": t.state} for t in page]}
     return await _send_tasks(request, [task.uuid for task in page], view, rest)
 
 
@@ -183,17 +192,3 @@ async def _named_task(request: web.Request) -> Container:
 
 async def _reply(request: web.Request, task: Container, view: View) -> Json:
     return await task_reply(task, view, request.app[PARTS], request.path.startswith(TES_OLD_BASE))
-
-
-routes = [
-    route
-    for base in TES_BASES
-    for route in (
-        web.get(f"{base}/service-info", show_service_info),
-        web.get(f"{base}/tasks/service-info", show_draft_service_info),
-        web.get(f"{base}/tasks", search, allow_head=False),
-        web.post(f"{base}/tasks", create),
-        web.get(f"{base}/tasks/{{uuid}}", show),
-        web.post(f"{base}/tasks/{{uuid}}:cancel", cancel),
-    )
-]
