@@ -89,7 +89,7 @@ class Pace:
             await asyncio.sleep(turn_at - now())
 
 
-class Gate:
+class ConcurrencyLimit:
     """Lets a few in at once. One that stays long stops counting, so that it holds up no other."""
 
     def __init__(self, at_once: int, longest_s: float) -> None:
@@ -104,15 +104,15 @@ class Gate:
         loop = asyncio.get_running_loop()
         timer: asyncio.TimerHandle
 
-        def overstay() -> None:
+        def expire() -> None:
             nonlocal timer
-            # A late timer shows that we are the slow one, and more company would only slow us.
+            # A late timer shows that we are the slow one, and letting more in would only slow us.
             if now() - timer.when() > self._longest_s / 10:
-                timer = loop.call_later(self._longest_s, overstay)
+                timer = loop.call_later(self._longest_s, expire)
             else:
                 place.close()
 
-        timer = loop.call_later(self._longest_s, overstay)
+        timer = loop.call_later(self._longest_s, expire)
         try:
             yield
         finally:

@@ -48,10 +48,10 @@ def test_failing_listings_harm_no_container(world):
 def test_instance_of_another_set_is_never_touched(world):
     world.start()
     order = world.idle_machine().order
-    stranger = world.do(world.cloud.launch, replace(order, tags={"InstanceSetID": "theirs"}))
+    foreign = world.do(world.cloud.launch, replace(order, tags={"InstanceSetID": "theirs"}))
     world.advance(3600)
-    assert world.cloud.live == [stranger]
-    assert not stranger.link.calls
+    assert world.cloud.live == [foreign]
+    assert not foreign.link.calls
 
 
 def test_unanswered_create_stays_counted_until_it_is_seen(world):

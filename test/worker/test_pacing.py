@@ -4,7 +4,7 @@ import asyncio
 import itertools
 
 from dispatcher.simulation.link import Trip
-from dispatcher.worker.timing import Gate, Pace, now
+from dispatcher.worker.timing import ConcurrencyLimit, Pace, now
 
 
 def test_probes_keep_up_with_the_interval(world):
@@ -44,11 +44,11 @@ def test_slow_answers_do_not_stretch_the_interval(world):
     assert 9.4 < min(gaps_s) <= max(gaps_s) < 10.1
 
 
-def test_a_gate_admits_a_few_at_once_and_stops_counting_those_that_hang(world):
-    gate, entered_at = Gate(at_once=2, longest_s=10), []
+def test_a_concurrency_limit_admits_a_few_at_once_and_stops_counting_those_that_hang(world):
+    limit, entered_at = ConcurrencyLimit(at_once=2, longest_s=10), []
 
     async def stay(seconds):
-        async with gate.turn():
+        async with limit.turn():
             entered_at.append(now())
             await asyncio.sleep(seconds)
 
@@ -60,11 +60,11 @@ def test_a_gate_admits_a_few_at_once_and_stops_counting_those_that_hang(world):
     assert entered_at == [0, 0, 10, 10, 11, 100, 100, 101]
 
 
-def test_a_gate_admits_no_more_while_we_are_short_of_cpu(world):
-    gate, entered_at = Gate(at_once=1, longest_s=10), []
+def test_a_concurrency_limit_admits_no_more_while_we_are_short_of_cpu(world):
+    limit, entered_at = ConcurrencyLimit(at_once=1, longest_s=10), []
 
     async def stay():
-        async with gate.turn():
+        async with limit.turn():
             entered_at.append(now())
             await asyncio.sleep(100)
 

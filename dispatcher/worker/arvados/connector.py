@@ -15,7 +15,6 @@ from dispatcher.model.container import Outcome, Resize, Result, Stream
 from dispatcher.worker.arvados import messages
 from dispatcher.worker.arvados.commands import WATCH, Commands, finished, read_open
 from dispatcher.worker.arvados.runner import Runner
-from dispatcher.worker.arvados.watch import ExitWatch
 from dispatcher.worker.node import (
     AttemptStatus,
     Duplex,
@@ -28,9 +27,10 @@ from dispatcher.worker.node import (
     Target,
     Verdict,
 )
-from dispatcher.worker.ssh.host import Access, Host
+from dispatcher.worker.ssh.host import Connector, Host
+from dispatcher.worker.ssh.sessions import Session
 from dispatcher.worker.ssh.shared_call import SharedCall
-from dispatcher.worker.timing import Gate
+from dispatcher.worker.timing import ConcurrencyLimit
 
 COMMANDS_AT_ONCE = 4
 KILLS_AT_ONCE = 3
@@ -39,13 +39,43 @@ UPLOADS_AT_ONCE = 4
 """Each has a copy of the whole binary in its buffer."""
 SLOW_UPLOAD_S = 20.0
 SLOWEST_BYTES_PER_S = 2**20
+LINE_MAX_BYTES = 256
 
 
 class CommandFailed(NodeError):
     """It ran to its end, and said so."""
 
 
-class ArvadosConnector(Access):
+class ExitWatch(Session):
+    """Our end of `commands.WATCH`, which hints at exits, as Arvados's runner can only be polled."""
+
+    keeps_link = False
+
+    def __init__(self, on_hint: Callable[[str], None]) -> None:
+        super().__init__()
+        self._on_hint = on_hint
+        self._asked: set[str] = set()
+        self._awaited: dict[bytes, str] = {}
+
+    def add(self, attempt_id: str, uuid: str) -> None:
+        """Once for each attempt, so that a node whose hints are wrong costs little."""
+        if attempt_id not in self._asked:
+            self._asked.add(attempt_id)
+            self._awaited[uuid.encode()] = attempt_id
+            self.write(f"{uuid}\n".encode())
+
+    def discard(self, attempt_id: str) -> None:
+        self._asked.discard(attempt_id)
+
+    def _on_stdout(self, data: bytes) -> None:
+        *lines, rest = (self.stdout + data).split(b"\n")
+        self.stdout = rest[-LINE_MAX_BYTES:]
+        for line in lines:
+            if attempt_id := self._awaited.pop(line, None):
+                self._on_hint(attempt_id)
+
+
+class ArvadosConnector(Connector):
     def __init__(
         self,
         key: asyncssh.SSHKey,
@@ -56,13 +86,15 @@ class ArvadosConnector(Access):
         super().__init__(key, config, require_lead)
         self.runner = runner
         self.term = secrets.token_hex(8)
-        self.uploads = Gate(UPLOADS_AT_ONCE, SLOW_UPLOAD_S)
+        self.uploads = ConcurrencyLimit(UPLOADS_AT_ONCE, SLOW_UPLOAD_S)
 
     def __call__(self, target: Target, events: NodeEvents) -> Node:
         return ArvadosNode(self, replace(target, endpoint=adapt_endpoint(target.endpoint)), events)
 
 
 class ArvadosNode(Host):
+    """A `Node` on Arvados's runner, which knows containers only. Marker files name attempts."""
+
     def __init__(self, connector: ArvadosConnector, target: Target, events: NodeEvents) -> None:
         super().__init__(connector, target, events)
         self._connector = connector
@@ -89,7 +121,7 @@ class ArvadosNode(Host):
         command = self._commands.start(job.attempt_id, uuid, messages.arguments(config))
         stdin = messages.detach(config, self._connector.runner, self._target, uuid)
         try:
-            opened = read_open(await self._drive("crunch-run --detach", command, stdin))
+            opened = read_open(await self._run_in_turn("crunch-run --detach", command, stdin))
         except CommandFailed as error:
             # Only a listing can prove that nothing runs. If it does, the node is to blame.
             failure = Result(Outcome.START_FAILED, message=str(error), node_fault=True)
@@ -116,7 +148,7 @@ class ArvadosNode(Host):
             await self.report()
         if uuid := self._uuids.get(attempt_id):
             command = self._commands.kill(attempt_id, uuid)
-            await self._drive("crunch-run --kill", command, turns=self._kill_turns)
+            await self._run_in_turn("crunch-run --kill", command, turns=self._kill_turns)
 
     async def read_log(self, attempt_id: str, stream: Stream, offset: int) -> bytes:
         """The runner gives its logs to Arvados."""
@@ -124,7 +156,7 @@ class ArvadosNode(Host):
 
     async def forget(self, attempt_id: str) -> None:
         if not self._commands.foreign_uuid(attempt_id):
-            await self._drive("forgetting an attempt", self._commands.forget(attempt_id))
+            await self._run_in_turn("forgetting an attempt", self._commands.forget(attempt_id))
         self._uuids.pop(attempt_id, None)
         self._failed_starts.pop(attempt_id, None)
         if self._watch:
@@ -137,7 +169,7 @@ class ArvadosNode(Host):
         raise NodeError("Arvados's runner loads its own images")
 
     async def open_stream(self, role: str) -> Duplex:
-        raise NodeError("Arvados's runner takes no visits from us; use `arvados-client shell`")
+        raise NodeError("Arvados's runner has no exec or cp; use `arvados-client shell`")
 
     def close(self) -> None:
         self._deploy.close()
@@ -147,7 +179,7 @@ class ArvadosNode(Host):
         super().close()
 
     async def _list(self, command: str, stdin: bytes = b"") -> Report:
-        stdout = await self._drive("crunch-run --list", command, stdin)
+        stdout = await self._run_in_turn("crunch-run --list", command, stdin)
         report = self._commands.read_report(stdout, self._connector.config().cluster_id)
         self._note(report.attempts)
         return replace(report, attempts=[*map(self._with_blame, report.attempts)])
@@ -156,7 +188,7 @@ class ArvadosNode(Host):
         failure = self._failed_starts.get(status.attempt_id)
         return replace(status, result=failure) if failure and status.result else status
 
-    async def _drive(
+    async def _run_in_turn(
         self, purpose: str, command: str, stdin: bytes = b"", turns: asyncio.Semaphore | None = None
     ) -> bytes:
         if not self._deployed:

@@ -8,8 +8,7 @@ import asyncssh
 
 from dispatcher.config.sections.cloud import BastionSettings
 from dispatcher.worker.node import NodeError
-from dispatcher.worker.ssh.dial import dial
-from dispatcher.worker.ssh.known_hosts import trust_from
+from dispatcher.worker.ssh.dial import dial, trust_from
 from dispatcher.worker.ssh.shared_call import SharedCall
 from dispatcher.worker.ssh.wire import printable
 

@@ -22,9 +22,7 @@ class Reply(NamedTuple):
     body: bytes = b""
 
 
-class Allowance:
-    """A token bucket."""
-
+class TokenBucket:
     def __init__(self, burst: float, per_s: float) -> None:
         self._burst = self._left = burst
         self._per_s = per_s
@@ -45,7 +43,7 @@ class StderrLog:
 
     def __init__(self, instance_id: str) -> None:
         self._instance_id = instance_id
-        self._lines = Allowance(burst=50, per_s=1)
+        self._lines = TokenBucket(burst=50, per_s=1)
         self._skipped = 0
 
     def write(self, line: bytes) -> None:
@@ -81,8 +79,8 @@ class RunnerChannel(Session):
         """A reply whose raw bytes have yet to come."""
         self._noise_bytes = 0
         self._stderr_rest = b""
-        self._stderr_bytes = Allowance(burst=2**20, per_s=2**15)
-        self._events = Allowance(burst=20_000, per_s=5_000)
+        self._stderr_bytes = TokenBucket(burst=2**20, per_s=2**15)
+        self._events = TokenBucket(burst=20_000, per_s=5_000)
 
     async def greeting(self) -> bool:
         """Whether the runner said hello before the session ended."""

@@ -20,21 +20,20 @@ from dispatcher.worker.node import (
     Target,
     Verdict,
 )
-from dispatcher.worker.ssh import commands, pulls, wire
+from dispatcher.worker.ssh import commands, registries, wire
 from dispatcher.worker.ssh.channel import Reply, RunnerChannel, StderrLog
 from dispatcher.worker.ssh.confinement import describe_confinement
-from dispatcher.worker.ssh.host import Access, Host, failure
+from dispatcher.worker.ssh.host import Connector, Host, failure
 from dispatcher.worker.ssh.link import Link, SessionRefused
-from dispatcher.worker.ssh.registries import describe_registries
 from dispatcher.worker.ssh.sessions import Session
 from dispatcher.worker.ssh.shared_call import SharedCall
-from dispatcher.worker.ssh.streams import SessionStream, SshDuplex, Turns
+from dispatcher.worker.ssh.streams import SessionLimits, SessionStream, SshDuplex
 
 COMMAND_NOT_FOUND = 127
 FIRST_BOOT_UNFINISHED = 75
 
 
-class SshConnector(Access):
+class SshConnector(Connector):
     def __init__(
         self,
         key: asyncssh.SSHKey,
@@ -59,7 +58,7 @@ class SshNode(Host):
         self._connector = connector
         self._stderr_log = StderrLog(target.instance_id)
         self._serving: tuple[Link, RunnerChannel] | None = None
-        self._turns = Turns()
+        self._sessions = SessionLimits()
         self._serve = SharedCall(self._open_channel)
 
     async def report(self, held: bool = False) -> Report:
@@ -70,7 +69,7 @@ class SshNode(Host):
         described = wire.describe_job(job) | {"max_log_bytes": settings.max_log_bytes}
         described |= describe_confinement(job.spec, job.owner, settings)
         if any(step.image for step in job.spec.steps):
-            described["registries"] = await describe_registries(job.spec, settings)
+            described["registries"] = await registries.describe_registries(job.spec, settings)
         reply = await self._request(
             "start",
             attempt=job.attempt_id,
@@ -98,21 +97,21 @@ class SshNode(Host):
         await self._request("forget", attempt=attempt_id)
 
     async def pull(self, image: str) -> str | None:
-        return await pulls.pull(self, image, self._connector.config())
+        return await registries.pull(self, image, self._connector.config())
 
     async def open_stream(self, role: str) -> Duplex:
         while True:
-            await self._turns.take(role)
-            ended_before = self._turns.ended
+            await self._sessions.take(role)
+            ended_before = self._sessions.ended
             try:
                 return await self._begin_stream(role)
             except SessionRefused:
                 # Under a low MaxSessions, there is room once another stream has ended.
-                if not self._turns.flowing and self._turns.ended == ended_before:
+                if not self._sessions.running and self._sessions.ended == ended_before:
                     raise
 
     async def _begin_stream(self, role: str) -> Duplex:
-        session = SshDuplex(on_end=lambda: self._turns.give_back(role, session))
+        session = SshDuplex(on_end=lambda: self._sessions.give_back(role, session))
         digest, epoch = self._connector.runner_digest, self._connector.epoch
         command = commands.stream(self._target.endpoint, digest, role, epoch)
         try:
@@ -122,7 +121,7 @@ class SshNode(Host):
             async with asyncio.timeout(self._timeout_s):
                 await link.begin(session, command)
                 if not session.ended.is_set():
-                    self._turns.flowing.add(session)
+                    self._sessions.running.add(session)
                 await session.beginning()
         except BaseException as error:
             session.abort("given up")

@@ -12,14 +12,14 @@ from dispatcher.worker.ssh import wire
 from dispatcher.worker.ssh.bastion import Bastions
 from dispatcher.worker.ssh.link import Link, open_link
 from dispatcher.worker.ssh.shared_call import SharedCall
-from dispatcher.worker.timing import Gate
+from dispatcher.worker.timing import ConcurrencyLimit
 
 HANDSHAKES_AT_ONCE = 64
 """Thousands at once, as after a restart, would share the CPU until they all timed out."""
 SLOW_HANDSHAKE_S = 1.0
 
 
-class Access:
+class Connector:
     """What the connections to all hosts share."""
 
     def __init__(
@@ -29,11 +29,13 @@ class Access:
         self.config = config
         self.require_lead = require_lead
         self.bastions = Bastions(key, lambda: config().dispatch.timeout_connect_s)
-        self.handshakes = Gate(HANDSHAKES_AT_ONCE, SLOW_HANDSHAKE_S)
+        self.handshakes = ConcurrencyLimit(HANDSHAKES_AT_ONCE, SLOW_HANDSHAKE_S)
 
 
 class Host:
-    def __init__(self, access: Access, target: Target, events: NodeEvents) -> None:
+    """Keeps one SSH connection to a node, which it opens when a call needs it."""
+
+    def __init__(self, access: Connector, target: Target, events: NodeEvents) -> None:
         self._access = access
         self._target = target
         self._events = events

@@ -9,8 +9,7 @@ from dispatcher.drivers.protocol import Endpoint
 from dispatcher.worker.node import NodeError
 from dispatcher.worker.ssh import commands
 from dispatcher.worker.ssh.bastion import Bastion
-from dispatcher.worker.ssh.dial import dial
-from dispatcher.worker.ssh.known_hosts import Trust, trust_from
+from dispatcher.worker.ssh.dial import Trust, dial, trust_from
 from dispatcher.worker.ssh.sessions import Session
 from dispatcher.worker.ssh.wire import printable
 

@@ -1,16 +1,22 @@
-"""What a start request says of registries: only what its own images need."""
+"""What a node is told of registries, for a start or for a pull: only what its images need."""
 
+import asyncio
 import hmac
 import secrets
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from crunch_run import image_names
+from crunch_run.image_names import DIGEST
 from crunch_run.protocol import encode
+from dispatcher.config.schema import Config
 from dispatcher.config.secret_files import Unreadable, read_secrets
 from dispatcher.config.sections.dispatch import DispatchSettings
 from dispatcher.config.sections.registries import RegistrySettings
-from dispatcher.model.container import Spec
-from dispatcher.worker.ssh.wire import Message
+from dispatcher.model.container import Spec, Step
+from dispatcher.model.resources import Resources
+from dispatcher.worker.framed import Framed
+from dispatcher.worker.node import Node, NodeError
+from dispatcher.worker.ssh.wire import Message, printable
 
 # A node stores the revision, from which nobody must be able to guess a password.
 _REVISION_KEY = secrets.token_bytes(32)
@@ -28,6 +34,31 @@ async def describe_registries(spec: Spec, settings: DispatchSettings) -> Message
             hosts.setdefault(host, {}).update(await _access(host, registry))
     described = {"hosts": hosts, "timeout_s": settings.pull_timeout_s}
     return described | {"revision": hmac.digest(_REVISION_KEY, encode(described), "sha256").hex()}
+
+
+async def pull(node: Node, image: str, config: Config) -> str | None:
+    """Have a node pull an image before any container needs it."""
+    settings = config.dispatch
+    spec = Spec((Step((), image=image),), Resources())
+    request = {
+        "image": image,
+        "engine": config.containers.runtime_engine or "",
+        "engine_environment": settings.engine_environment,
+        "registries": await describe_registries(spec, settings),
+    }
+    try:
+        # It may first have to wait for a container's own pull.
+        async with asyncio.timeout(2 * settings.pull_timeout_s + settings.timeout_request_s):
+            with closing(await node.open_stream("pull")) as duplex:
+                stream = Framed(duplex)
+                await stream.send(request)
+                frame = await stream.receive()
+    except TimeoutError:
+        raise NodeError(f"the pull of {image} did not end in time") from None
+    if frame is None or "error" in frame.header:
+        raise NodeError(printable(str(frame.header["error"])) if frame else "the pull broke off")
+    digest = frame.header.get("digest")
+    return digest if isinstance(digest, str) and DIGEST.fullmatch(digest) else None
 
 
 def _hosts(spec: Spec) -> set[str]:

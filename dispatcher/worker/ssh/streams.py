@@ -11,18 +11,18 @@ from dispatcher.worker.ssh.sessions import OUTPUT_MAX_BYTES, Session
 STREAMS_MAX = 7
 """sshd's MaxSessions is 10 by default. The rest are for the runner, a probe and one that closes."""
 TRANSFERS_MAX = {"stage": 3, "collect": 2}
-VISITS_MAX = 5
+INTERACTIVE_MAX = 5
 """Exec, cp and stdin last as long as a user likes, so together they leave room for transfers."""
-VISITS_OF_A_ROLE_MAX = 4
+INTERACTIVE_OF_A_ROLE_MAX = 4
 BUFFER_BYTES = 2**20
 SSHD_PACKET_BYTES = 32 * 2**10
 
 
-class Turns:
+class SessionLimits:
     """Shares one node's sessions, so that no role can keep the others out."""
 
     def __init__(self) -> None:
-        self.flowing: set[Session] = set()
+        self.running: set[Session] = set()
         self.ended = 0
         self._open: Counter[str] = Counter()
         self._waiting: dict[asyncio.Future[None], str] = {}
@@ -39,8 +39,8 @@ class Turns:
             raise
 
     def give_back(self, role: str, session: Session | None = None) -> None:
-        self.ended += session in self.flowing
-        self.flowing.discard(session)
+        self.ended += session in self.running
+        self.running.discard(session)
         self._open[role] -= 1
         self._admit()
 
@@ -58,8 +58,8 @@ class Turns:
             return False
         if role in TRANSFERS_MAX:
             return self._open[role] < TRANSFERS_MAX[role]
-        visits = sum(count for other, count in self._open.items() if other not in TRANSFERS_MAX)
-        return visits < VISITS_MAX and self._open[role] < VISITS_OF_A_ROLE_MAX
+        interactive = sum(n for other, n in self._open.items() if other not in TRANSFERS_MAX)
+        return interactive < INTERACTIVE_MAX and self._open[role] < INTERACTIVE_OF_A_ROLE_MAX
 
 
 class SshDuplex(Session):
@@ -80,7 +80,7 @@ class SshDuplex(Session):
         while not self._begun:
             if self.ended.is_set():
                 raise NodeError(f"a stream did not begin: {self.explain_end()}")
-            await self._news()
+            await self._until_readable()
 
     async def read(self) -> bytes:
         while not self._received:
@@ -88,7 +88,7 @@ class SshDuplex(Session):
                 if self.problem or self.exit_status:
                     raise self.broke()
                 return b""
-            await self._news()
+            await self._until_readable()
         data = b"".join(self._received)
         self._received, self._received_bytes = [], 0
         if self._channel is not None and not self.ended.is_set():
@@ -117,7 +117,7 @@ class SshDuplex(Session):
     def eof_received(self) -> bool:
         return True
 
-    async def _news(self) -> None:
+    async def _until_readable(self) -> None:
         self._readable.clear()
         await self._readable.wait()
 

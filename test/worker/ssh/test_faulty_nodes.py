@@ -75,9 +75,9 @@ async def host():
         encoding=None,
     )
     host.key = host_key.export_public_key().decode().strip()
-    host.stranger = Endpoint("127.0.0.1", server.get_port(), "user", "runner")
-    host.endpoint = replace(host.stranger, host_key=host.key)
-    host.provable = replace(host.stranger, secret_path="/secret")
+    host.unproven = Endpoint("127.0.0.1", server.get_port(), "user", "runner")
+    host.endpoint = replace(host.unproven, host_key=host.key)
+    host.provable = replace(host.unproven, secret_path="/secret")
     yield host
     server.close()
 
@@ -276,7 +276,7 @@ def test_no_cbc_cipher_is_offered():
 )
 async def test_a_host_that_cannot_be_proven_is_refused(host, nodes, pinned, complaint):
     with pytest.raises(NodeError, match=complaint):
-        await nodes.connect(host.stranger, pinned=pinned)[0].report()
+        await nodes.connect(host.unproven, pinned=pinned)[0].report()
     assert not host.commands
 
 
