@@ -28,7 +28,10 @@ T = TypeVar("T")
 
 
 class ModelCloud:
-    """Faults and delays are plain attributes, which may be changed at any time."""
+    """Creates, lists, tags and destroys machines, and refuses what a cloud refuses.
+
+    Its quotas, faults and delays are plain attributes, which may be changed at any time.
+    """
 
     def __init__(
         self, rng: random.Random, prefix: str = "vm", truth: GroundTruth | None = None

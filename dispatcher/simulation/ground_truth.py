@@ -29,7 +29,11 @@ class CommandRun:
 
 
 class GroundTruth:
-    """Violations are kept for `check`: raised on the spot, they could pass for a node's error."""
+    """The machines' own record of every command that ran, and of the room that it took.
+
+    It notes a double run or an overfilled VM itself, and other checks listen through its hooks. A
+    violation is kept until `check`: raised on the spot, it could pass for an error of a node's.
+    """
 
     def __init__(self) -> None:
         self.runs: defaultdict[str, list[CommandRun]] = defaultdict(list)

@@ -28,6 +28,11 @@ class Trip:
 
 
 class Link:
+    """Carries each call there and back, with a delay each way that is random unless it is planned.
+
+    Requests may overtake each other, and a lost message is one whose delay never ends.
+    """
+
     def __init__(self, rng: random.Random) -> None:
         self.latency_s = (0.001, 0.005)
         """The range for each direction."""

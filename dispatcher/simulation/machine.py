@@ -38,6 +38,12 @@ def sleep_program(job: Job) -> Behaviour:
 
 
 class Machine:
+    """One VM, with a runner that answers as `crunch-run` does but runs no process.
+
+    `program` says how each attempt behaves, and every start and end goes to the ground truth. Its
+    faults are plain attributes and methods, which a test may use at any time.
+    """
+
     def __init__(
         self, instance_id: str, order: Order, truth: GroundTruth, rng: random.Random
     ) -> None:

@@ -26,6 +26,12 @@ class _NoAnswer(NodeError):
 
 
 class ModelNode:
+    """The `Node` protocol over a machine's link.
+
+    As with SSH, a call connects if it must, and a machine that does not answer shows only as a
+    timeout. A request may still be carried out after its caller has given up.
+    """
+
     def __init__(self, machine: Machine, events: NodeEvents, timeout_s: float) -> None:
         self.closed = False
         self._machine = machine

@@ -29,7 +29,7 @@ from dispatcher.simulation.ground_truth import GroundTruth
 from dispatcher.simulation.link import after, now
 from dispatcher.simulation.logs import MemoryLogs
 from dispatcher.simulation.loop import InlineExecutor, VirtualLoop
-from dispatcher.simulation.machine import Machine
+from dispatcher.simulation.machine import Behaviour, Machine
 from dispatcher.worker.pool import Pool
 
 SPOT_NOTICE_S = 120.0
@@ -138,6 +138,11 @@ class _NoRecords:
 
 
 class _Replay:
+    """Submits each task at its time, and waits until the queue and then the cloud are empty.
+
+    Calls take no time and never fail. Only boots take time, and only preemptions interrupt work.
+    """
+
     def __init__(
         self,
         config: Config,
@@ -156,6 +161,8 @@ class _Replay:
         self._truth = GroundTruth()
         self._clouds = {name: self._cloud(name, hosts.get(name)) for name in config.clouds}
         self._uuids: dict[str, str] = {}
+        self._runtimes_s: dict[str, float] = {}
+        """By container. Only the machines read it, so the scheduler cannot know a runtime early."""
         self._endings: dict[str, str] = {}
 
     def _cloud(self, name: str, hosts: Counter[str] | None) -> ModelCloud:
@@ -171,6 +178,7 @@ class _Replay:
     def _prepare(self, machine: Machine) -> None:
         machine.boot_s = 0 if machine.order.instance_type.owned else self._boot_s
         machine.answers_when_booted = True
+        machine.program = lambda job: Behaviour(self._runtimes_s[job.container_uuid])
         machine.link.latency_s = (0, 0)
         if machine.order.instance_type.preemptible and self._spot_life_s < math.inf:
             life_s = self._boot_s + self._rng.expovariate(1 / self._spot_life_s)
@@ -231,7 +239,9 @@ class _Replay:
                 for owner, run in itertools.groupby(wave, self._owner):
                     own = list(run)
                     stored = await queue.submit([self._spec(task) for task in own], owner=owner)
-                    self._uuids |= {t.id: c.uuid for t, c in zip(own, stored, strict=True)}
+                    for task, container in zip(own, stored, strict=True):
+                        self._uuids[task.id] = container.uuid
+                        self._runtimes_s[container.uuid] = task.runtime_s
         while queue.unfinished and not self._stalled():
             changed.clear()
             with suppress(TimeoutError):
@@ -263,9 +273,8 @@ class _Replay:
         return waves
 
     def _spec(self, task: Task) -> Spec:
-        # Only the modelled machine reads the command, so the scheduler never sees a runtime.
         return Spec(
-            steps=(Step(("sleep", repr(task.runtime_s))),),
+            steps=(Step(("task",)),),
             resources=task.resources,
             name=task.name,
             priority=task.priority,

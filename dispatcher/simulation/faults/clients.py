@@ -9,11 +9,16 @@ from dispatcher.model.errors import Conflict, DispatchError, NotFound, StorageEr
 from dispatcher.model.instance import Intent
 from dispatcher.model.plan import Ask, Planned, Strategy
 from dispatcher.model.submission import NO_LIMITS, SubmissionLimits
-from dispatcher.simulation.faults import tenancy, warm_pool
 from dispatcher.simulation.faults.history import Fault, History
 from dispatcher.simulation.faults.invariants import InvariantChecker
 from dispatcher.simulation.faults.process import Parts, Process
-from dispatcher.simulation.faults.scenario import OWNERS, pick_copies, pick_request
+from dispatcher.simulation.faults.scenario import (
+    OWNERS,
+    pick_copies,
+    pick_request,
+    with_gpu,
+    with_warm_pool,
+)
 from dispatcher.simulation.link import NEVER, after
 from dispatcher.worker.states import SHUTDOWN
 
@@ -25,6 +30,12 @@ _INTENTS = {Intent.HOLD: Fault.HOLD, Intent.DRAIN: Fault.DRAIN, Intent.RUN: Faul
 
 
 class Clients:
+    """Submits, cancels, resizes and administers, by the calls that the API would make.
+
+    Most requests are repeated until some dispatcher answers. Each acknowledgement goes to the
+    checker, since it is a promise.
+    """
+
     def __init__(
         self, process: Process, checker: InvariantChecker, rng: random.Random, history: History
     ) -> None:
@@ -41,8 +52,8 @@ class Clients:
         owner = self._rng.choice(OWNERS)
         own = [uuid for uuid, its_owner in self._owners.items() if its_owner == owner]
         specs = pick_request(self._rng, key, own)
-        specs = [tenancy.with_gpu(spec, self._process.config) for spec in specs]
-        specs = [warm_pool.joined(spec, self._process.config) for spec in specs]
+        specs = [with_gpu(spec, self._process.config) for spec in specs]
+        specs = [with_warm_pool(spec, self._process.config) for spec in specs]
         limits = self._rng.choice([NO_LIMITS, NO_LIMITS, SubmissionLimits(max_running=1)])
 
         async def request(parts: Parts) -> None:
@@ -67,7 +78,7 @@ class Clients:
             return
         self._plans += 1
         key, owner = f"plan-{self._plans}", self._rng.choice(OWNERS)
-        specs = [warm_pool.joined(s, self._process.config) for s in pick_copies(self._rng, key)]
+        specs = [with_warm_pool(s, self._process.config) for s in pick_copies(self._rng, key)]
         ask = Ask(self._rng.choice([s for s in Strategy if not s.per_worker]), len(specs), 0)
 
         async def request(parts: Parts) -> None:

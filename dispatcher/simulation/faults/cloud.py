@@ -35,6 +35,11 @@ _FAILURES = {
 
 
 class FaultyCloud(ModelCloud):
+    """Fails, throttles and delays calls at the seed's rates, and hands out some bad machines.
+
+    It reports each call that touches a machine to the checker, and each fault to the history.
+    """
+
     def __init__(
         self,
         rng: random.Random,

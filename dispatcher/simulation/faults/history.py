@@ -64,6 +64,8 @@ class Fault(StrEnum):
 
 
 class History:
+    """Every event of one seed, in order. Two runs of a seed must give the same digest."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self.fired: Counter[Fault] = Counter()
         self._clock = clock

@@ -1,4 +1,4 @@
-"""Blows that fall from outside: on the dispatcher, on nodes, and from people."""
+"""Faults that come from outside: to the dispatcher and to nodes, and from people."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -17,7 +17,11 @@ from dispatcher.simulation.machine import Machine
 
 
 class FaultInjector:
-    """Blows are timed in steps of the loop, not in seconds, so they fall where things happen."""
+    """Fires a random fault now and then, until the seed's time for faults is over.
+
+    The gaps are counted in steps of the event loop and not in seconds, so faults land where the
+    dispatcher is busy. Each seed leaves some kinds out, so that they cannot mask the others.
+    """
 
     def __init__(
         self,
@@ -49,16 +53,16 @@ class FaultInjector:
             (5, self._administer),
             (8, self._harm_a_node),
         ]
-        self._blows = [blow for weight, blow in kinds for _ in range(weight * rng.randint(0, 2))]
+        self._faults = [fault for weight, fault in kinds for _ in range(weight * rng.randint(0, 2))]
         self._mean_gap_steps = rng.choice([40, 80, 200])
         self._steps_left = self._gap_steps()
-        after(FAULTS_FOR_S, self._blows.clear)
+        after(FAULTS_FOR_S, self._faults.clear)
 
     def step(self) -> None:
         self._steps_left -= 1
-        if self._steps_left <= 0 and self._blows:
+        if self._steps_left <= 0 and self._faults:
             self._steps_left = self._gap_steps()
-            self._rng.choice(self._blows)()
+            self._rng.choice(self._faults)()
 
     def _gap_steps(self) -> float:
         return self._rng.expovariate(1 / self._mean_gap_steps)

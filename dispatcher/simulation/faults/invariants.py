@@ -1,18 +1,21 @@
-"""Holds the dispatcher to its promises. It reads the disk and the machines, never beliefs."""
+"""Holds the dispatcher to its promises."""
 
 from dispatcher.config.schema import Config
 from dispatcher.drivers.protocol import Status
 from dispatcher.model.container import Container, Outcome
 from dispatcher.simulation.faults.disk import Disk
 from dispatcher.simulation.faults.history import History
-from dispatcher.simulation.faults.money import SpendingChecker
-from dispatcher.simulation.faults.tenancy import TenancyChecker
+from dispatcher.simulation.faults.limits import SpendingChecker, TenancyChecker
 from dispatcher.simulation.ground_truth import CommandRun, GroundTruth
 from dispatcher.simulation.machine import Machine
 
 
 class InvariantChecker:
-    """Each event is checked as it happens, against just what it touches."""
+    """Compares what the dispatcher has stored and acknowledged with what the machines really did.
+
+    It reads the disk and the ground truth, and never the dispatcher's memory. Each event is checked
+    as it happens, against just what it touches, and `close` checks the whole at the end.
+    """
 
     def __init__(self, disk: Disk, history: History, config: Config) -> None:
         self.truth = GroundTruth()
@@ -25,7 +28,7 @@ class InvariantChecker:
         self._tenancy = TenancyChecker(config, self.truth)
         self.truth.on_resize = self._tenancy.run_resized
         self.harmed: set[str] = set()
-        """Machines that it has had cause to give up, with whatever was on them."""
+        """Machines that the dispatcher has had cause to give up, with whatever was on them."""
         self.doomed: set[str] = set()
         """Machines that even a hold cannot keep."""
         self.held: set[str] = set()

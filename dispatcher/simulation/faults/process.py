@@ -32,7 +32,11 @@ class Parts:
 
 
 class Process:
-    """The modelled world runs on timers alone, so every task on the loop is the dispatcher's."""
+    """Starts the production parts over the modelled disk and clouds, and kills them at any step.
+
+    The modelled world runs on timers alone, so every task on the loop is the dispatcher's, and a
+    kill cancels them all.
+    """
 
     def __init__(
         self,

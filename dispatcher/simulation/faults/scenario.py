@@ -1,7 +1,7 @@
 """What a seed picks before anything runs: the config, the fault rates and the workload."""
 
 import random
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
@@ -9,14 +9,21 @@ from typing import Any, Self
 
 from dispatcher.config.load import parse_config
 from dispatcher.config.schema import Config
+from dispatcher.config.sections.environments import EnvironmentSettings
+from dispatcher.config.sections.users import UserSettings
 from dispatcher.model.container import Spec, Step
-from dispatcher.model.resources import Resources
+from dispatcher.model.instance_type import Gpu
+from dispatcher.model.resources import CENTI, Resources
 from dispatcher.simulation.link import NEVER
 
 FAULTS_FOR_S = 200.0
 MONTH_ENDS_AT_S = 150.0
 TIME_OF_DAY_AT_0 = datetime(2027, 2, 1, tzinfo=UTC).timestamp() - MONTH_ENDS_AT_S
 OWNERS = ("ann", "bob")
+_GPU_TYPE = "gpu"
+_WARM_POOL = "quick"
+_WARM_POOL_EVERY = 4
+"""One seed in so many has a warm pool."""
 
 
 @dataclass(slots=True)
@@ -42,8 +49,54 @@ class Rates:
             setattr(self, field.name, 0.0)
 
 
-def pick_config(rng: random.Random) -> Config:
-    return _config(rng.random() < 0.3, rng.choice([2, 4]), rng.choice([2, 10]))
+def pick_config(rng: random.Random, seed: int) -> Config:
+    """Every cap affords the dearest type, so that all work can end under it."""
+    config = _config(rng.random() < 0.3, rng.choice([2, 4]), rng.choice([2, 10]))
+    if seed % _WARM_POOL_EVERY == 0:
+        # The pool stays until the work is done, so it must starve none of that work.
+        warm = EnvironmentSettings.model_validate({"Warm": 1 + seed // _WARM_POOL_EVERY % 5})
+        config = with_environments(config, {_WARM_POOL: warm})
+    config = _pick_users(config, seed)
+    budgets = {user: rng.choice([None, None, 0.0001, 0.0004, 0.001]) for user in OWNERS}
+    return with_spending_limits(config, rng.choice([0, 0, 0.25, 0.3, 0.36]), budgets)
+
+
+def with_spending_limits(config: Config, cap: float, budgets: dict[str, float | None]) -> Config:
+    users = dict(config.dispatch.users)
+    for name, budget in budgets.items():
+        if budget is not None or name in users:
+            user = users.get(name, UserSettings())
+            users[name] = user.model_copy(update={"monthly_budget": budget})
+    dispatch = config.dispatch.model_copy(update={"max_price_per_hour": cap, "users": users})
+    return config.model_copy(update={"dispatch": dispatch})
+
+
+def with_environments(config: Config, environments: dict[str, EnvironmentSettings]) -> Config:
+    dispatch = config.dispatch.model_copy(update={"environments": environments})
+    return config.model_copy(update={"dispatch": dispatch})
+
+
+def _pick_users(config: Config, seed: int) -> Config:
+    """Each limit holds the largest container, so that all work can end under it."""
+    rng = random.Random(f"tenancy {seed}")
+    if rng.random() < 0.5:
+        return config
+    users = {
+        name: UserSettings.model_validate(
+            {
+                "Share": rng.choice([1, 3]),
+                "MaxVCPUs": rng.choice([None, 4, 4.5]),
+                "MaxGPUs": rng.choice([None, 1, 1]),
+            }
+        )
+        for name in OWNERS
+    }
+    changes = {"users": users, "isolation": rng.choice(["none", "user"])}
+    types = dict(config.types)
+    if rng.random() < 0.5:
+        types[_GPU_TYPE] = replace(types["large"], name=_GPU_TYPE, gpu=Gpu("cuda", device_count=2))
+    dispatch = config.dispatch.model_copy(update=changes)
+    return config.model_copy(update={"dispatch": dispatch, "types": types})
 
 
 @cache
@@ -111,3 +164,15 @@ def pick_request(rng: random.Random, key: str, earlier: list[str]) -> list[Spec]
             )
         )
     return specs
+
+
+def with_gpu(spec: Spec, config: Config) -> Spec:
+    if _GPU_TYPE not in config.types or spec.preemptible or spec.resources.centi_cpus > 2 * CENTI:
+        return spec
+    return replace(spec, resources=spec.resources._replace(gpus=1))
+
+
+def with_warm_pool(spec: Spec, config: Config) -> Spec:
+    environment = config.dispatch.environments.get(_WARM_POOL)
+    fits = environment and environment.resources == spec.resources
+    return replace(spec, environment=_WARM_POOL) if fits else spec

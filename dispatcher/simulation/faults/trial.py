@@ -10,16 +10,19 @@ from typing import Any
 
 from dispatcher.drivers.protocol import Order
 from dispatcher.model.instance_type import DEFAULT_CLOUD
-from dispatcher.simulation.faults import tenancy, warm_pool
 from dispatcher.simulation.faults.clients import Clients
 from dispatcher.simulation.faults.cloud import FaultyCloud
 from dispatcher.simulation.faults.disk import Disk
 from dispatcher.simulation.faults.history import Fault, History
 from dispatcher.simulation.faults.injector import FaultInjector
 from dispatcher.simulation.faults.invariants import InvariantChecker
-from dispatcher.simulation.faults.money import pick_limits
 from dispatcher.simulation.faults.process import Parts, Process
-from dispatcher.simulation.faults.scenario import FAULTS_FOR_S, Rates, pick_config
+from dispatcher.simulation.faults.scenario import (
+    FAULTS_FOR_S,
+    Rates,
+    pick_config,
+    with_environments,
+)
 from dispatcher.simulation.ground_truth import BrokenPromise, GroundTruth
 from dispatcher.simulation.link import after, now
 from dispatcher.simulation.loop import VirtualLoop
@@ -81,9 +84,14 @@ def _unwind(loop: VirtualLoop, process: Process) -> None:
 
 
 class _Trial:
+    """Builds the world of one seed, and checks it between every two steps of the event loop.
+
+    Faults fire for `FAULTS_FOR_S`. After that, the queue and the cloud must empty within
+    `HEALS_WITHIN_S`.
+    """
+
     def __init__(self, seed: int, rng: random.Random, history: History, disk: Disk) -> None:
-        config = warm_pool.for_seed(pick_config(rng), seed)
-        config = pick_limits(tenancy.for_seed(config, seed), rng)
+        config = pick_config(rng, seed)
         self._rates = Rates.pick(rng)
         self._history = history
         self._disk = disk
@@ -154,7 +162,7 @@ class _Trial:
             if parts.scheduler.config is not self.process.config:
                 self._clients.reload()
             if parts.scheduler.config.dispatch.environments and not parts.queue.unfinished:
-                self.process.config = warm_pool.removed(self.process.config)
+                self.process.config = with_environments(self.process.config, {})
                 parts.scheduler.reconfigure(self.process.config)
         # Until then, a late create may still be on its way.
         settled = now() > FAULTS_FOR_S + self._clouds[DEFAULT_CLOUD].link.late_s

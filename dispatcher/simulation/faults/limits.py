@@ -1,7 +1,7 @@
-"""Holds the dispatcher to `MaxPricePerHour` and `MonthlyBudget`, by what the cloud really has."""
+"""Holds the dispatcher to its limits on money and on users, by what the cloud really has."""
 
 import math
-import random
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,30 +9,26 @@ from dispatcher.config.schema import Config
 from dispatcher.config.sections.users import UserSettings
 from dispatcher.cost.budgets import LEAST_GAP_S
 from dispatcher.drivers.protocol import Order
+from dispatcher.model.resources import CENTI
 from dispatcher.simulation.faults.disk import Disk
-from dispatcher.simulation.faults.scenario import MONTH_ENDS_AT_S, OWNERS, TIME_OF_DAY_AT_0
+from dispatcher.simulation.faults.scenario import (
+    MONTH_ENDS_AT_S,
+    OWNERS,
+    TIME_OF_DAY_AT_0,
+    with_spending_limits,
+)
 from dispatcher.simulation.ground_truth import CommandRun, GroundTruth
 from dispatcher.simulation.link import now
 from dispatcher.simulation.machine import Machine
 
 
-def pick_limits(config: Config, rng: random.Random) -> Config:
-    """Each cap affords the dearest type, so that all work can end under it."""
-    budgets = {user: rng.choice([None, None, 0.0001, 0.0004, 0.001]) for user in OWNERS}
-    return _limited(config, rng.choice([0, 0, 0.25, 0.3, 0.36]), budgets)
-
-
-def _limited(config: Config, cap: float, budgets: dict[str, float | None]) -> Config:
-    users = dict(config.dispatch.users)
-    for name, budget in budgets.items():
-        if budget is not None or name in users:
-            user = users.get(name, UserSettings())
-            users[name] = user.model_copy(update={"monthly_budget": budget})
-    dispatch = config.dispatch.model_copy(update={"max_price_per_hour": cap, "users": users})
-    return config.model_copy(update={"dispatch": dispatch})
-
-
 class SpendingChecker:
+    """Checks `MaxPricePerHour` at each create call, and `MonthlyBudget` at each start.
+
+    It counts the machines that really exist, except those that the cloud has hidden from the
+    dispatcher, and the time for which commands really ran.
+    """
+
     def __init__(
         self, config: Config, machines: dict[str, Machine], truth: GroundTruth, disk: Disk
     ) -> None:
@@ -50,7 +46,7 @@ class SpendingChecker:
 
     def lift_budgets(self, config: Config) -> Config:
         self._lifted_at = now()
-        return _limited(config, self._cap, dict.fromkeys(OWNERS))
+        return with_spending_limits(config, self._cap, dict.fromkeys(OWNERS))
 
     @contextmanager
     def creating(self, order: Order) -> Iterator[None]:
@@ -108,3 +104,45 @@ class SpendingChecker:
         ran_s = min(until, run.ended_at or until) - max(since, run.started_at)
         share = (run.least or run.job.spec.resources).share_of(kind.size)
         return max(0.0, ran_s) / 3600 * kind.price * share
+
+
+class TenancyChecker:
+    """Checks `MaxVCPUs`, `MaxGPUs`, `Isolation` and bound cores at each start and resize."""
+
+    def __init__(self, config: Config, truth: GroundTruth) -> None:
+        self._dispatch = config.dispatch
+        self._require = truth.require
+        self._runs: dict[str, list[CommandRun]] = {}
+        self._tenants: dict[str, str] = {}
+
+    def run_started(self, run: CommandRun, user: str) -> None:
+        tenant = self._tenants.setdefault(run.instance_id, user)
+        self._require(
+            tenant == user or self._dispatch.isolation != "user",
+            f"{run.instance_id} has served both {tenant} and {user}, against Isolation",
+        )
+        self._runs.setdefault(user, []).append(run)
+        self._check_sizes(run, user)
+
+    def run_resized(self, run: CommandRun) -> None:
+        self._check_sizes(run, next(user for user, runs in self._runs.items() if run in runs))
+
+    def _check_sizes(self, run: CommandRun, user: str) -> None:
+        pieces: Counter[int] = Counter()
+        for other in (other for runs in self._runs.values() for other in runs):
+            if other.ended_at is None and other.instance_id == run.instance_id:
+                pieces.update(dict(other.job.cores))
+        self._require(
+            all(count <= CENTI for count in pieces.values()),
+            f"{run.job.container_uuid} overcommits a core of {run.instance_id}: {pieces}",
+        )
+        live = [other.job.spec.resources for other in self._runs[user] if other.ended_at is None]
+        settings = self._dispatch.users.get(user, UserSettings())
+        for key, used, most in (
+            ("MaxVCPUs", sum(need.centi_cpus for need in live) / CENTI, settings.max_vcpus),
+            ("MaxGPUs", sum(need.gpus for need in live), settings.max_gpus),
+        ):
+            self._require(
+                most is None or used <= most,
+                f"{run.job.container_uuid} takes {user} to {used:g}, above {key} ({most})",
+            )
