@@ -7,7 +7,8 @@ from aiohttp.typedefs import Handler
 from dispatcher.api.auth import caller
 
 DETAILS = web.RequestKey("details", dict[str, str])
-"""What an action was about, where its path does not say. A query may hold a token."""
+"""What an action was about, where its path does not say. The query is never logged, as it
+may hold a token."""
 
 _PATH_LENGTH_KEPT = 200
 _ROUTINE_ENDS = ("/containers", "/tasks")
@@ -20,7 +21,7 @@ async def log_actions(request: web.Request, handler: Handler) -> web.StreamRespo
     if not _is_action(request):
         return await handler(request)
     if request.method == "GET":
-        # A visit may last for days, and outlive this process.
+        # An `exec` or `cp` may last for days, so it is logged when it begins.
         _note(request, None)
         return await handler(request)
     status = None
@@ -33,7 +34,7 @@ async def log_actions(request: web.Request, handler: Handler) -> web.StreamRespo
 
 
 def _is_action(request: web.Request) -> bool:
-    """A submission needs no line, as the queue keeps its owner; nor do the files that it needs."""
+    """Submissions and their uploads are not logged, since the queue records their owner."""
     if request.method in ("GET", "HEAD"):
         return request.match_info.get("action") in ("exec", "cp", "stdin")
     path = request.path

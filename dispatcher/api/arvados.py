@@ -23,8 +23,8 @@ log = structlog.get_logger()
 
 
 @Route("GET", "/api/v1/containers")
-async def search(request: web.Request) -> ContainerPageJson:
-    core, query = request.app[CORE], requests.parse_query(ListQuery, request)
+async def search(request: web.Request, query: ListQuery) -> ContainerPageJson:
+    core = request.app[CORE]
     if query.cursor is not None and not re.fullmatch(r"[0-9]{1,30}", query.cursor):
         raise InvalidInput("cursor: must be the `next` of an earlier page")
     found = [
@@ -44,8 +44,8 @@ async def search(request: web.Request) -> ContainerPageJson:
 
 
 @Route("GET", "/api/v1/containers/{uuid}", allow_head=True)
-async def show(request: web.Request) -> ContainerJson | web.Response:
-    if requests.parse_query(ShowQuery, request).wait:
+async def show(request: web.Request, query: ShowQuery) -> ContainerJson | web.Response:
+    if query.wait:
         return error_reply(501, _REFUSAL)
     core, uuid = request.app[CORE], requests.container_uuid(request)
     if (container := core.queue.unfinished.get(uuid)) is None:

@@ -32,12 +32,15 @@ _COOKIE_ROUTES = re.compile(
 TES_OLD_BASE = "/v1"
 """Clients of TES 1.0 come here, and refuse a field that they do not know."""
 TES_BASES = ("/ga4gh/tes/v1", TES_OLD_BASE, "")
-
 _TES_PREFIXES = tuple(f"{base}/{name}" for base in TES_BASES for name in ("tasks", "service-info"))
 
 
 class Authenticator:
-    """The tokens are asked for on each request, so a reload takes effect at once."""
+    """Finds the user behind each request, by its token or the dashboard's cookie, or refuses it.
+
+    The tokens are asked for on each request, so a reload takes effect at once. A cookie is signed
+    with its user's token, so nothing is stored, and it ends when the token changes.
+    """
 
     def __init__(
         self, token: Callable[[], str], users: Callable[[], Mapping[str, UserSettings]]
@@ -90,7 +93,7 @@ class Authenticator:
                 cut(request)
 
     def _users_by_digest(self) -> Mapping[bytes, str]:
-        """The time that it takes to look a digest up tells nothing of a token."""
+        """Looked up by digest, so that the time of a lookup reveals nothing about a token."""
         token, users = self._token(), self._users()
         if token != self._source[0] or users is not self._source[1]:
             tokens = {user.token: name for name, user in users.items()} | {token: ADMIN}
@@ -105,7 +108,7 @@ AUTHENTICATOR = web.AppKey("authenticator", Authenticator)
 
 
 def caller(request: web.Request) -> str:
-    """Whose token let it in. Basic's user name proves nothing."""
+    """The user whose token the request has. The user name in Basic authentication is ignored."""
     return request[_CALLER]
 
 

@@ -12,6 +12,8 @@ from dispatcher.queue.sql.queue import SqlQueue
 
 
 class Lookups:
+    """Reads a container. Reads that need the database share a transaction, as writes do."""
+
     def __init__(self, queue: SqlQueue) -> None:
         self._queue = queue
         self._batcher = Batcher(self._read)
@@ -48,7 +50,10 @@ class Watch:
 
 
 class Watches:
-    """One subscription serves all watches, so a commit costs the same however many wait."""
+    """Lets requests wait for a container to change.
+
+    One subscription serves all watches, so a commit costs the same however many wait.
+    """
 
     def __init__(self, queue: SqlQueue) -> None:
         self._queue = queue

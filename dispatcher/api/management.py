@@ -108,15 +108,9 @@ class InstanceViewsJson(TypedDict):
     items: Iterable[InstanceViewJson]
 
 
-@Route(
-    "GET",
-    HEALTH_PATH,
-    "Say whether all is well",
-    access=any_user,
-    allow_head=True,
-    note="200 even if it is not, so a monitor must read the body.",
-)
+@Route("GET", HEALTH_PATH, access=any_user, allow_head=True)
 async def health(request: web.Request) -> HealthJson:
+    """Say whether all is well. 200 even if it is not, so a monitor must read the body."""
     problems = list(map(str, request.app[CORE].failures()))
     if problems and caller(request) != ADMIN:
         problems = ["only the admin is told why"]
@@ -125,25 +119,18 @@ async def health(request: web.Request) -> HealthJson:
     return {"health": "OK"}
 
 
-@Route(
-    "GET",
-    "/_inspect/requests",
-    "List requests in flight",
-    allow_head=True,
-    note="Newest first. `URL` has no query, and `Elapsed` is in seconds.",
-)
+@Route("GET", "/_inspect/requests", allow_head=True)
 async def list_requests(request: web.Request) -> OpenRequestsJson:
+    """List requests in flight. Newest first. `URL` has no query, and `Elapsed` is in seconds."""
     return request.app[TRAFFIC].in_flight()
 
 
-@Route(
-    "GET",
-    f"{_PREFIX}/containers",
-    "List unfinished containers",
-    reply=QueueEntriesJson,
-    note="Running, Locked, then Queued; by priority, then age. Fractions of a vCPU are rounded up.",
-)
+@Route("GET", f"{_PREFIX}/containers", reply=QueueEntriesJson)
 async def list_containers(request: web.Request) -> web.StreamResponse:
+    """List unfinished containers.
+
+    Running, Locked, then Queued; by priority, then age. Fractions of a vCPU are rounded up.
+    """
     core = request.app[CORE]
     # A sort cannot pause for the scheduler. The queue is in order of age, so only ranks need one.
     ranks: dict[tuple[int, int], list[Container]] = {}
@@ -157,13 +144,12 @@ async def list_containers(request: web.Request) -> web.StreamResponse:
 @Route(
     "GET",
     f"{_PREFIX}/container",
-    "Show an unfinished one",
     required_query=("container_uuid",),
     reply=QueueEntryJson,
     allow_head=True,
-    note="404 once it is final.",
 )
 async def show_container(request: web.Request) -> web.Response:
+    """Show an unfinished one. 404 once it is final."""
     core = request.app[CORE]
     uuid = request.query.get("container_uuid", "")
     if (container := core.queue.unfinished.get(uuid)) is None:
@@ -174,12 +160,11 @@ async def show_container(request: web.Request) -> web.Response:
 @Route(
     "POST",
     f"{_PREFIX}/containers/kill",
-    "Cancel a container on an instance",
     query=requests.Cancellation,
     required_query=("container_uuid",),
-    note="404 unless it is on one.",
 )
 async def kill_container(request: web.Request) -> web.Response:
+    """Cancel a container on an instance. 404 unless it is on one."""
     core = request.app[CORE]
     uuid, reason = await _subject_and_reason(request, "container_uuid")
     container = core.queue.unfinished.get(uuid)
@@ -190,13 +175,9 @@ async def kill_container(request: web.Request) -> web.Response:
 
 
 # `arvados-server instance list` asks with a doubled slash.
-@Route(
-    "GET",
-    (f"{_PREFIX}/instances", f"/{_PREFIX}/instances"),
-    "List instances",
-    note="By id. One in `hold` shows as `idle`, with `idle_behavior: hold`.",
-)
+@Route("GET", (f"{_PREFIX}/instances", f"/{_PREFIX}/instances"))
 async def list_instances(request: web.Request) -> InstanceViewsJson:
+    """List instances. By id. One in `hold` shows as `idle`, with `idle_behavior: hold`."""
     views = request.app[CORE].pool.views()
     ordered = sorted(views, key=lambda view: (view.instance_id or "", view.instance_type.name))
     return {"items": map(_instance_entry, ordered)}
@@ -205,12 +186,11 @@ async def list_instances(request: web.Request) -> InstanceViewsJson:
 @Route(
     "POST",
     _PREFIX + "/instances/{intent:hold|drain|run}",
-    "Hold, drain or use an instance",
     query=requests.Cancellation,
     required_query=("instance_id",),
-    note="See [the intents](architecture.md#workers).",
 )
 async def set_intent(request: web.Request) -> web.Response:
+    """Hold, drain or use an instance. See [the intents](architecture.md#workers)."""
     instance_id, _ = await _subject_and_reason(request, "instance_id")
     await request.app[CORE].pool.set_intent(instance_id, Intent(request.match_info["intent"]))
     return web.Response()
@@ -219,12 +199,11 @@ async def set_intent(request: web.Request) -> web.Response:
 @Route(
     "POST",
     f"{_PREFIX}/instances/kill",
-    "Destroy an instance",
     query=requests.Cancellation,
     required_query=("instance_id",),
-    note="At once, even if it is held or busy.",
 )
 async def kill_instance(request: web.Request) -> web.Response:
+    """Destroy an instance. At once, even if it is held or busy."""
     instance_id, reason = await _subject_and_reason(request, "instance_id")
     await request.app[CORE].pool.kill(instance_id, reason or "killed by request")
     return web.Response()

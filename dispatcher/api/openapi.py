@@ -24,15 +24,9 @@ class DocumentJson(TypedDict):
     """An OpenAPI 3.1 document."""
 
 
-@Route(
-    "GET",
-    "/api/v1/openapi.json",
-    "This document",
-    access=any_user,
-    reply=DocumentJson,
-    allow_head=True,
-)
+@Route("GET", "/api/v1/openapi.json", access=any_user, reply=DocumentJson, allow_head=True)
 async def show(request: web.Request) -> Json:
+    """This document."""
     return document(request.app)
 
 

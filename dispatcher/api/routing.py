@@ -2,17 +2,17 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from types import ModuleType
 from typing import Any, Self
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from pydantic import BaseModel
 
 from dispatcher.api.auth import caller
 from dispatcher.api.core import PARTS
 from dispatcher.api.intake import requests
+from dispatcher.api.intake.bodies import read_json
 from dispatcher.api.lookups import LOOKUPS
 from dispatcher.api.streams import send_listing
 from dispatcher.model.container import ADMIN
@@ -48,50 +48,60 @@ async def submission_owner(request: web.Request, user: str) -> None:
 
 @dataclass(eq=False)
 class Route:
-    """Decorates a handler with all that the router, the OpenAPI document and the manual need.
+    """Declares a route. With its handler it is all that the router, OpenAPI and the manual need.
 
-    A route is the admin's alone unless `access` opens it to users. A handler returns its reply as
-    a TypedDict, which is sent as JSON and described from the handler's annotation. If the reply's
-    `items` is an iterator, it is sent piece by piece. A handler may instead build its own
-    response, and then `reply` describes it.
+    A route is the admin's alone unless `access` opens it to users. The first sentence of the
+    handler's docstring is the route's summary, and the rest goes into the manual, as Markdown whose
+    links start at docs/.
+
+    A handler's parameters `query` and `body`, if it has them, are parsed by the models in their
+    annotations. It returns a TypedDict, which is sent as JSON, piece by piece if its `items` is an
+    iterator. A handler that parses its request or builds its response by itself describes them
+    with `query=`, `body=` and `reply=` instead.
     """
 
     method: str
     path: str | tuple[str, ...]
-    summary: str = ""
     _: KW_ONLY
     access: Access = admin_only
-    query: type[BaseModel] | None = None
+    allow_head: bool = False
+    query: type[requests.Request] | None = None
     required_query: tuple[str, ...] = ()
     """Parameters that no model checks."""
-    body: type[BaseModel] | None = None
+    body: type[requests.Request] | None = None
     body_required: bool = True
     takes_list: bool = False
     takes_bytes: bool = False
     idempotent: bool = False
     reply: Any = None
-    """A type of JSON, or a media type, or the types of a stream's events by their names."""
+    """A TypedDict, or a media type, or the TypedDicts of a stream's events by their names."""
     reply_headers: tuple[str, ...] = ()
     status: int = 200
-    allow_head: bool = False
-    note: str = ""
-    """More than the summary says, in Markdown. A link starts at docs/."""
     operation_id: str = ""
     """By default MODULE_HANDLER. Generated clients call it, so after a rename give the old one."""
-    handler: Callable[[web.Request], Awaitable[Any]] = field(init=False)
 
-    def __call__(self, handler: Callable[[web.Request], Awaitable[Any]]) -> Self:
-        self.handler = handler
-        module, returned = handler.__module__.rpartition(".")[2], handler.__annotations__["return"]
+    def __call__(self, handler: Callable[..., Awaitable[Any]]) -> Self:
+        self._handler, self._hints = handler, handler.__annotations__
+        text = " ".join((handler.__doc__ or "").split())
+        self.summary, _, self.note = (part.strip() for part in f"{text} ".partition(". "))
+        module = handler.__module__.rpartition(".")[2]
         self.operation_id = self.operation_id or f"{module}_{handler.__name__}"
-        if self.reply is None and returned not in (web.Response, web.StreamResponse):
-            self.reply = returned
+        self.query = self._hints.get("query", self.query)
+        self.body = self._hints.get("body", self.body)
+        if self.reply is None and self._hints["return"] not in (web.Response, web.StreamResponse):
+            self.reply = self._hints["return"]
         return self
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
         if (user := caller(request)) != ADMIN:
             await self.access(request, user)
-        reply = await self.handler(request)
+        parsed = {}
+        if model := self._hints.get("query"):
+            parsed["query"] = requests.parse_query(model, request)
+        if model := self._hints.get("body"):
+            data = await read_json(request) if self.body_required or request.body_exists else {}
+            parsed["body"] = requests.parse(model, data)
+        reply = await self._handler(request, **parsed)
         if isinstance(reply, dict):
             if "items" in reply and isinstance(reply["items"], Iterator):
                 return await send_listing(request, reply)

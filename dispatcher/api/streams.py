@@ -14,10 +14,10 @@ from dispatcher.model.errors import DispatchError
 
 _SHORTEST_TURN_S = 0.005
 _LONGEST_TURN_S = 0.1
-
-T = TypeVar("T")
 _PIECE_BYTES = 256 * 2**10
 _ITEMS_PER_ENCODING = 16
+
+T = TypeVar("T")
 
 
 async def paced(items: Iterable[T]) -> AsyncIterator[T]:

@@ -45,3 +45,8 @@ async def test_operation_ids_stay_since_generated_clients_call_them(api):
     }
     assert found == json.loads(Path(__file__).with_name("operation_ids.json").read_text())
     assert len(set(found.values())) == len(found)
+
+
+async def test_schema_names_stay_since_generated_clients_name_classes_after_them(api):
+    released = Path(__file__).with_name("schema_names.txt").read_text().split()
+    assert set(released) - (await api.json(DOCUMENT))["components"]["schemas"].keys() == set()

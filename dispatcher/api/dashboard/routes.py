@@ -62,8 +62,8 @@ def set_up(app: web.Application) -> None:
 
 
 @Route("GET", "/dashboard/fleet")
-async def show_fleet(request: web.Request) -> web.Response:
-    query, app = requests.parse_query(FleetQuery, request), request.app
+async def show_fleet(request: web.Request, query: FleetQuery) -> web.Response:
+    app = request.app
     await app[RECENT].refresh(patience_s=0.1)
     cache = app[REPLIES]
     span_s = query.span or _span_that_fits(app)
@@ -73,9 +73,8 @@ async def show_fleet(request: web.Request) -> web.Response:
 
 
 @Route("GET", "/dashboard/worker")
-async def show_worker(request: web.Request) -> Json:
-    instance_id = requests.parse_query(WorkerQuery, request).id
-    core, recent = request.app[CORE], request.app[RECENT]
+async def show_worker(request: web.Request, query: WorkerQuery) -> Json:
+    core, recent, instance_id = request.app[CORE], request.app[RECENT], query.id
     await recent.refresh(patience_s=5)
     living = (f.by_id[instance_id] for f in core.pool.fleets.values() if instance_id in f.by_id)
     vm = next(living, None) or await recent.records.last_of(instance_id)
@@ -96,7 +95,7 @@ def _vms(app: web.Application, since: float) -> list[timeline.Vm]:
 
 
 def _span_that_fits(app: web.Application) -> int:
-    """A newcomer's first VM would be a sliver of an hour."""
+    """Five minutes while every VM is new, since on a scale of an hour they would hardly show."""
     now = time.time()
     is_young = all(timeline.record_of(vm).created_at > now - 300 for vm in _vms(app, now - 3600))
     return 300 if is_young else 3600

@@ -22,11 +22,11 @@ from dispatcher.worker.worker import Worker
 SPAN_S_MAX = 86400
 GONE_MAX = 2000
 SPANS_PER_VM_MAX = 100
-"""For each VM."""
 RECALLED_MAX = 2000
 _UNWATCHED_S = 600
 _REREAD_S = 2.0
 PRICE_STEPS = 120
+GONE = "gone"
 
 
 class AttemptSpan(NamedTuple):
@@ -49,6 +49,12 @@ class AttemptSpan(NamedTuple):
 
 
 class RecentHistory:
+    """The VMs that went, and the attempts that ended, in the last day.
+
+    They are read from the database when someone first looks, and dropped when nobody has for a
+    while. So a dispatcher that is not watched pays nothing for them.
+    """
+
     _recalling: asyncio.Task[None]
 
     def __init__(self, core: Core) -> None:
@@ -83,7 +89,7 @@ class RecentHistory:
             self._core.pool.context.tasks.spawn(self._keep_while_wanted())
         async with self._reading:
             if time.monotonic() - self._read_at > _REREAD_S:
-                # The living must be shown even when the database is in trouble.
+                # Live VMs must be shown even when the database is in trouble.
                 with suppress(StorageError):
                     await self._read_gone()
                 self._read_at = time.monotonic()
@@ -147,8 +153,6 @@ async def _latest_finished(queue: SqlQueue) -> list[Container]:
                 break
     return found
 
-
-GONE = "gone"
 
 Vm = Worker | InstanceRecord
 Move = tuple[float, str, str]

@@ -68,7 +68,7 @@ def _parse(raw: bytes) -> object:
 
 
 def _check_shape(raw: bytes) -> None:
-    """Refuse, by its punctuation alone, a body whose parsing would eat the stack or the memory."""
+    """Refuse, by its punctuation alone, a body that would exhaust the stack or the memory."""
     unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
     punctuation = _STRING.sub(b"", unescaped.translate(None, _NOT_PUNCTUATION).replace(b'""', b""))
     if sum(map(punctuation.count, (b",", b"[", b"{"))) > VALUES_MAX:

@@ -5,9 +5,9 @@ from itertools import pairwise
 from pathlib import PurePosixPath
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from dispatcher.api.intake import fields
+from dispatcher.api.intake import fields, requests
 from dispatcher.model.files import Input, Output
 
 WORK = PurePosixPath("/work")
@@ -55,8 +55,7 @@ Content = Annotated[fields.Argument, AfterValidator(_content)]
 WorkPath = Annotated[fields.Argument, AfterValidator(_work_path)]
 
 
-class _Entry(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+class _Entry(requests.Request):
     path: WorkPath
     optional: fields.Flag = False
 
@@ -94,7 +93,7 @@ def overlap(paths: Sequence[str]) -> tuple[int, int] | None:
 
 
 def _inputs_apart(inputs: list[NewInput]) -> list[NewInput]:
-    # What goes to '.' is spread over the work directory, so it may have company.
+    # What goes to '.' is spread over the work directory, so it collides with nothing.
     named = [(index, entry.path) for index, entry in enumerate(inputs) if entry.path != "."]
     if pair := overlap([path for _, path in named]):
         (first, one), (second, other) = named[pair[0]], named[pair[1]]

@@ -1,6 +1,7 @@
 """Checks bodies, queries and headers, and has the models that several routes share."""
 
-from typing import TypeVar
+from functools import cache
+from typing import TypeVar, cast
 
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict
@@ -56,10 +57,17 @@ def parse(model: type[R], data: object, place: str = "") -> R:
 
 def parse_query(model: type[R], request: web.Request) -> R:
     """An empty parameter means the default. `state` may be repeated."""
+    if not request.query_string:
+        return cast(R, _defaults(model))
     given = {key: text or None for key, text in request.query.items()}
     if "state" in given:
         given["state"] = ",".join(request.query.getall("state"))
     return parse(model, given)
+
+
+@cache
+def _defaults(model: type[Request]) -> Request:
+    return parse(model, {})
 
 
 def container_uuid(request: web.Request) -> str:

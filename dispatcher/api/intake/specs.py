@@ -114,7 +114,7 @@ class NewContainer(requests.Request):
 
     def spec(self) -> Spec:
         inactivity_s = INACTIVITY_S if self.inactivity_timeout is None else self.inactivity_timeout
-        # A sandbox that came back empty would deceive its client, so it must ask for that.
+        # A second attempt would silently lose a sandbox's files, so it gets one only on request.
         once = self.sandbox and not (self.max_attempts or self.retries or self.ram_max)
         return Spec(
             steps=(Step(self.command or KEEP_UP, self.env, self.image),),

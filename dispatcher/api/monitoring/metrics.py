@@ -36,22 +36,17 @@ _BOOT_OUTCOMES = ("success", "failure", "aborted", "disappeared")
 _OPERATIONS = ("Create", "List", "Destroy", "SetTags")
 
 
-@Route(
-    "GET",
-    "/metrics",
-    "Metrics for Prometheus",
-    reply="text/plain",
-    allow_head=True,
-    note="See [the metrics](reference/metrics.md).",
-)
+@Route("GET", "/metrics", reply="text/plain", allow_head=True)
 async def text_metrics(request: web.Request) -> web.Response:
+    """Metrics for Prometheus. See [the metrics](reference/metrics.md)."""
     text = as_text(await collect(request.app))
     headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
     return web.Response(body=text.encode(errors="replace"), headers=headers)
 
 
-@Route("GET", "/metrics.json", "Metrics as JSON", allow_head=True)
+@Route("GET", "/metrics.json", allow_head=True)
 async def json_metrics(request: web.Request) -> MetricFamiliesJson:
+    """Metrics as JSON."""
     return as_json(await collect(request.app))
 
 

@@ -33,21 +33,18 @@ class FindingsJson(TypedDict):
     errors: NotRequired[Sequence[str]]
 
 
-@Route(
-    "GET",
-    "/api/v1/check",
-    "Compare the stored state with the clouds and the nodes",
-    reply=FindingsJson,
-    note="See [`check`](operations.md#check).",
-)
+@Route("GET", "/api/v1/check", reply=FindingsJson)
 async def check(request: web.Request) -> web.StreamResponse:
+    """Compare the stored state with the clouds and the nodes.
+
+    See [`check`](operations.md#check).
+    """
     return await _answer(request, fix=False)
 
 
-@Route(
-    "POST", "/api/v1/check/fix", "Reconcile them, and report what still differs", reply=FindingsJson
-)
+@Route("POST", "/api/v1/check/fix", reply=FindingsJson)
 async def fix(request: web.Request) -> web.StreamResponse:
+    """Reconcile them, and report what still differs."""
     return await _answer(request, fix=True)
 
 

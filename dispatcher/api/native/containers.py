@@ -27,19 +27,18 @@ CANCELLED_BY_REQUEST = "cancelled by request"
 @Route(
     "POST",
     "/api/v1/containers",
-    "Submit one container or a list, all or nothing",
     access=any_user,
-    query=SubmitQuery,
     body=NewContainer,
     takes_list=True,
     idempotent=True,
-    note="See [submitting](api.md#submitting), [the fields](containers.md#fields), "
-    "[limits](batches.md#submissions) and [strategies](placement.md#strategies).",
 )
-async def submit(request: web.Request) -> ContainersJson:
-    parts, user = request.app[PARTS], caller(request)
-    key, query = requests.idempotency_key(request), requests.parse_query(SubmitQuery, request)
-    limits = query.limits
+async def submit(request: web.Request, query: SubmitQuery) -> ContainersJson:
+    """Submit one container or a list, all or nothing.
+
+    See [submitting](api.md#submitting), [the fields](containers.md#fields),
+    [limits](batches.md#submissions) and [strategies](placement.md#strategies).
+    """
+    parts, user, key = request.app[PARTS], caller(request), requests.idempotency_key(request)
     body = await read_json(request)
     is_list = isinstance(body, list)
     specs = await parse_specs(body, parts.config().dispatch.environments)
@@ -47,9 +46,11 @@ async def submit(request: web.Request) -> ContainersJson:
     try:
         await check_rights(specs, user, parts.config())
         if ask := query.ask(len(specs)):
-            stored = await submit_planned(parts, specs, ask, user, key, limits)
+            stored = await submit_planned(parts, specs, ask, user, key, query.limits)
         else:
-            stored = await parts.queue.submit(specs, owner=user, idempotency_key=key, limits=limits)
+            stored = await parts.queue.submit(
+                specs, owner=user, idempotency_key=key, limits=query.limits
+            )
     except InvalidInput as error:
         if is_list:
             raise
@@ -79,10 +80,10 @@ class ContainerPageJson(ContainersJson):
     next: str | None
 
 
-@Route("GET", "/api/v1/containers", "List containers", access=any_user, query=ListQuery)
-async def search(request: web.Request) -> ContainerPageJson:
+@Route("GET", "/api/v1/containers", access=any_user)
+async def search(request: web.Request, query: ListQuery) -> ContainerPageJson:
+    """List containers."""
     parts = request.app[PARTS]
-    query = requests.parse_query(ListQuery, request)
     page = await parts.queue.reader.search(
         states=query.state,
         name=query.name,
@@ -104,47 +105,36 @@ class ShowQuery(requests.Request):
     )
 
 
-@Route(
-    "GET",
-    "/api/v1/containers/{uuid}",
-    "Show a container, or wait for its end",
-    access=container_owner,
-    query=ShowQuery,
-    allow_head=True,
-)
-async def show(request: web.Request) -> ContainerJson:
-    wait_s = requests.parse_query(ShowQuery, request).wait if request.query_string else 0
+@Route("GET", "/api/v1/containers/{uuid}", access=container_owner, allow_head=True)
+async def show(request: web.Request, query: ShowQuery) -> ContainerJson:
+    """Show a container, or wait for its end."""
     uuid = requests.container_uuid(request)
-    if not wait_s:
+    if not query.wait:
         return _reply(request, await request.app[LOOKUPS].get(uuid))
     async with request.app[WATCHES].open(uuid) as watch:
         with suppress(TimeoutError):
-            async with asyncio.timeout(wait_s):
+            async with asyncio.timeout(query.wait):
                 while not (watch.container.state.final or watch.closed):
                     await watch.wait()
         return _reply(request, watch.container)
 
 
-@Route(
-    "PATCH",
-    "/api/v1/containers/{uuid}",
-    "Change priority or resources",
-    access=container_owner,
-    body=requests.Change,
-    note="`scratch` and `gpus` change only while it is Queued; the rest [also while it "
-    "runs](cores.md#resizing).",
-)
-async def update(request: web.Request) -> ContainerJson:
-    change = requests.parse(requests.Change, await read_json(request))
-    if not change.model_fields_set:
+@Route("PATCH", "/api/v1/containers/{uuid}", access=container_owner)
+async def update(request: web.Request, body: requests.Change) -> ContainerJson:
+    """Change priority or resources.
+
+    `scratch` and `gpus` change only while it is Queued; the rest [also while it
+    runs](cores.md#resizing).
+    """
+    if not body.model_fields_set:
         raise InvalidInput(f"body: give at least one of {', '.join(requests.Change.model_fields)}")
     parts, uuid = request.app[PARTS], requests.container_uuid(request)
-    amounts = change.amounts()
-    old, bind = parts.queue.unfinished.get(uuid), change.cpu_bind
+    amounts = body.amounts()
+    old, bind = parts.queue.unfinished.get(uuid), body.cpu_bind
     if old and old.open_attempt and (amounts or bind is not None):
         wanted = old.spec.resources._replace(**amounts)
         await parts.scheduler.resize(old, wanted, old.spec.cpu_bind if bind is None else bind)
-        if change.priority is None:
+        if body.priority is None:
             return _reply(request, await request.app[LOOKUPS].get(uuid))
         amounts, bind = {}, None
     elif old and amounts:
@@ -152,21 +142,23 @@ async def update(request: web.Request) -> ContainerJson:
         spec = replace(old.spec, resources=old.spec.resources._replace(**amounts))
         if why := parts.scheduler.misfit(replace(old, spec=spec)):
             raise InvalidInput(f"body: no instance type would fit: {why}")
-    container = await parts.queue.update(uuid, priority=change.priority, cpu_bind=bind, **amounts)
+    container = await parts.queue.update(uuid, priority=body.priority, cpu_bind=bind, **amounts)
     return _reply(request, container)
 
 
 @Route(
     "POST",
     "/api/v1/containers/{uuid}/cancel",
-    "Cancel a container",
     access=container_owner,
     query=requests.Cancellation,
     body=requests.Cancellation,
     body_required=False,
-    note="One that runs stays Running until it has ended; a final one is unchanged.",
 )
 async def cancel(request: web.Request) -> ContainerJson:
+    """Cancel a container.
+
+    One that runs stays Running until it has ended; a final one is unchanged.
+    """
     body = await read_json(request) if request.body_exists else dict(request.query)
     reason = requests.parse(requests.Cancellation, body).reason or CANCELLED_BY_REQUEST
     container = await request.app[PARTS].queue.cancel(requests.container_uuid(request), reason)

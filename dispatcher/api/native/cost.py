@@ -119,17 +119,9 @@ class _Overheads(TypedDict):
     deleted: float
 
 
-@Route(
-    "GET",
-    "/api/v1/cost",
-    "Report where the VMs' bill went",
-    access=any_user,
-    query=CostQuery,
-    reply=CostReportJson,
-    note="See [the formats](cost.md#formats).",
-)
-async def show(request: web.Request) -> web.StreamResponse:
-    query = requests.parse_query(CostQuery, request)
+@Route("GET", "/api/v1/cost", access=any_user, reply=CostReportJson)
+async def show(request: web.Request, query: CostQuery) -> web.StreamResponse:
+    """Report where the VMs' bill went. See [the formats](cost.md#formats)."""
     if query.since >= query.until:
         raise InvalidInput("since: must be earlier than until")
     owner = known_owner(request, query.user)

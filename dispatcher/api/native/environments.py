@@ -33,15 +33,9 @@ class EnvironmentsJson(TypedDict):
     items: list[EnvironmentJson]
 
 
-@Route(
-    "GET",
-    "/api/v1/environments",
-    "List environments, and how warm each is",
-    access=any_user,
-    allow_head=True,
-    note="See [the fields](environments.md#seeing-it).",
-)
+@Route("GET", "/api/v1/environments", access=any_user, allow_head=True)
 async def list_environments(request: web.Request) -> EnvironmentsJson:
+    """List environments, and how warm each is. See [the fields](environments.md#seeing-it)."""
     core = request.app[CORE]
     names = sorted(core.config().dispatch.environments)
     return {"items": [_reply(name, core) for name in names]}

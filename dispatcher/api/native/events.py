@@ -66,15 +66,13 @@ class EventQuery(requests.Request):
 @Route(
     "GET",
     "/api/v1/events",
-    "Follow changes",
     access=any_user,
-    query=EventQuery,
     reply={"container": ContainerJson, "instance": InstanceEventJson},
-    note="See [events](api.md#events).",
 )
-async def stream_events(request: web.Request) -> web.StreamResponse:
+async def stream_events(request: web.Request, query: EventQuery) -> web.StreamResponse:
+    """Follow changes. See [events](api.md#events)."""
     parts = request.app[PARTS]
-    outbox = _Outbox(request, requests.parse_query(EventQuery, request).submission)
+    outbox = _Outbox(request, query.submission)
     response = web.StreamResponse(headers={"Content-Type": EVENTS})
     # Subscribing comes first, so a client that has the headers can list and miss nothing.
     stop_containers = parts.queue.subscribe(outbox.add_containers)

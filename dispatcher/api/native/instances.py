@@ -44,14 +44,16 @@ class InstanceDetailJson(InstanceEventJson):
     ssh: LoginJson | None
 
 
-@Route("GET", "/api/v1/instances", "List workers, with their history", note="Oldest first.")
+@Route("GET", "/api/v1/instances")
 async def list_instances(request: web.Request) -> InstancesJson:
+    """List workers, with their history. Oldest first."""
     views = sorted(request.app[CORE].pool.views(), key=lambda view: view.created_at)
     return {"items": map(instance_reply, views)}
 
 
-@Route("GET", "/api/v1/instances/{id}", "Show a worker, even one that is gone", allow_head=True)
+@Route("GET", "/api/v1/instances/{id}", allow_head=True)
 async def show(request: web.Request) -> InstanceDetailJson:
+    """Show a worker, even one that is gone."""
     core, name = request.app[CORE], request.match_info["id"]
     if worker := next((w for w in core.pool.workers() if w.record.instance_id == name), None):
         return {**instance_reply(worker.view()), "gone": False, "ssh": _login(worker)}

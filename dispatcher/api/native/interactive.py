@@ -108,13 +108,15 @@ class ClientGone(Exception):
 @Route(
     "GET",
     "/api/v1/containers/{uuid}/{action:exec|cp|stdin}",
-    "Reach into a running container, by WebSocket",
     access=container_owner,
     status=101,
-    note="See [the messages](interactive.md#the-websocket-routes).",
     operation_id="interactive_converse",
 )
 async def open_session(request: web.Request) -> web.StreamResponse:
+    """Reach into a running container, by WebSocket.
+
+    See [the messages](interactive.md#the-websocket-routes).
+    """
     parts, action = request.app[PARTS], request.match_info["action"]
     container = await parts.queue.reader.get(requests.container_uuid(request))
     socket = web.WebSocketResponse(autoping=False, compress=False, max_msg_size=2 * WINDOW_BYTES)
@@ -152,14 +154,12 @@ class PortsJson(TypedDict):
     items: list[PortJson]
 
 
-@Route(
-    "GET",
-    "/api/v1/containers/{uuid}/ports",
-    "List a running container's ports",
-    access=container_owner,
-    note="[Where its node serves each](sandboxes.md#ports); 409 until its command runs.",
-)
+@Route("GET", "/api/v1/containers/{uuid}/ports", access=container_owner)
 async def list_ports(request: web.Request) -> PortsJson:
+    """List a running container's ports.
+
+    [Where its node serves each](sandboxes.md#ports); 409 until its command runs.
+    """
     parts = request.app[PARTS]
     container = await parts.queue.reader.get(requests.container_uuid(request))
     run = _running(container, parts.scheduler.run_of(container.uuid))

@@ -31,15 +31,9 @@ class LimitsJson(TypedDict):
     budgets: list[BudgetJson]
 
 
-@Route(
-    "GET",
-    "/api/v1/limits",
-    "Show the price cap and the budgets",
-    access=any_user,
-    allow_head=True,
-    note="See [the fields](budgets.md#where-they-stand).",
-)
+@Route("GET", "/api/v1/limits", access=any_user, allow_head=True)
 async def show(request: web.Request) -> LimitsJson:
+    """Show the price cap and the budgets. See [the fields](budgets.md#where-they-stand)."""
     pool, user = request.app[CORE].pool, whose(request)
     return {
         "price_per_hour": None if user else round(pool.price_per_hour(), 9),

@@ -32,15 +32,12 @@ class LogQuery(requests.Request):
 @Route(
     "GET",
     "/api/v1/containers/{uuid}/logs/{stream:stdout|stderr}",
-    "Read a log, live or stored",
     access=container_owner,
-    query=LogQuery,
     reply=BYTES,
     reply_headers=("Crunch-Attempt",),
-    note="See [logs](api.md#logs).",
 )
-async def read_log(request: web.Request) -> web.StreamResponse:
-    query = requests.parse_query(LogQuery, request)
+async def read_log(request: web.Request, query: LogQuery) -> web.StreamResponse:
+    """Read a log, live or stored. See [logs](api.md#logs)."""
     response = web.StreamResponse(headers={"Content-Type": BYTES})
     async with request.app[WATCHES].open(requests.container_uuid(request)) as watch:
         number = query.attempt or len(watch.container.attempts) or 1

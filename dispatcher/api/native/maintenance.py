@@ -8,7 +8,6 @@ from typing_extensions import TypedDict
 from dispatcher.api.actions import DETAILS
 from dispatcher.api.core import CORE, Core
 from dispatcher.api.intake import fields, requests
-from dispatcher.api.intake.bodies import read_json
 from dispatcher.api.replies import Timestamp, timestamp
 from dispatcher.api.routing import Route
 from dispatcher.model.instance import Intent
@@ -31,23 +30,19 @@ class MaintenanceJson(TypedDict):
     empty: bool
 
 
-@Route(
-    "GET",
-    "/api/v1/maintenance",
-    "Say whether it is paused, and empty",
-    allow_head=True,
-    note="See [the fields](maintenance.md#over-http).",
-)
+@Route("GET", "/api/v1/maintenance", allow_head=True)
 async def show(request: web.Request) -> MaintenanceJson:
+    """Say whether it is paused, and empty. See [the fields](maintenance.md#over-http)."""
     return reply(request.app[CORE])
 
 
-@Route("PUT", "/api/v1/maintenance", "Pause, drain or resume it all", body=ModeChange)
-async def change(request: web.Request) -> MaintenanceJson:
-    core, wanted = request.app[CORE], requests.parse(ModeChange, await read_json(request))
-    request[DETAILS] = {"mode": wanted.mode.value, "reason": wanted.reason[:200]}
+@Route("PUT", "/api/v1/maintenance")
+async def change(request: web.Request, body: ModeChange) -> MaintenanceJson:
+    """Pause, drain or resume it all."""
+    core = request.app[CORE]
+    request[DETAILS] = {"mode": body.mode.value, "reason": body.reason[:200]}
     # What is stored must take effect, even if the client hangs up.
-    await asyncio.shield(core.scheduler.set_mode(wanted.mode, wanted.reason))
+    await asyncio.shield(core.scheduler.set_mode(body.mode, body.reason))
     return reply(core)
 
 

@@ -148,16 +148,10 @@ class CapacityJson(TypedDict):
     plan: list[PlanShareJson] | None
 
 
-@Route(
-    "GET",
-    "/api/v1/capacity",
-    "Say how many of a shape fit, or give a plan",
-    access=any_user,
-    query=CapacityQuery,
-    note="See [capacity](placement.md#capacity).",
-)
-async def capacity(request: web.Request) -> CapacityJson:
-    parts, query = request.app[PARTS], requests.parse_query(CapacityQuery, request)
+@Route("GET", "/api/v1/capacity", access=any_user)
+async def capacity(request: web.Request, query: CapacityQuery) -> CapacityJson:
+    """Say how many of a shape fit, or give a plan. See [capacity](placement.md#capacity)."""
+    parts = request.app[PARTS]
     dispatch, user = parts.config().dispatch, whose(request, query.user) or caller(request)
     if user != caller(request) and user not in dispatch.users:
         raise InvalidInput(f"user: {user!r} is not in Dispatch.Users")

@@ -69,25 +69,17 @@ class SubmissionPageJson(TypedDict):
     next: str | None
 
 
-@Route(
-    "GET",
-    "/api/v1/submissions",
-    "List submissions",
-    access=any_user,
-    query=PageQuery,
-    note="Newest first. A `name` is its first few containers' names.",
-)
-async def search(request: web.Request) -> SubmissionPageJson:
-    query = requests.parse_query(PageQuery, request)
+@Route("GET", "/api/v1/submissions", access=any_user)
+async def search(request: web.Request, query: PageQuery) -> SubmissionPageJson:
+    """List submissions. Newest first. A `name` is its first few containers' names."""
     owner = known_owner(request, query.user)
     page = await request.app[PARTS].queue.reader.submissions(query.limit, query.cursor, owner)
     return {"next": page.next, "items": map(_reply, page.items)}
 
 
-@Route(
-    "GET", "/api/v1/submissions/{id}", "Show a submission", access=submission_owner, allow_head=True
-)
+@Route("GET", "/api/v1/submissions/{id}", access=submission_owner, allow_head=True)
 async def show(request: web.Request) -> SubmissionJson:
+    """Show a submission."""
     standing = await request.app[PARTS].queue.reader.submission(request.match_info["id"])
     return _reply(standing)
 
@@ -95,13 +87,13 @@ async def show(request: web.Request) -> SubmissionJson:
 @Route(
     "POST",
     "/api/v1/submissions/{id}/cancel",
-    "Cancel a submission",
     access=submission_owner,
     query=requests.Cancellation,
     body=requests.Cancellation,
     body_required=False,
 )
 async def cancel(request: web.Request) -> SubmissionJson:
+    """Cancel a submission."""
     body = await read_json(request) if request.body_exists else dict(request.query)
     reason = requests.parse(requests.Cancellation, body).reason or CANCELLED_BY_REQUEST
     standing = await request.app[PARTS].queue.cancel_submission(request.match_info["id"], reason)
@@ -111,21 +103,21 @@ async def cancel(request: web.Request) -> SubmissionJson:
 @Route(
     "POST",
     "/api/v1/submissions/{id}/rerun",
-    "Run again what did not succeed",
     access=submission_owner,
-    body=Rerun,
     body_required=False,
     idempotent=True,
-    note="[The new containers](batches.md#reruns), each with `rerun_of`; none if all had "
-    "succeeded. 409 if it cannot be rerun.",
 )
-async def rerun(request: web.Request) -> ContainersJson:
+async def rerun(request: web.Request, body: Rerun) -> ContainersJson:
+    """Run again what did not succeed.
+
+    [The new containers](batches.md#reruns), each with `rerun_of`; none if all had succeeded. 409 if
+    it cannot be rerun.
+    """
     parts = request.app[PARTS]
-    asked = requests.parse(Rerun, await read_json(request) if request.body_exists else {})
     copies = await parts.queue.rerun(
         request.match_info["id"],
-        amendment=Amendment(asked.amounts(), asked.timeout, asked.priority),
-        limits=SubmissionLimits(asked.max_running, asked.max_failures),
+        amendment=Amendment(body.amounts(), body.timeout, body.priority),
+        limits=SubmissionLimits(body.max_running, body.max_failures),
         idempotency_key=requests.idempotency_key(request),
         vet=lambda specs: require_images(specs, caller(request), parts.config()),
     )

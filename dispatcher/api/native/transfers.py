@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
@@ -21,7 +21,6 @@ from crunch_run.staging import archive
 from dispatcher.api.auth import caller
 from dispatcher.api.core import PARTS, Parts
 from dispatcher.api.intake import fields, requests
-from dispatcher.api.intake.bodies import read_json
 from dispatcher.api.replies import NothingJson
 from dispatcher.api.routing import BYTES, Route, any_user
 from dispatcher.api.streams import STREAMS, paced
@@ -69,7 +68,7 @@ class Transfers:
         self._busy[area] += 1
         try:
             async with self._turns:
-                with _thread() as thread:
+                with closing(_Thread()) as thread:
                     yield thread
         finally:
             self._busy -= Counter([area])
@@ -134,15 +133,12 @@ class AreaJson(TypedDict):
     url: str
 
 
-@Route(
-    "GET",
-    "/api/v1/transfers/roots",
-    "List the storage roots that are folders",
-    access=any_user,
-    allow_head=True,
-)
+@Route("GET", "/api/v1/transfers/roots", access=any_user, allow_head=True)
 async def list_roots(request: web.Request) -> RootsJson:
-    """Lets a client find which of its paths the server sees too, and so need no copy."""
+    """List the storage roots that are folders.
+
+    Lets a client find which of its paths the server sees too, and so need no copy.
+    """
     config, user = request.app[PARTS].config(), caller(request)
     roots = [root for root in roots_for(config, user) if root.is_open_to(user)]
 
@@ -153,18 +149,19 @@ async def list_roots(request: web.Request) -> RootsJson:
     return {"items": await asyncio.to_thread(describe)}
 
 
-@Route("PUT", AREA, "Make room for the files of a `run`", access=any_user, query=Room)
-async def create(request: web.Request) -> AreaJson:
+@Route("PUT", AREA, access=any_user)
+async def create(request: web.Request, query: Room) -> AreaJson:
+    """Make room for the files of a `run`."""
     transfers, area = request.app[TRANSFERS], _area(request)
-    size_bytes = requests.parse_query(Room, request).bytes
     with _as_api_errors():
-        await asyncio.to_thread(transfers.check_size, area, size_bytes)
+        await asyncio.to_thread(transfers.check_size, area, query.bytes)
         await asyncio.to_thread(transfers.areas.create, area)
     return {"url": f"transfer://{request.match_info['id']}/"}
 
 
-@Route("DELETE", AREA, "Give that room up", access=any_user)
+@Route("DELETE", AREA, access=any_user)
 async def release(request: web.Request) -> NothingJson:
+    """Give that room up."""
     transfers, area = request.app[TRANSFERS], _area(request)
     with _as_api_errors():
         await asyncio.to_thread(transfers.areas.release, area)
@@ -172,15 +169,9 @@ async def release(request: web.Request) -> NothingJson:
     return {}
 
 
-@Route(
-    "PUT",
-    f"{AREA}/files",
-    "Upload an input",
-    access=any_user,
-    required_query=("path",),
-    takes_bytes=True,
-)
+@Route("PUT", f"{AREA}/files", access=any_user, required_query=("path",), takes_bytes=True)
 async def upload(request: web.Request) -> NothingJson:
+    """Upload an input."""
     transfers, area = request.app[TRANSFERS], _area(request)
     with _as_api_errors():
         async with transfers.turn(area) as thread:
@@ -196,15 +187,15 @@ async def upload(request: web.Request) -> NothingJson:
     return {}
 
 
-@Route("POST", f"{AREA}/download", "Download outputs", access=any_user, body=Wanted, reply=BYTES)
-async def download(request: web.Request) -> web.StreamResponse:
+@Route("POST", f"{AREA}/download", access=any_user, reply=BYTES)
+async def download(request: web.Request, body: Wanted) -> web.StreamResponse:
+    """Download outputs."""
     transfers, area = request.app[TRANSFERS], _area(request)
-    wanted = requests.parse(Wanted, await read_json(request))
     response = web.StreamResponse(headers={"Content-Type": BYTES})
     with _as_api_errors():
         async with transfers.turn(area) as thread:
-            path = await thread.run(_path_of, request, wanted.path)
-            expected = await thread.run(Expected, wanted.outputs)
+            path = await thread.run(_path_of, request, body.path)
+            expected = await thread.run(Expected, body.outputs)
             pieces = packed(await thread.run(transfers.areas.results, area, path, expected))
             async with request.app[STREAMS].open(request, response):
                 while piece := await thread.run(lambda: next(pieces, None)):
@@ -236,20 +227,14 @@ async def _read(request: web.Request) -> bytes:
 class _Thread:
     """One for each request, so that a clean-up runs after the work that a cancel left going."""
 
-    def __init__(self, executor: ThreadPoolExecutor) -> None:
-        self._executor = executor
+    def __init__(self) -> None:
+        self._executor = ThreadPoolExecutor(1, "transfer")
+
+    def close(self) -> None:
+        self._executor.shutdown(wait=False)
 
     def run(self, function: Callable[[*Args], T], *args: *Args) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self._executor, function, *args)
-
-
-@contextmanager
-def _thread() -> Iterator[_Thread]:
-    executor = ThreadPoolExecutor(1, "transfer")
-    try:
-        yield _Thread(executor)
-    finally:
-        executor.shutdown(wait=False)
 
 
 @contextmanager

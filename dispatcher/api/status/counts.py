@@ -40,6 +40,8 @@ class Group:
 
 
 class QueueCounts:
+    """Follows the queue's commits, and counts its containers in groups that wait alike."""
+
     def __init__(self, queue: Queue) -> None:
         self._groups: dict[_Key, Group] = {}
         self._group_of: dict[str, Group] = {}
@@ -98,7 +100,7 @@ def _phase_of(container: Container) -> Phase:
 
 
 def fit_key(container: Container) -> _FitKey:
-    """Its state, and all that `Menu.shape` reads."""
+    """Its state, and all that decides which instance types it fits."""
     spec, preemptions = container.spec, 0
     if spec.preemptible:
         results = (attempt.result for attempt in container.attempts)

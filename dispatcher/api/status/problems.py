@@ -40,7 +40,7 @@ def of_workers(pool: Pool) -> Iterator[Problem]:
             if age_s > max(SLOW_BOOT_S, 3 * worker.boot_s):
                 cause = f"{name} is not ready after {age_s // 60:.0f} minutes: {worker.problem}"
                 yield Problem(Trouble.BOOT_SLOW, cause, cloud, name)
-        # With no `instance` the silence is the cloud's: the node has not been asked.
+        # With no `instance` the cloud has not listed it, so the node has not been probed.
         elif worker.probe_failures and worker.instance and not worker.record.owned:
             cause = f"{name} does not answer: {worker.problem}"
             yield Problem(Trouble.INSTANCE_UNREACHABLE, cause, cloud, name)

@@ -76,15 +76,9 @@ class StatusJson(TypedDict):
     problems: list[ProblemJson]
 
 
-@Route(
-    "GET",
-    "/api/v1/status",
-    "Say what runs, what waits and why, and what is wrong",
-    access=any_user,
-    allow_head=True,
-    note="See [monitoring](monitoring.md).",
-)
+@Route("GET", "/api/v1/status", access=any_user, allow_head=True)
 async def show(request: web.Request) -> StatusJson:
+    """Say what runs, what waits and why, and what is wrong. See [monitoring](monitoring.md)."""
     snapshot = await request.app[MONITOR].snapshot()
     return reply(snapshot, request.app[CORE], whose(request))
 

@@ -43,6 +43,11 @@ class Snapshot:
 
 
 class StatusMonitor:
+    """Gathers what runs, why the rest waits, and each problem.
+
+    A snapshot is taken only when someone asks, and all who ask at about that time share it.
+    """
+
     def __init__(
         self, core: Core, counts: QueueCounts, standings: Callable[[], list[BudgetStatus]]
     ) -> None:

@@ -17,7 +17,6 @@ from pydantic import AfterValidator, Field
 from dispatcher.api.auth import TES_BASES, TES_OLD_BASE, caller, whose
 from dispatcher.api.core import PARTS
 from dispatcher.api.intake import fields, requests
-from dispatcher.api.intake.bodies import read_json
 from dispatcher.api.intake.rights import check_rights
 from dispatcher.api.lookups import LOOKUPS
 from dispatcher.api.native.containers import CANCELLED_BY_REQUEST
@@ -123,10 +122,9 @@ def _version() -> str:
 
 
 @Route("POST", _paths("/tasks"), access=any_user)
-async def create(request: web.Request) -> Json:
+async def create(request: web.Request, body: NewTask) -> Json:
     parts, key, user = request.app[PARTS], requests.idempotency_key(request), caller(request)
-    task = requests.parse(NewTask, await read_json(request))
-    spec = spec_of(task, user, parts.config().dispatch.tes)
+    spec = spec_of(body, user, parts.config().dispatch.tes)
     try:
         await check_rights([spec], user, parts.config())
     except InvalidInput as error:
