@@ -83,6 +83,24 @@ def send(process: Process, number: int) -> None:
             os.kill(process.pid, number)
 
 
+def send_all(targets: Iterable[Process], parents: Parents, number: int) -> None:
+    """Signal these processes of a snapshot, the oldest first and each before its children.
+
+    A shell that outlived its child, however briefly, would run its next command or exit with 0.
+    """
+    parent_of = {process.pid: parent for process, parent in parents.items()}
+
+    def age(process: Process) -> tuple[int, int]:
+        # Start times count in coarse ticks, and PIDs wrap around, so depth settles a tie.
+        depth, pid = 0, process.pid
+        while pid in parent_of and depth < len(parent_of):
+            depth, pid = depth + 1, parent_of[pid]
+        return process.start_ticks, depth
+
+    for process in sorted(targets, key=age):
+        send(process, number)
+
+
 def read_proc(pid: int, name: str) -> bytes:
     """Empty if the process has ended, or is not ours to see."""
     try:

@@ -70,8 +70,7 @@ def _kill_some(directory: Directory, runners: list[processes.Process]) -> bool:
     if open_marks := _open_marks(directory):
         found.update(marks.find(open_marks, parents))
     victims = found.difference(runners) or set(runners)
-    for victim in victims:
-        processes.send(victim, signal.SIGKILL)
+    processes.send_all(victims, parents, signal.SIGKILL)
     return bool(victims)
 
 

@@ -51,9 +51,8 @@ class ApptainerEngine(ImageEngine):
         parents = processes.snapshot()
         spared = [Process(*self._notes[role]) for role in ("master", "init")]
         namespace = _pid_namespace(spared[1].pid)
-        for process in parents:
-            if namespace and process not in spared and _pid_namespace(process.pid) == namespace:
-                processes.send(process, signal.SIGTERM)
+        inside = {one for one in parents if namespace and _pid_namespace(one.pid) == namespace}
+        processes.send_all(inside.difference(spared), parents, signal.SIGTERM)
         return True
 
     def conclude(self, exit_code: int | None) -> StepUsage:

@@ -138,8 +138,8 @@ class OciEngine(ImageEngine):
             processes.send(init, signal.SIGSTOP)
         else:
             self._client.ask("kill", "--signal=TERM", self._name)
-        for process in processes.descendants([init] if init else [], parents):
-            processes.send(process, signal.SIGTERM)
+        below = processes.descendants([init] if init else [], parents)
+        processes.send_all(below, parents, signal.SIGTERM)
         return True
 
     def conclude(self, exit_code: int | None) -> StepUsage:

@@ -17,7 +17,7 @@ from crunch_run.engines.protocol import Launch
 from crunch_run.engines.registry import enter
 from crunch_run.errors import StartFailed
 from crunch_run.job import to_bytes
-from crunch_run.processes import Process
+from crunch_run.processes import Parents, Process
 from crunch_run.state.directory import Directory
 from crunch_run.state.pidfile import read_facts
 
@@ -27,9 +27,10 @@ NOT_FOUND = 127
 NOT_RUNNABLE = 126
 
 # An engine does not end a command when its client goes, and only root can signal it from outside.
-_SWEEP = """for p in /proc/[0-9]*; do
-  case $(tr '\\0' ' ' <"$p/environ") in *"$0"*) kill "-$1" "${p#/proc/}";; esac
-done"""
+# All are stopped before any is signalled, so that no shell sees its child die and carries on.
+_SWEEP = """found=; for p in /proc/[0-9]*; do
+  case $(tr '\\0' ' ' <"$p/environ") in *"$0"*) found="$found ${p#/proc/}";; esac
+done; for s in STOP "$1" CONT; do kill "-$s" $found; done"""
 
 
 class ExecCommand:
@@ -74,8 +75,8 @@ class ExecCommand:
             return self._sweep("TERM")
         own = self._process and not self._through_engine and self._process.poll() is None
         roots = [processes.identify(self._process.pid)] if self._process and own else []
-        for process in self._remaining(roots):
-            processes.send(process, signal.SIGTERM)
+        parents = processes.snapshot()
+        processes.send_all(self._remaining(roots, parents), parents, signal.SIGTERM)
 
     def end(self, adopter: Process | None = None) -> None:
         """Kill what bears our token, what is below that, and what `adopter` has gathered."""
@@ -83,12 +84,11 @@ class ExecCommand:
         if self._process and self._process.poll() is None:
             with suppress(ProcessLookupError):
                 roots.append(processes.identify(self._process.pid))
-        _kill_all(lambda: self._remaining(roots).difference([adopter]))
+        _kill_all(lambda parents: self._remaining(roots, parents).difference([adopter]))
         if self._through_engine and os.geteuid() != 0:
             self._sweep("KILL")
 
-    def _remaining(self, roots: list[Process]) -> set[Process]:
-        parents = processes.snapshot()
+    def _remaining(self, roots: list[Process], parents: Parents) -> set[Process]:
         entry = f"{VARIABLE}={self._token}".encode()
         found = {p for p in parents if p in roots or entry in processes.read_proc(p.pid, "environ")}
         return {*found, *processes.descendants(found, parents)}
@@ -132,12 +132,11 @@ class ExecCommand:
 def end_exec_commands(mark: int) -> None:
     """For a supervisor, once its own descendants are gone. It bears the mark itself."""
     me = processes.identify(os.getpid())
-    _kill_all(lambda: set(marks.find([mark], processes.snapshot())) - {me})
+    _kill_all(lambda parents: set(marks.find([mark], parents)) - {me})
 
 
-def _kill_all(find: Callable[[], set[Process]]) -> None:
+def _kill_all(find: Callable[[Parents], set[Process]]) -> None:
     deadline = time.monotonic() + END_WAIT_S
-    while (remaining := find()) and time.monotonic() < deadline:
-        for process in remaining:
-            processes.send(process, signal.SIGKILL)
+    while (remaining := find(parents := processes.snapshot())) and time.monotonic() < deadline:
+        processes.send_all(remaining, parents, signal.SIGKILL)
         time.sleep(0.005)

@@ -43,8 +43,7 @@ class Termination:
         if self._sent_term is None or now < self._kill_at:
             self._send_term(remaining)
             return max(0, min(pause_s, self._kill_at - now))
-        for process in remaining:
-            processes.send(process, signal.SIGKILL)
+        processes.send_all(remaining, remaining, signal.SIGKILL)
         if self._first_kill is None:
             self._first_kill = now
         elif now - self._first_kill > STALE_AFTER_S and not self._stale:
@@ -53,15 +52,15 @@ class Termination:
         return pause_s
 
     def _send_term(self, remaining: Parents) -> None:
-        sent_term = self._sent_term or set()
-        pids = {process.pid for process in remaining}
-        for process, parent in remaining.items():
-            # A newcomer whose parent lives may be that parent's cleanup, so it is left to work.
-            if self._sent_term is None or (process not in sent_term and parent not in pids):
-                sent_term.add(process)
-                processes.send(process, signal.SIGTERM)
-                processes.send(process, signal.SIGCONT)
-        self._sent_term = sent_term
+        targets = set(remaining)
+        if self._sent_term is not None:
+            # A new process whose parent lives may be that parent's cleanup, so it is left to work.
+            pids = {process.pid for process in remaining}
+            targets = {one for one in targets - self._sent_term if remaining[one] not in pids}
+        self._sent_term = targets.union(self._sent_term or ())
+        # CONT lets a stopped process act on its TERM.
+        for number in (signal.SIGTERM, signal.SIGCONT):
+            processes.send_all(targets, remaining, number)
 
 
 def end_orphans(directory: Directory, attempt_path: str, held: Pidfile, grace_s: float) -> None:
