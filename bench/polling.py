@@ -13,13 +13,13 @@ from urllib.parse import urlsplit
 from bench.backlog import Dispatcher, missed, run_all, running, show, site
 from bench.harness import cpu_s
 from dispatcher.client.api import CONTAINERS
-from dispatcher.client.transport import Server
+from dispatcher.client.transport import ServerAddress
 
 CONNECTIONS = 32
 
 
 async def poll(
-    server: Server, uuids: Sequence[str], state: str, rate: float, seconds: float
+    server: ServerAddress, uuids: Sequence[str], state: str, rate: float, seconds: float
 ) -> list[float]:
     """Each read's delay from the moment that it was due, so falling behind shows."""
     url, rng, began = urlsplit(server.url), random.Random(1), time.perf_counter()

@@ -147,10 +147,10 @@ class Client:
             input = input.encode() if isinstance(input, str) else bytes(memoryview(input))
         words = [fspath(word) for word in command]
         opening = {"command": words, "stdin": input is not None, "timeout": _seconds(timeout)}
-        with ExecSocket(self._api, self._running(container), "exec", opening) as talk:
-            stdout, stderr = talk.exchange(input)
+        with ExecSocket(self._api, self._running(container), "exec", opening) as session:
+            stdout, stderr = session.exchange(input)
         return ExecResult(
-            exit_code=talk.exit_code, end_reason=talk.end_reason, stdout=stdout, stderr=stderr
+            exit_code=session.exit_code, end_reason=session.end_reason, stdout=stdout, stderr=stderr
         )
 
     def copy_in(
@@ -187,8 +187,8 @@ class Client:
             if container.final:
                 return container
             if time.monotonic() >= deadline:
-                standing = f"container {uuid} is still {container.state}"
-                raise TimeoutError(": ".join(filter(None, [standing, container.scheduling_status])))
+                problem = f"container {uuid} is still {container.state}"
+                raise TimeoutError(": ".join(filter(None, [problem, container.scheduling_status])))
 
 
 def _entry(fields: Any) -> Any:

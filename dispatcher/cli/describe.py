@@ -10,7 +10,7 @@ from dispatcher.client.replies import Json, is_final, succeeded
 from dispatcher.model.files import with_own_paths
 from dispatcher.model.units import format_duration, format_size
 
-STANDINGS = ("total", "queued", "running", "succeeded", "failed", "cancelled")
+COUNTS = ("total", "queued", "running", "succeeded", "failed", "cancelled")
 STOPPED = ("cancelled", "dependency_failed")
 
 
@@ -144,10 +144,10 @@ def _user(record: Json) -> str | None:
 
 def submission_table(submissions: Sequence[Json]) -> list[str]:
     rows = [
-        (s["id"], _local_time(s["created_at"]), *(s[n] for n in STANDINGS), s["name"], _notes(s))
+        (s["id"], _local_time(s["created_at"]), *(s[n] for n in COUNTS), s["name"], _notes(s))
         for s in submissions
     ]
-    heading = ("SUBMISSION", "CREATED", *map(str.upper, STANDINGS), "NAME", "NOTES")
+    heading = ("SUBMISSION", "CREATED", *map(str.upper, COUNTS), "NAME", "NOTES")
     return _with_users([heading, *rows], submissions)
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from dispatcher.cli.signals import first_signal_deferred
 from dispatcher.cli.terminal import complain
 from dispatcher.client.api import ApiClient
-from dispatcher.client.transport import Server
+from dispatcher.client.transport import ServerAddress
 from dispatcher.model.errors import DispatchError, InvalidInput
 
 
@@ -34,7 +34,7 @@ def local_dispatcher(config: Path | None) -> Iterator[ApiClient]:
         if "url" not in greeting:
             kind = InvalidInput if greeting.get("bad_input") else DispatchError
             raise kind(*greeting.get("errors", ["the local dispatcher did not start"]))
-        yield ApiClient(lambda: Server(greeting["url"], greeting["token"]), patience_s=0)
+        yield ApiClient(lambda: ServerAddress(greeting["url"], greeting["token"]), patience_s=0)
     finally:
         with first_signal_deferred():
             for line in child.communicate()[0].splitlines():

@@ -32,9 +32,9 @@ def complete_container(context: click.Context, _: click.Parameter, typed: str) -
             client.page(state=s, order="newest", limit=COMPLETIONS_MAX) for s in ("Running", None)
         )
         items = {item["uuid"]: item for page in pages for item in page["items"]}
-        bearers = Counter(item["name"] for item in items.values())
+        name_counts = Counter(item["name"] for item in items.values())
         for uuid, item in items.items():
-            shared = item["row"] and bearers[item["name"]] > 1
+            shared = item["row"] and name_counts[item["name"]] > 1
             yield item["name"] if _offers(item["name"], typed) and not shared else uuid
 
     return _completions(context, references, typed)

@@ -17,6 +17,12 @@ PAGE_SIZE = 1000
 
 
 class ApiClient(Transport):
+    """One method for each route. Replies are plain JSON, and refusals are DispatchErrors.
+
+    Requests are repeated through an outage, so those that create something carry an idempotency
+    key, and streams resume where they broke off.
+    """
+
     def submit(
         self,
         body: Json | Sequence[Mapping[str, object]],

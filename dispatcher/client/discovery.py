@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from dispatcher.client.errors import Denied, Unreachable
 from dispatcher.client.leader import Role, ask_roles, await_leader
-from dispatcher.client.transport import Server
+from dispatcher.client.transport import ServerAddress
 from dispatcher.config.paths import ArvadosFile, default_state_dir, overlooked, read_config
 from dispatcher.model.errors import ADD_A_TOKEN, InvalidInput
 
@@ -15,7 +15,7 @@ URL_VARIABLE = "CRUNCH_DISPATCH_URL"
 TOKEN_VARIABLE = "CRUNCH_DISPATCH_TOKEN"
 
 
-def locator(config: Path | None, url: str = "", token: str = "") -> Callable[[], Server]:
+def locator(config: Path | None, url: str = "", token: str = "") -> Callable[[], ServerAddress]:
     """`url` and `token` take the place of the environment's."""
     source = "url" if url else URL_VARIABLE
     url = (url or os.environ.get(URL_VARIABLE, "")).strip()
@@ -36,8 +36,8 @@ def locator(config: Path | None, url: str = "", token: str = "") -> Callable[[],
         if not token and url.rstrip("/") != _read(state_dir / "url"):
             raise Denied(f"{source} is set, so set {TOKEN_VARIABLE} too.")
 
-    def locate() -> Server:
-        server = Server(url or _read(state_dir / "url"), token or _read(state_dir / "token"))
+    def locate() -> ServerAddress:
+        server = ServerAddress(url or _read(state_dir / "url"), token or _read(state_dir / "token"))
         if not server.url:
             raise Unreachable(f"no server is running in {state_dir}. {_advice(config, state_dir)}")
         if not server.token:
@@ -65,7 +65,7 @@ def _advice(config: Path | None, state_dir: Path) -> str:
     return f"Start one with `{serve}`{other}, or use `run --local`."
 
 
-def _leader_among(urls: list[str], token: str) -> Server:
+def _leader_among(urls: list[str], token: str) -> ServerAddress:
     roles = await_leader(urls, token)
     leader = next((url for url, role in roles.items() if role is Role.LEADER), None)
     if leader is None:
@@ -74,7 +74,7 @@ def _leader_among(urls: list[str], token: str) -> Server:
             raise Denied(f"{found}. Set {TOKEN_VARIABLE} to the ManagementToken.")
         raise Unreachable(f"no dispatcher leads: {found}. Look at their logs.")
     others = [url for url in urls if url != leader]
-    return Server(leader, token, lambda: Role.LEADER in ask_roles(others, token).values())
+    return ServerAddress(leader, token, lambda: Role.LEADER in ask_roles(others, token).values())
 
 
 def _read(path: Path) -> str:

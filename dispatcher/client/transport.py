@@ -42,7 +42,7 @@ REFUSALS: Mapping[int, type[DispatchError]] = {
 
 
 @dataclass(frozen=True)
-class Server:
+class ServerAddress:
     url: str
     token: str = field(repr=False)
     replaced: Callable[[], bool] | None = field(default=None, repr=False, compare=False)
@@ -52,11 +52,11 @@ class Server:
 class _IdleConnection:
     """Closed when its thread or its client goes."""
 
-    def __init__(self, server: Server, connection: http.client.HTTPConnection) -> None:
+    def __init__(self, server: ServerAddress, connection: http.client.HTTPConnection) -> None:
         self._held = [(server, connection)]
         self._process = os.getpid()
 
-    def take(self) -> tuple[Server, http.client.HTTPConnection] | None:
+    def take(self) -> tuple[ServerAddress, http.client.HTTPConnection] | None:
         """A forked child gets nothing: it would read its parent's replies."""
         return self._held.pop() if self._process == os.getpid() else None
 
@@ -66,15 +66,16 @@ class _IdleConnection:
 
 
 class Transport:
-    """Threads may share one: each has its own connection.
+    """Sends requests, and repeats them through an outage. Each thread has its own connection.
 
     Once the server has been reached, a request that gets no answer is repeated for `patience_s`.
-    `locate` is asked before each new connection, since a restarted server may have moved.
+    `locate` is asked before each new connection, since a restarted server may have moved. It uses
+    `http.client`, since importing urllib3 would slow the start of every command.
     """
 
     def __init__(
         self,
-        locate: Callable[[], Server],
+        locate: Callable[[], ServerAddress],
         patience_s: float = 10,
         on_outage: Callable[[str], None] = lambda message: None,
     ) -> None:
@@ -86,7 +87,7 @@ class Transport:
         self._reached = False
         self._outage_told = False
 
-    def server(self) -> Server:
+    def server(self) -> ServerAddress:
         return self._locate()
 
     def _call(
@@ -169,7 +170,7 @@ class Transport:
             else:
                 connection.close()
 
-    def _connect(self) -> tuple[Server, http.client.HTTPConnection]:
+    def _connect(self) -> tuple[ServerAddress, http.client.HTTPConnection]:
         server = self._locate()
         url = urlsplit(server.url)
         kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
@@ -203,7 +204,7 @@ def _as_text(value: object) -> str:
     )
 
 
-def _no_answer(server: Server, error: Exception) -> Unreachable:
+def _no_answer(server: ServerAddress, error: Exception) -> Unreachable:
     cause = getattr(error, "strerror", None) or str(error)
     return Unreachable(
         f"no answer from {server.url}: {cause}. "
@@ -228,7 +229,7 @@ def chunks(reply: http.client.HTTPResponse, may_be_quiet: bool = False) -> Itera
             raise Unreachable("the server's answer broke off. Look at its log.") from error
 
 
-def _refusal(server: Server, reply: http.client.HTTPResponse) -> DispatchError:
+def _refusal(server: ServerAddress, reply: http.client.HTTPResponse) -> DispatchError:
     status = f"{server.url} answered {reply.status} {reply.reason}"
     body = b"" if reply.status == 401 else b"".join(chunks(reply))
     if reply.status == 403 and b"ManagementToken is not set" in body:

@@ -138,7 +138,7 @@ def value_at(data: Any, *path: str) -> Any:
 
 
 def is_only_ours(path: KeyPath) -> bool:
-    """Whether no other service reads this part of the file, so an unknown key is a slip."""
+    """Whether no other service reads this part of the file, so an unknown key is a typo."""
     return path[0] == "InstanceTypes" or path[:2] == ("Containers", "CloudVMs")
 
 

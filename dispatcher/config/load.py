@@ -48,6 +48,11 @@ def parse_config(data: Mapping[str, Any], base_dir: Path) -> Config:
 
 @dataclass
 class _Parser:
+    """Validates one config, and reports its problems with their lines.
+
+    An unknown key is an error, except in the parts of an Arvados file that other services read.
+    """
+
     base_dir: Path
     source: Path | None = None
     line_of: Callable[[KeyPath], int | None] = lambda path: None

@@ -120,10 +120,10 @@ def _hint(model: type[BaseModel], path: KeyPath) -> str:
     for step in path[:-1]:
         here = _type_below(here, step)
     keys = keys_of(here) if _is_model(here) else {}
-    # A right key at the wrong depth is a slip of indentation, which no spelling would mend.
-    homes = [home for home in _key_paths(model) if home[-1] == key]
-    if homes and _folded(key) not in map(_folded, keys):
-        return f"; did you mean {'.'.join(homes[0])}?"
+    # A right key at the wrong depth is wrongly indented, so suggest its place and not a spelling.
+    places = [place for place in _key_paths(model) if place[-1] == key]
+    if places and _folded(key) not in map(_folded, keys):
+        return f"; did you mean {'.'.join(places[0])}?"
     for name, annotation in keys.items():
         entry: Any = _type_below(annotation, "") if get_origin(annotation) is dict else None
         if _is_model(entry) and key in keys_of(entry):

@@ -42,7 +42,11 @@ class BudgetStatus(NamedTuple):
 
 
 class Budgets:
-    """Make it before the scheduler starts, and `run` it after. With no budget it does nothing."""
+    """Counts each user's spend this month, and tells the scheduler to hold those over budget.
+
+    The sums are stored, so a restart reads only the history since. Make it before the scheduler
+    starts, and `run` it after. With no budget set, it does nothing.
+    """
 
     def __init__(
         self,

@@ -196,7 +196,7 @@ def _spending(row: tuple[str, ...]) -> sizing.RequestCost:
 
 
 @dataclass(frozen=True, slots=True)
-class CostReport:
+class CostBreakdown:
     """`bill` is `containers`, which is the sum of the items, plus all the overheads."""
 
     window: Window
@@ -219,7 +219,7 @@ async def open_report(
     window: Window,
     thread: Executor,
     owner: str | None = None,
-) -> AsyncIterator[CostReport]:
+) -> AsyncIterator[CostBreakdown]:
     """`thread` must have only one."""
 
     async def call(work: Callable[..., T], *arguments: object) -> T:
@@ -245,6 +245,8 @@ async def open_report(
                 pass
         advice = await call(builder.advice, config)
         pages = in_pages(builder.items())
-        yield CostReport(window, builder.bill, builder.containers, builder.overheads, advice, pages)
+        yield CostBreakdown(
+            window, builder.bill, builder.containers, builder.overheads, advice, pages
+        )
     finally:
         thread.submit(builder.close)

@@ -43,7 +43,7 @@ class Advice(NamedTuple):
 
 
 def use_of(attempt: Attempt) -> Use:
-    """Any attempt may raise a peak, but only one that did all its work vouches for it."""
+    """Any attempt may raise a peak, but only one that did all its work counts as a measure."""
     result = attempt.result
     if result is None:
         return Use()

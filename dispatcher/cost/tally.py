@@ -47,7 +47,10 @@ class _Tracked:
 
 
 class Tally:
-    """It counts by the code that makes the report, so that the two agree."""
+    """Each user's spend so far this month. `note` takes changes, and `count` charges up to now.
+
+    It charges through `billing`, as the cost report does, so that the two agree.
+    """
 
     def __init__(
         self, unfinished: Iterable[Container], vm_of: Callable[[Attempt], Vm | None], now: float

@@ -10,9 +10,10 @@ Write = TypeVar("Write")
 
 
 class Batcher(Generic[Write]):
-    """`commit` returns one answer for each write; an exception among them refuses only that one.
+    """Group commit: one commit runs at a time, and the writes that arrive meanwhile form the next.
 
-    It runs in a task of its own, so a caller that is cancelled loses the answer but not the write.
+    `commit` returns one answer for each write; an exception among them refuses only that one. It
+    runs in a task of its own, so a caller that is cancelled loses the answer but not the write.
     """
 
     def __init__(self, commit: Callable[[Sequence[Write]], Awaitable[Sequence[object]]]) -> None:

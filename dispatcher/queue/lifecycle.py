@@ -1,4 +1,8 @@
-"""How one container moves between states. A rule that does not apply returns it as it was."""
+"""How one container moves between states, as pure functions.
+
+Each rule returns the container's next version. One that does not apply, such as a late write about
+an attempt that has ended, returns the same object.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
@@ -7,7 +11,7 @@ from dispatcher.model.container import Attempt, Container, Outcome, Result, Stat
 from dispatcher.model.copies import changed
 from dispatcher.model.errors import Conflict
 from dispatcher.model.units import format_size
-from dispatcher.queue.resizing import carried_over
+from dispatcher.queue.resizing import with_sizes_of
 
 MOST_PREEMPTIONS = 100
 _RAM_STEP_BYTES = 2**20
@@ -17,6 +21,7 @@ Fits = Callable[[Container], bool]
 
 
 def lock(container: Container, seen: Container, attempt: Attempt) -> Container:
+    """`seen` is the version that the scheduler placed. If its spec has changed, do not lock."""
     if not container.runnable or container.spec != seen.spec:
         return container
     return _open(container, attempt, State.LOCKED)
@@ -37,6 +42,7 @@ def _open(container: Container, attempt: Attempt, state: State) -> Container:
 def supersede(
     container: Container, attempt: Attempt, max_attempts: int, fits: Fits, now: float
 ) -> Container:
+    """Like `finish`, but ignoring limits on retries, since a later attempt already exists."""
     finished = finish(container, attempt, max_attempts, fits, now)
     if not finished.state.final or container.state.final or container.cancel_reason is not None:
         return finished
@@ -52,6 +58,7 @@ def mark_running(container: Container, attempt_id: str, started_at: float) -> Co
 
 
 def unlock(container: Container, attempt_id: str, now: float) -> Container:
+    """Erase an attempt that never started."""
     if _open_attempt(container, attempt_id) is None:
         return container
     queued = changed(container, state=State.QUEUED, attempts=container.attempts[:-1])
@@ -63,6 +70,7 @@ def unlock(container: Container, attempt_id: str, now: float) -> Container:
 def finish(
     container: Container, attempt: Attempt, max_attempts: int, fits: Fits, now: float
 ) -> Container:
+    """Close the open attempt with its result, and queue the container again or end it."""
     opened = _open_attempt(container, attempt.id)
     if opened is None:
         return container
@@ -76,7 +84,7 @@ def finish(
         ram_bytes=opened.ram_bytes,
     )
     if opened.earlier or attempt.resizing:
-        attempt = carried_over(opened, attempt)
+        attempt = with_sizes_of(opened, attempt)
     closed = changed(container, attempts=(*container.attempts[:-1], attempt))
 
     if will_retry(container, result, max_attempts, fits):
@@ -152,6 +160,7 @@ def reject(container: Container, seen: Container, result: Result, now: float) ->
 
 
 def cancel(container: Container, reason: str, now: float) -> Container:
+    """With an open attempt, only note the reason. The container ends when that attempt does."""
     if container.state.final or container.cancel_reason is not None:
         return container
     if container.open_attempt:
@@ -167,11 +176,11 @@ def update(
     cpu_bind: bool | None = None,
 ) -> Container:
     """`amounts` holds the fields of `Resources` that are to change."""
-    standing = f"container {container.uuid} is {container.state}"
+    subject = f"container {container.uuid} is {container.state}"
     if container.state.final:
-        raise Conflict(f"{standing}, and can no longer be changed")
+        raise Conflict(f"{subject}, and can no longer be changed")
     if (amounts or cpu_bind is not None) and container.state is not State.QUEUED:
-        raise Conflict(f"{standing}; its resources can change only while it is Queued")
+        raise Conflict(f"{subject}; its resources can change only while it is Queued")
     spec = changed(
         container.spec,
         priority=container.spec.priority if priority is None else priority,

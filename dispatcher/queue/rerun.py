@@ -42,7 +42,7 @@ def specs_of(
         ]
         if any(url.startswith("transfer://") for url in urls):
             raise Conflict(
-                f"container {container.uuid} used files that `run` carried from a client, which "
+                f"container {container.uuid} used files that `run` uploaded from a client, which "
                 "are not kept; repeat that command, with --rows or --array for what failed"
             )
         for parent in (latest(uuid) for uuid in container.spec.after if uuid not in inside):

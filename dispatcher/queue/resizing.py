@@ -44,7 +44,7 @@ def end(container: Container, resize: Resize, applied: bool, now: float) -> Cont
     return changed(_with(container, attempt), spec=spec)
 
 
-def carried_over(opened: Attempt, finished: Attempt) -> Attempt:
+def with_sizes_of(opened: Attempt, finished: Attempt) -> Attempt:
     """The scheduler's copy of an attempt dates from before its resizes."""
     return changed(
         finished,

@@ -156,7 +156,7 @@ class Overlay:
         return self.new_receipts.get(key) or self._prefetched.receipts.get(key)
 
     def to_store(self) -> list[tuple[Container | None, Container]]:
-        """Each container before and after. What it is waiting for is never stored."""
+        """Each container before and after. A change in what it waits for needs no write."""
         return [(self._state.unfinished.get(uuid), self.changed[uuid]) for uuid in self._to_store]
 
     def add(self, submission: Submission, containers: Sequence[Container]) -> None:

@@ -215,7 +215,7 @@ class CloudTest:
             try:
                 return await attempt()
             except (NotYet, NodeError, CloudError) as error:
-                # An owned host does not boot, so waiting mends nothing.
+                # An owned host does not boot, so waiting will not help.
                 if isinstance(error, NodeError) and isinstance(self._cloud.driver, Stocked):
                     raise StepFailed(str(error), OWNED_ADVICE.get(self._step, "")) from None
                 problem = str(error)

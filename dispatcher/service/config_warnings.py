@@ -34,10 +34,10 @@ def cloud_warnings(config: Config) -> list[str]:
 
 
 def sharing_warnings(config: Config) -> list[str]:
-    return [*map(config.locate, _futile_settings(config))] if config.types else []
+    return [*map(config.locate, _useless_settings(config))] if config.types else []
 
 
-def _futile_settings(config: Config) -> Iterator[str]:
+def _useless_settings(config: Config) -> Iterator[str]:
     dispatch, types = config.dispatch, list(config.types.values())
     for name, environment in dispatch.environments.items():
         shape = shape_of(Spec((), environment.resources), config.containers.reserve_extra_ram_bytes)

@@ -47,6 +47,12 @@ def serve(config_path: Path | None) -> None:
 
 
 class _Daemon:
+    """Leads, or stands by until it can, and obeys signals throughout.
+
+    SIGHUP reloads the config, and one that is refused leaves the old one in force. SIGTERM and
+    SIGINT stop the dispatcher, and leave containers running.
+    """
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self._signals: asyncio.Queue[signal.Signals] = asyncio.Queue()

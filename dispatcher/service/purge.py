@@ -271,7 +271,7 @@ def _require_same_place(
 async def _record_gone(
     config: Config, known: Sequence[InstanceRecord], report: PurgeReport
 ) -> None:
-    """Or the next dispatcher would refuse a config that has moved on."""
+    """With these records still live, the next dispatcher would refuse a changed config."""
     gone = {(name, item.id) for name, item in report.items if item.gone}
     if ended := [r for r in known if (r.cloud, r.instance_id) in gone and not r.owned]:
         async with stores.open_records(config) as records:

@@ -20,6 +20,12 @@ SWEEP_GAP_S = 1.0, 3600.0
 
 
 class Retention:
+    """Deletes finished submissions once they are older than `Dispatch.Retention`.
+
+    A submission goes as a whole. It is kept while unfinished work refers to it, or while the
+    budgets have yet to count it.
+    """
+
     def __init__(
         self,
         database: Database,
@@ -67,24 +73,26 @@ class Retention:
         while past is not None:
             async with self._queue.between_batches:
                 spared = await needs.submissions()
-                condemn = partial(expiry.condemn, past=past, cutoff=cutoff, spared=spared)
-                past = await self._database.transact(condemn)
+                mark = partial(expiry.mark_expired, past=past, cutoff=cutoff, spared=spared)
+                past = await self._database.transact(mark)
             while count := await self._delete_batch(needs):
                 deleted += count
         return deleted
 
     async def _delete_batch(self, needs: "_Needs") -> int:
         transact = self._database.transact
-        doomed = await transact(partial(expiry.condemned, spared=await needs.submissions()))
-        if not doomed:
+        expired = await transact(partial(expiry.next_expired, spared=await needs.submissions()))
+        if not expired:
             return 0
         # Logs first: only a row tells which files are its own.
-        await self._logs.delete([attempt.id for c in doomed for attempt in c.attempts])
+        await self._logs.delete([attempt.id for c in expired for attempt in c.attempts])
         async with self._queue.between_batches:
             spared = await needs.submissions()
-            doomed = [container for container in doomed if container.submission not in spared]
-            self._queue.note_deleted(doomed, await transact(partial(expiry.delete, doomed=doomed)))
-        return len(doomed)
+            expired = [container for container in expired if container.submission not in spared]
+            self._queue.note_deleted(
+                expired, await transact(partial(expiry.delete, expired=expired))
+            )
+        return len(expired)
 
 
 async def delete_instances(database: Database, cutoff: float) -> int:

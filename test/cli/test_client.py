@@ -10,7 +10,7 @@ import pytest
 from dispatcher.cli.following.watch import ContainerWatch
 from dispatcher.client.api import ApiClient
 from dispatcher.client.errors import Denied, Unreachable
-from dispatcher.client.transport import Server
+from dispatcher.client.transport import ServerAddress
 from dispatcher.model.errors import DispatchError
 
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
@@ -43,7 +43,7 @@ def scripted(*replies, patience_s=20):
                     connection.sendall(reply)
 
     listener = socket.create_server(("127.0.0.1", 0))
-    server = Server(f"http://127.0.0.1:{listener.getsockname()[1]}", "secret")
+    server = ServerAddress(f"http://127.0.0.1:{listener.getsockname()[1]}", "secret")
     threading.Thread(target=serve, daemon=True).start()
     yield ApiClient(lambda: server, patience_s), requests
 

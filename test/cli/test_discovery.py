@@ -2,7 +2,7 @@ import pytest
 
 from dispatcher.client.discovery import locator
 from dispatcher.client.errors import Denied
-from dispatcher.client.transport import Server
+from dispatcher.client.transport import ServerAddress
 from dispatcher.config.load import load_config
 from dispatcher.config.paths import default_state_dir
 from dispatcher.model.errors import InvalidInput
@@ -32,17 +32,17 @@ def test_the_quick_reading_of_a_config_agrees_with_the_servers(text, tmp_path, m
     path.write_text(text)
     config = load_config(path)
     announce(config.dispatch.state_dir)
-    assert locator(path)() == Server(URL, config.management_token)
+    assert locator(path)() == ServerAddress(URL, config.management_token)
 
 
 def test_a_generated_token_goes_only_to_its_own_server(monkeypatch):
     announce(default_state_dir())
-    assert locator(None)() == Server(URL, "generated")
+    assert locator(None)() == ServerAddress(URL, "generated")
     monkeypatch.setenv("CRUNCH_DISPATCH_URL", "http://127.0.0.1:2")
     with pytest.raises(Denied, match="CRUNCH_DISPATCH_TOKEN"):
         locator(None)
     monkeypatch.setenv("CRUNCH_DISPATCH_TOKEN", "given")
-    assert locator(None)() == Server("http://127.0.0.1:2", "given")
+    assert locator(None)() == ServerAddress("http://127.0.0.1:2", "given")
 
 
 @pytest.mark.parametrize("url", ["localhost:9006", "http://", "http://a:b", "http://[", "ftp://a"])

@@ -12,7 +12,7 @@ from dispatcher.client.api import ApiClient
 from dispatcher.client.errors import Unreachable
 from dispatcher.client.leader import Role
 from dispatcher.client.replies import is_final
-from dispatcher.client.transport import Server
+from dispatcher.client.transport import ServerAddress
 from test.support.daemon import cli, gate, start
 from test.support.pair import TOKEN, running_pair
 from test.support.polling import until
@@ -47,7 +47,7 @@ def all_succeed(client, containers):
 def test_a_standby_says_why_and_purge_is_refused(pair):
     leader, standby = pair.settled()
     with pytest.raises(Unreachable, match="standing by: another dispatcher holds the lease"):
-        ApiClient(lambda: Server(standby.url, TOKEN), patience_s=0).instances()
+        ApiClient(lambda: ServerAddress(standby.url, TOKEN), patience_s=0).instances()
     elsewhere = json.loads(leader.config.read_text())
     elsewhere["Dispatch"]["StateDir"] = "elsewhere"
     config = leader.config.with_name("elsewhere.json")

@@ -25,7 +25,7 @@ from dispatcher.cost.billing import NANO, Overhead, Window
 from dispatcher.cost.report import (
     CONTAINER,
     DAY,
-    CostReport,
+    CostBreakdown,
     ReportRow,
     key_function,
     open_report,
@@ -163,7 +163,7 @@ async def _pieces(parts: Parts, query: CostQuery, owner: str | None) -> AsyncGen
         thread.shutdown(wait=False)
 
 
-def _head(report: CostReport, by: str, owner: str | None) -> CostReportJson:
+def _head(report: CostBreakdown, by: str, owner: str | None) -> CostReportJson:
     """The report with no items yet. They come last, so that they can be appended as text."""
     window = report.window
     has_gaps = window.deleted_until > window.since
@@ -191,7 +191,7 @@ def _overheads(amounts: Counter[Overhead]) -> _Overheads:
     }
 
 
-def _item(item: ReportRow, by: str, report: CostReport) -> CostItemJson:
+def _item(item: ReportRow, by: str, report: CostBreakdown) -> CostItemJson:
     reply: CostItemJson = {"key": item.key, "attempts": item.attempts, "cost": item.amount / NANO}
     if by == CONTAINER:
         reply["name"] = item.name

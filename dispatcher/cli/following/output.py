@@ -18,7 +18,7 @@ def announce_retry(ended: Json) -> None:
 
 
 def copy_live(client: ApiClient, uuid: str, stream: str) -> None:
-    """What may be an engine's words on a missing program is held until we know."""
+    """Hold back what may be the engine's error for a missing program, which we word better."""
     held, begun = b"", stream != "stderr"
     for _, chunk in follow(
         client, uuid, stream, on_retry=announce_retry if stream == "stderr" else None

@@ -25,6 +25,12 @@ _PLACE = re.compile(r"\[(\d+)\]\.?(.*?): (.*)", re.DOTALL)
 
 @dataclass(frozen=True)
 class JobRequest:
+    """The containers that one `submit` or `run` asks for, and where each field was written.
+
+    The server checks the fields. `located` then puts each of its errors at the line of the job
+    file, the row of the sheet or the option that it came from.
+    """
+
     entries: list[Json]
     """With the overrides in them, but for `parents`."""
     overrides: Json

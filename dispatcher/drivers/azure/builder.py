@@ -34,6 +34,11 @@ _KEY_LOCK = threading.Lock()
 
 
 class Builder:
+    """Creates a VM's address, its NIC and then the VM, in each zone until one has room.
+
+    It raises `Refused` only when no VM is left. Parts that it fails to delete go to the sweeper.
+    """
+
     def __init__(self, manager: Manager, parameters: Parameters) -> None:
         self._manager = manager
         self._given = parameters

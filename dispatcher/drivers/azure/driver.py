@@ -34,6 +34,11 @@ _STOPPED = ("stopping", "stopped", "deallocating", "deallocated")
 
 
 class AzureDriver:
+    """Implements `Driver` for the VMs of one resource group. An instance's id is its resource id.
+
+    Listings leave out a VM until its create has returned, since it may yet be rolled back.
+    """
+
     def __init__(self, parameters: Parameters, setup: Setup) -> None:
         self._given = parameters
         self._port = setup.settings.ssh_port

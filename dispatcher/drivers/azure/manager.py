@@ -52,6 +52,11 @@ class Unfinished(CloudError):
 
 
 class Manager:
+    """Makes each request in a thread, with a deadline, and turns the SDK's errors into ours.
+
+    After a Retry-After, requests of that kind fail at once until the time is up.
+    """
+
     def __init__(self, parameters: Parameters) -> None:
         self.clients = AzureClients(parameters)
         self.threads = Threads("azure", CONNECTIONS)

@@ -21,15 +21,19 @@ _IMAGE_IDS = {
 _EXAMPLE_IMAGE = "Canonical:ubuntu-24_04-lts:server:latest"
 
 
-class Environment(NamedTuple):
+class AzureEnvironment(NamedTuple):
     management: str
     authority: str
 
 
 ENVIRONMENTS = {
-    "AzurePublicCloud": Environment("https://management.azure.com", "login.microsoftonline.com"),
-    "AzureChinaCloud": Environment("https://management.chinacloudapi.cn", "login.chinacloudapi.cn"),
-    "AzureUSGovernmentCloud": Environment(
+    "AzurePublicCloud": AzureEnvironment(
+        "https://management.azure.com", "login.microsoftonline.com"
+    ),
+    "AzureChinaCloud": AzureEnvironment(
+        "https://management.chinacloudapi.cn", "login.chinacloudapi.cn"
+    ),
+    "AzureUSGovernmentCloud": AzureEnvironment(
         "https://management.usgovcloudapi.net", "login.microsoftonline.us"
     ),
 }

@@ -19,6 +19,8 @@ PARTS = (ResourceKind.NIC, ResourceKind.ADDRESS, ResourceKind.DISK)
 
 
 class Sweeper:
+    """Deletes parts of ours that no VM holds. It spares those of a create that is under way."""
+
     def __init__(
         self, manager: Manager, in_flight: Callable[[], set[str]], tag_prefix: str, after_s: float
     ) -> None:

@@ -68,7 +68,7 @@ class AwsClients:
         return {key: value for key, value in stated.items() if value}
 
     def forget(self) -> None:
-        """Have the next call look for credentials afresh: their file may have been mended."""
+        """Have the next call look for credentials afresh: their file may have been corrected."""
         self._session = None
 
     def close(self) -> None:

@@ -46,6 +46,12 @@ _STATUSES = {
 
 
 class Ec2Driver:
+    """Implements `Driver` on EC2.
+
+    EC2 is eventually consistent. So for `LAG_S` after a create or a destroy, "not found" is not
+    taken as proof that the instance is gone.
+    """
+
     def __init__(self, setup: Setup, parameters: Parameters) -> None:
         self._settings = setup.settings
         self._parameters = parameters

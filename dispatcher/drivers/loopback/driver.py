@@ -21,11 +21,16 @@ USER = "crunch"
 @dataclass(slots=True)
 class _Machine:
     description: Description
-    doomed: bool = False
+    destroying: bool = False
     listener: SshListener | None = None
 
 
 class LoopbackDriver:
+    """Implements `Driver` on this host. An instance is a directory with its own SSH listener.
+
+    The directories outlive the dispatcher, and a listener starts again when one is next listed.
+    """
+
     def __init__(self, root: Path) -> None:
         self._store = InstanceStore(root)
         self._machines: dict[str, _Machine] = {}
@@ -70,7 +75,7 @@ class LoopbackDriver:
     async def set_tags(self, instance_id: str, tags: Tags) -> None:
         async with self._turn(f"tag {instance_id}"):
             machine = self._machines.get(instance_id)
-            if machine is None or machine.doomed:
+            if machine is None or machine.destroying:
                 raise CloudError(f"loopback: cannot tag {instance_id}: it is destroyed")
             merged = {**machine.description.tags, **tags}
             description = machine.description.model_copy(update={"tags": merged})
@@ -95,7 +100,7 @@ class LoopbackDriver:
     async def _destroy(self, instance_id: str) -> None:
         async with self._turn(f"destroy {instance_id}"):
             if machine := self._machines.get(instance_id):
-                machine.doomed = True
+                machine.destroying = True
         if machine and machine.listener:
             await machine.listener.stop()
         try:
@@ -110,8 +115,8 @@ class LoopbackDriver:
         async with self._lock:
             try:
                 if not self._loaded:
-                    for name, description, doomed in await asyncio.to_thread(self._store.load):
-                        self._machines.setdefault(name, _Machine(description, doomed))
+                    for name, description, destroying in await asyncio.to_thread(self._store.load):
+                        self._machines.setdefault(name, _Machine(description, destroying))
                     self._loaded = True
                 yield
             except OSError as error:
@@ -121,7 +126,7 @@ class LoopbackDriver:
         machine = self._machines[instance_id]
         description = machine.description
         known = instance_id, description.provider_type, description.tags
-        if machine.doomed:
+        if machine.destroying:
             return Instance(*known, None, Status.STOPPED, "it is being destroyed")
         listener = machine.listener
         if listener is None:

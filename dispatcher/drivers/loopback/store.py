@@ -18,8 +18,8 @@ from dispatcher.durable import rename_durably, write_durably
 
 INSTANCE_ID = re.compile(r"lo-[0-9a-f]+")
 DESCRIPTION = "instance.json"
-DOOMED = "destroying"
-DEBRIS = ".debris"
+DESTROYING = "destroying"
+INCOMPLETE = ".debris"
 
 log = structlog.get_logger()
 
@@ -43,7 +43,7 @@ class InstanceStore:
         self.root.mkdir(0o700, parents=True, exist_ok=True)
         found = []
         for path in sorted(self.root.iterdir()):
-            if path.suffix == DEBRIS:
+            if path.suffix == INCOMPLETE:
                 _remove_tree(path)
             elif INSTANCE_ID.fullmatch(path.name):
                 try:
@@ -53,11 +53,11 @@ class InstanceStore:
                 except (FileNotFoundError, ValueError):
                     log.warning("ignoring a damaged loopback instance", path=str(path))
                 else:
-                    found.append((path.name, description, (path / DOOMED).exists()))
+                    found.append((path.name, description, (path / DESTROYING).exists()))
         return found
 
     def create(self, instance_id: str, description: Description) -> None:
-        draft = self.root / (instance_id + DEBRIS)
+        draft = self.root / (instance_id + INCOMPLETE)
         draft.mkdir(0o700, parents=True)
         (draft / "runner").mkdir(0o700)
         write_durably(draft / DESCRIPTION, description.model_dump_json().encode())
@@ -72,11 +72,11 @@ class InstanceStore:
             return
         # A full disk must not prevent the one thing that makes room.
         with suppress(OSError):
-            (path / DOOMED).touch()
+            (path / DESTROYING).touch()
         end_everything(self.runner_directory(instance_id))
-        debris = path.with_suffix(DEBRIS)
-        rename_durably(path, debris)
-        _remove_tree(debris)
+        incomplete = path.with_suffix(INCOMPLETE)
+        rename_durably(path, incomplete)
+        _remove_tree(incomplete)
 
 
 def _remove_tree(path: Path) -> None:

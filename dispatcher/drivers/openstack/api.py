@@ -28,6 +28,8 @@ THREADS = 40
 
 
 class Api:
+    """Sends single requests to OpenStack, each in a thread. It signs in at the first one."""
+
     def __init__(self, parameters: Parameters, base_dir: Path) -> None:
         self._parameters = parameters
         self._base_dir = base_dir
@@ -118,7 +120,7 @@ class Api:
             return limited
         if status >= 500:
             return Refused(f"OpenStack's identity service failed (HTTP {status})")
-        self._connection = None  # So that a mended clouds.yaml is read.
+        self._connection = None  # So that a corrected clouds.yaml is read.
         keys = self._parameters.credential_keys
         return BadCredentials(f"OpenStack rejected the credentials (HTTP {status}): check {keys}")
 

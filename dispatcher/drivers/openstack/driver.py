@@ -20,6 +20,12 @@ SWEEP_INTERVAL_S = 300.0
 
 
 class OpenStackDriver:
+    """Implements `Driver` on OpenStack. An instance is a server, and its tags are metadata.
+
+    Listings leave out a server until its create has returned, since it may yet be discarded. A
+    background sweep releases floating IPs that have lost their server.
+    """
+
     def __init__(self, api: Api, parameters: Parameters, ssh_port: int) -> None:
         self._api = api
         self._parameters = parameters

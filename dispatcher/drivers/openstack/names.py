@@ -14,6 +14,8 @@ UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)
 
 
 class Names:
+    """Resolves names to ids, from listings that it keeps for `FRESH_S` or until a refusal."""
+
     def __init__(self, api: Api) -> None:
         self._api = api
         self._lists: dict[tuple[str, ...], tuple[float, asyncio.Future[list[Json]]]] = {}
@@ -49,7 +51,7 @@ class Names:
         return self._pick(external, wanted, "external network", key)
 
     def forget(self) -> None:
-        """After a refusal, so that the next create sees what the user has mended."""
+        """After a refusal, so that the next create sees what the user has corrected."""
         self._lists.clear()
 
     def _pick(self, items: list[Json], wanted: str, kind: str, key: str) -> str:

@@ -70,6 +70,11 @@ def _read(path: Path) -> HostLease:
 
 
 class StaticDriver:
+    """Implements `Driver` for the listed hosts. An instance is a lease on one host.
+
+    A create stores a lease on a free host, and a destroy removes it. Neither touches the host.
+    """
+
     def __init__(self, setup: Setup) -> None:
         machines, self._known_hosts = read_parameters(setup)
         self._machines = {(one.endpoint.host, one.endpoint.port): one for one in machines}

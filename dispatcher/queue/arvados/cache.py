@@ -70,6 +70,12 @@ class CachedContainer:
 
 
 class Cache:
+    """The containers that we know of, and the listeners to their changes.
+
+    A poll may be stale by the time that it ends, so it never overwrites what a request about one
+    container has learnt since the poll began.
+    """
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self.token_uuid = ""
         self.entries: dict[str, CachedContainer] = {}

@@ -30,6 +30,11 @@ class PollSettings:
 
 
 class Poller:
+    """Lists the containers that wait or that we have locked, and reads each new one's mounts.
+
+    The scheduler hears of a container only once its size is known. A failed poll is repeated.
+    """
+
     def __init__(
         self,
         containers: ContainerApi,

@@ -32,9 +32,10 @@ class SqlSession(Protocol):
 
 
 class Database:
-    """Transactions run in the order of their calls, given an executor with at most one thread.
+    """Runs transactions on SQLite or PostgreSQL, off the event loop and in the order of calls.
 
-    A dispatcher calls `lead` first. A command that works beside one does not, and has epoch 0.
+    The executor must have at most one thread. A dispatcher calls `lead` first, and can commit
+    nothing once another has led. A command that works beside one never leads, and has epoch 0.
     """
 
     def __init__(self, session: SqlSession, executor: Executor) -> None:

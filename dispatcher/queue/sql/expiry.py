@@ -1,6 +1,6 @@
 """Deletes old rows, a few in each transaction.
 
-A submission goes as a whole. One transaction removes it and its keys, and notes it as condemned;
+A submission goes as a whole. One transaction removes it and its keys, and notes it as expired;
 later ones remove its containers, and the last of them the note. So a crash only delays the rest.
 """
 
@@ -23,7 +23,8 @@ from dispatcher.queue.sql.tables import (
 )
 
 BATCH = 200
-_CONDEMNED = "condemned/"
+_EXPIRED = "condemned/"
+"""The prefix of those notes in `settings`: a stored format."""
 
 
 def references(members: Iterable[Container]) -> Iterator[str]:
@@ -45,7 +46,7 @@ def members(connection: sa.Connection, submission: str, state: State, past: int)
     return rows.read(connection, query.limit(BATCH))
 
 
-def condemn(
+def mark_expired(
     connection: sa.Connection, past: int, cutoff: float, spared: Collection[str]
 ) -> int | None:
     """Look at the next submissions. Returns where to go on, or None if the rest are too young."""
@@ -60,33 +61,33 @@ def condemn(
         if row.id not in spared and not connection.scalar(sa.select(in_use | has_original)):
             connection.execute(submissions.delete().filter_by(sequence=row.sequence))
             connection.execute(idempotency_keys.delete().filter_by(submission=row.id))
-            connection.execute(settings.insert(), {"name": _CONDEMNED + row.id, "value": ""})
+            connection.execute(settings.insert(), {"name": _EXPIRED + row.id, "value": ""})
     return int(page[-1].sequence) if old and len(page) == BATCH else None
 
 
-def condemned(connection: sa.Connection, spared: Collection[str]) -> list[Container]:
+def next_expired(connection: sa.Connection, spared: Collection[str]) -> list[Container]:
     """The next containers to go."""
-    notes = sa.select(settings.c.name).where(settings.c.name.startswith(_CONDEMNED))
-    ids = (name.removeprefix(_CONDEMNED) for name in connection.scalars(notes).all())
+    notes = sa.select(settings.c.name).where(settings.c.name.startswith(_EXPIRED))
+    ids = (name.removeprefix(_EXPIRED) for name in connection.scalars(notes).all())
     wanted = containers.c.submission.in_([id_ for id_ in ids if id_ not in spared][:BATCH])
     return rows.read(connection, containers.select().where(wanted).limit(BATCH))
 
 
-def delete(connection: sa.Connection, doomed: Sequence[Container]) -> dict[State, int]:
+def delete(connection: sa.Connection, expired: Sequence[Container]) -> dict[State, int]:
     """Returns how many finished containers are left in each state."""
     rows.put_setting(connection, rows.LAST_SEQUENCE, str(rows.last_sequence(connection)))
-    these = containers.c.sequence.in_([container.sequence for container in doomed])
+    these = containers.c.sequence.in_([container.sequence for container in expired])
     states = Counter(connection.scalars(sa.select(containers.c.state).where(these)).all())
     connection.execute(containers.delete().where(these))
-    task_index.delete(connection, doomed)
-    if ends := [c.finished_at for c in doomed if c.attempts and c.finished_at is not None]:
+    task_index.delete(connection, expired)
+    if ends := [c.finished_at for c in expired if c.attempts and c.finished_at is not None]:
         note_deletion(connection, max(ends))
     for state, count in states.items():
         fewer = finished_counts.c.containers - count
         connection.execute(finished_counts.update().filter_by(state=state).values(containers=fewer))
-    for id_ in dict.fromkeys(container.submission for container in doomed):
+    for id_ in dict.fromkeys(container.submission for container in expired):
         if not connection.scalar(sa.select(sa.exists().where(containers.c.submission == id_))):
-            connection.execute(settings.delete().filter_by(name=_CONDEMNED + id_))
+            connection.execute(settings.delete().filter_by(name=_EXPIRED + id_))
     counts = connection.execute(finished_counts.select())
     return {State(row.state): row.containers for row in counts}
 

@@ -25,6 +25,8 @@ _DELETED_UNTIL = "containers_deleted_until"
 
 
 class History:
+    """Reads stored containers and instance records by time, a page in each transaction."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 

@@ -21,6 +21,8 @@ _UPDATE = instances.update().where(instances.c.token == sa.bindparam("target"))
 
 
 class SqlRecords:
+    """Implements the pool's `Records`. A gone instance keeps its row, for the cost report."""
+
     def __init__(self, database: Database, instance_set_id: str, maintenance: Maintenance) -> None:
         self._database = database
         self.instance_set_id = instance_set_id
@@ -80,7 +82,7 @@ class SqlRecords:
         await self._database.transact(lambda connection: put_setting(connection, name, ""))
 
     async def clouds_used(self) -> set[tuple[str, str]]:
-        """The name and driver of each that ever had an instance, or a trial."""
+        """The name and driver of each that ever had an instance, or a `cloudtest`."""
 
         def read(connection: sa.Connection) -> set[tuple[str, str]]:
             used = {(record.cloud, record.driver) for record in read_records(connection, sa.true())}

@@ -94,7 +94,7 @@ class SqlQueue:
         return queue
 
     async def close(self) -> None:
-        """Finish the writes that were already called. The database stays open."""
+        """Finish the writes that were already accepted. The database stays open."""
         await self._batcher.close()
 
     @property
@@ -158,11 +158,11 @@ class SqlQueue:
     # The group commit
 
     async def _advance(self, uuid: str, rule: Rule) -> bool:
-        """A write of the scheduler's, which may be stale. Tells whether it changed anything."""
+        """A write by the scheduler, whose view may be stale. True if it changed anything."""
         return await self._write(lambda overlay: overlay.apply(uuid, rule))
 
     async def _edit(self, uuid: str, rule: Rule) -> Container:
-        """A write of a user's, who is told what became of the container."""
+        """A write by a user. Returns the container as it then is, even if it had finished."""
 
         def apply(overlay: Overlay) -> Container:
             overlay.apply(uuid, rule)

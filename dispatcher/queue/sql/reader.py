@@ -19,7 +19,7 @@ from dispatcher.queue.sql import listing, rows, submissions
 from dispatcher.queue.sql.database import Database
 from dispatcher.queue.sql.history import History
 from dispatcher.queue.sql.listing import Page
-from dispatcher.queue.sql.submissions import OpenCounts, SubmissionPage
+from dispatcher.queue.sql.submissions import OpenCounts, ProgressPage
 from dispatcher.queue.sql.task_index import TaskSearch
 from dispatcher.queue.state import QueueState
 
@@ -86,7 +86,7 @@ class QueueReader:
 
     async def submissions(
         self, limit: int = 100, cursor: str | None = None, owner: str | None = None
-    ) -> SubmissionPage:
+    ) -> ProgressPage:
         return await self._with_counts(lambda c, n: submissions.page(c, n, limit, cursor, owner))
 
     async def containers_of(self, submission: str) -> list[Container]:

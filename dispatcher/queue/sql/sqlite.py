@@ -25,6 +25,8 @@ _PRAGMAS = ("journal_mode=WAL", "synchronous=FULL", f"journal_size_limit={64 * 2
 
 
 class SqliteSession:
+    """Implements `SqlSession`. A leader's transaction fails if the stored epoch is not its own."""
+
     def __init__(self, path: Path | None) -> None:
         self.name = f"the database {path or 'in memory'}"
         self._path = path

@@ -19,7 +19,7 @@ OpenCounts = Counter[tuple[str, State]]
 
 
 @dataclass(frozen=True, slots=True)
-class SubmissionPage:
+class ProgressPage:
     items: list[SubmissionProgress]
     """Newest first."""
     next: str | None
@@ -31,12 +31,12 @@ def one(
     found = connection.execute(submissions.select().where(submissions.c.id == submission)).all()
     if not found or owner not in (None, found[0].owner):
         raise NotFound(f"there is no submission {submission!r}")
-    return _standings(connection, counts, found)[0]
+    return _progress_of(connection, counts, found)[0]
 
 
 def page(
     connection: sa.Connection, counts: OpenCounts, limit: int, cursor: str | None, owner: str | None
-) -> SubmissionPage:
+) -> ProgressPage:
     before = listing.position(limit, cursor)
     query = submissions.select().order_by(submissions.c.sequence.desc()).limit(limit + 1)
     if owner is not None:
@@ -45,23 +45,23 @@ def page(
         query = query.where(submissions.c.sequence < before)
     found = connection.execute(query).all()
     following = str(found[limit - 1].sequence) if len(found) > limit else None
-    return SubmissionPage(_standings(connection, counts, found[:limit]), following)
+    return ProgressPage(_progress_of(connection, counts, found[:limit]), following)
 
 
 def plan_rerun(
     connection: sa.Connection, counts: OpenCounts, submission: str, amendment: rerun.Amendment
 ) -> tuple[Submission, list[Container], list[Spec]]:
     """The containers that did not succeed, and the specs of their copies."""
-    standing = one(connection, counts, submission)
-    if standing.unfinished:
+    progress = one(connection, counts, submission)
+    if progress.unfinished:
         raise Conflict(
-            f"submission {submission} has not ended ({standing.running:,} running, "
-            f"{standing.queued:,} queued); wait for it or cancel it first"
+            f"submission {submission} has not ended ({progress.running:,} running, "
+            f"{progress.queued:,} queued); wait for it or cancel it first"
         )
     members = rows.by_submission(connection, submission)
     originals = [container for container in members if not container.succeeded]
     lineage = _Lineage(connection, members)
-    return standing.submission, originals, rerun.specs_of(originals, amendment, lineage.latest)
+    return progress.submission, originals, rerun.specs_of(originals, amendment, lineage.latest)
 
 
 class _Lineage:
@@ -94,15 +94,15 @@ def _rerun_of(connection: sa.Connection, submission: str) -> str | None:
     return receipt.submission if receipt else None
 
 
-def _standings(
+def _progress_of(
     connection: sa.Connection, counts: OpenCounts, found: Sequence[sa.Row[Any]]
 ) -> list[SubmissionProgress]:
-    standings = []
+    result = []
     for row in found:
         queued = counts[row.id, State.QUEUED]
         running = counts[row.id, State.LOCKED] + counts[row.id, State.RUNNING]
         unsuccessful = row.failed + row.cancelled
-        standings.append(
+        result.append(
             SubmissionProgress(
                 _submission(row),
                 queued=queued,
@@ -113,7 +113,7 @@ def _standings(
                 rerun_as=_rerun_of(connection, row.id) if unsuccessful else None,
             )
         )
-    return standings
+    return result
 
 
 def _submission(row: sa.Row[Any]) -> Submission:

@@ -58,8 +58,8 @@ def store(connection: sa.Connection, changes: Sequence[tuple[Container | None, C
         connection.execute(_INSERT, fresh)
 
 
-def delete(connection: sa.Connection, doomed: Sequence[Container]) -> None:
-    if stale := [row for c in doomed if c.spec.tes for row in _rows(c, _terms(c))]:
+def delete(connection: sa.Connection, deleted: Sequence[Container]) -> None:
+    if stale := [row for c in deleted if c.spec.tes for row in _rows(c, _terms(c))]:
         connection.execute(_DELETE, stale)
 
 

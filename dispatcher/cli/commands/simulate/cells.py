@@ -36,6 +36,8 @@ def missing_columns(error: UnknownColumns, source: str, advice: str) -> InvalidI
 
 
 class Sheet:
+    """A table whose cells hold numbers. One decimal mark is inferred for the whole table."""
+
     def __init__(
         self,
         text: str,
