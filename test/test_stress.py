@@ -17,7 +17,7 @@ from dispatcher.queue.sql.database import Database
 from dispatcher.queue.sql.instances import SqlRecords
 from dispatcher.queue.sql.queue import SqlQueue
 from dispatcher.scheduler.scheduler import Scheduler
-from dispatcher.simulation.logs import MemoryLogs
+from dispatcher.simulation.store import MemoryLogs
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.ssh.connector import SshConnector
 from dispatcher.worker.timing import now

@@ -1,7 +1,7 @@
 """What really happened in a modelled cloud, whatever the dispatcher believes."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from dispatcher.model.container import Outcome, Resize
@@ -21,6 +21,10 @@ class CommandRun:
     job: Job
     instance_id: str
     started_at: float
+    inputs: Mapping[str, bytes]
+    """The files that it found in its work directory."""
+    outputs: Mapping[str, bytes]
+    """The files that it leaves there."""
     ended_at: float | None = None
     outcome: Outcome | None = None
     exit_code: int | None = None
@@ -51,10 +55,12 @@ class GroundTruth:
     def instance_terminated(self, instance_id: str) -> None:
         del self._room[instance_id]
 
-    def run_started(self, job: Job, instance_id: str) -> CommandRun:
+    def run_started(
+        self, job: Job, instance_id: str, inputs: Mapping[str, bytes], outputs: Mapping[str, bytes]
+    ) -> CommandRun:
         uuid, wanted = job.container_uuid, job.spec.resources
         earlier = self.runs[uuid]
-        run = CommandRun(job, instance_id, now())
+        run = CommandRun(job, instance_id, now(), inputs, outputs)
         if any(old.ended_at is None or old.job.attempt_id == job.attempt_id for old in earlier):
             story = "; ".join(map(_tell, [*earlier, run]))
             self._violations.append(f"double run of {uuid}: {story}")

@@ -1,13 +1,14 @@
 """A modelled VM and its runner. It keeps time by the event loop, be that virtual or real."""
 
 import random
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 from dispatcher.drivers.protocol import Order, Status
 from dispatcher.model.container import Outcome, Resize, Result, Stream
 from dispatcher.simulation.ground_truth import CommandRun, GroundTruth
 from dispatcher.simulation.link import Link, after, now
+from dispatcher.simulation.transfers import ModelStream, NodeFiles
 from dispatcher.worker.node import AttemptStatus, Job, NodeError, Phase, Report, Verdict
 
 _LISTED = (Phase.RUNNING, Phase.STALE, Phase.FINISHED)
@@ -27,6 +28,8 @@ class Behaviour:
     """Its supervisor dies at the end of its runtime."""
     kill_s: float = 0.0
     """How long it outlives a kill."""
+    outputs: Mapping[str, bytes] = field(default_factory=dict)
+    """The files that it writes in its work directory."""
 
 
 Program = Callable[[Job], Behaviour]
@@ -76,6 +79,8 @@ class Machine:
         self.pull_s = 0.0
         self.held = False
         """What the last probe said."""
+        self.files = NodeFiles()
+        self.on_stream: Callable[[ModelStream], None] = lambda stream: None
         self.exit_listeners: list[Callable[[AttemptStatus], None]] = []
         self.hang_up_listeners: list[Callable[[], None]] = []
         self._up_at = 0.0
@@ -116,6 +121,7 @@ class Machine:
     def reboot(self, down_s: float) -> None:
         """Results and used ids are on its disk, and survive."""
         self._up_at = now() + down_s
+        self.files.clear()
         for attempt_id, run in list(self._runs.items()):
             self._set(attempt_id, run.job.container_uuid, Phase.RUNNING)  # No lock stays stale.
             self._end(attempt_id, Outcome.LOST, None)
@@ -150,14 +156,19 @@ class Machine:
 
     def start(self, job: Job) -> AttemptStatus:
         attempt_id = job.attempt_id
-        if self.notice:
+        if self.notice or (job.spec.inputs and attempt_id not in self.files.staged):
             return self.revoke(attempt_id)
-        if self.low_disk and attempt_id not in self._statuses:
+        if self.low_disk and not job.spec.inputs and attempt_id not in self._statuses:
             failure = Result(Outcome.START_FAILED, message=self.low_disk, node_fault=True)
             return self._set(attempt_id, job.container_uuid, Phase.FINISHED, failure)
         if attempt_id not in self._statuses:
             behaviour = self._behaviours[attempt_id] = self.program(job)
-            self._runs[attempt_id] = self._truth.run_started(job, self.id)
+            inputs = dict(self.files.staged.pop(attempt_id, {}))
+            self._runs[attempt_id] = self._truth.run_started(
+                job, self.id, inputs, behaviour.outputs
+            )
+            if job.spec.outputs:
+                self.files.outputs[attempt_id] = dict(behaviour.outputs)
             self._set(attempt_id, job.container_uuid, Phase.RUNNING)
             after(behaviour.runtime_s, lambda: self._run_out(attempt_id, behaviour))
         return self._statuses[attempt_id]
@@ -190,6 +201,11 @@ class Machine:
         self.images[image] = self.images[f"{name}@{digest}"] = digest
         return digest
 
+    def open_stream(self) -> ModelStream:
+        stream = ModelStream(self.files, self.link, lambda: self.answers, lambda: self.low_disk)
+        self.on_stream(stream)
+        return stream
+
     def read_log(self, attempt_id: str, stream: Stream, offset: int) -> bytes:
         behaviour = self._behaviours.get(attempt_id)
         return behaviour.stdout[offset:] if behaviour and stream is Stream.STDOUT else b""
@@ -199,6 +215,7 @@ class Machine:
         if status and status.phase is Phase.FINISHED:
             self._set(attempt_id, status.container_uuid, Phase.FORGOTTEN)
             self._behaviours.pop(attempt_id, None)
+            self.files.outputs.pop(attempt_id, None)
             self._truth.on_forget(status.container_uuid, attempt_id)
 
     def _run_out(self, attempt_id: str, behaviour: Behaviour) -> None:

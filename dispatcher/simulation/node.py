@@ -8,6 +8,7 @@ from typing import TypeVar
 from dispatcher.model.container import Resize, Stream
 from dispatcher.simulation.link import after, now
 from dispatcher.simulation.machine import Machine
+from dispatcher.simulation.transfers import ModelStream
 from dispatcher.worker.node import (
     AttemptStatus,
     Duplex,
@@ -39,6 +40,7 @@ class ModelNode:
         self._timeout_s = timeout_s
         self._connected = False
         self._deadlines: list[asyncio.Timeout] = []
+        self._streams: list[ModelStream] = []
 
     async def boot_probe(self) -> None:
         machine = self._machine
@@ -72,7 +74,12 @@ class ModelNode:
         return await self._call("pull", lambda: self._machine.pull(image))
 
     async def open_stream(self, role: str) -> Duplex:
-        raise NodeError("a modelled machine has no streams")
+        if role not in ("stage", "collect"):
+            raise NodeError(f"a modelled machine cannot {role}")
+        await self._call(role, lambda: None)
+        self._streams = [stream for stream in self._streams if stream.open]
+        self._streams.append(self._machine.open_stream())
+        return self._streams[-1]
 
     def close(self) -> None:
         self.closed = True
@@ -87,6 +94,8 @@ class ModelNode:
             self._connected = False
             self._machine.exit_listeners.remove(self._hear_exit)
             self._machine.hang_up_listeners.remove(self._hung_up)
+        for stream in self._streams:
+            stream.close()
         for deadline in self._deadlines:
             if not deadline.expired():
                 deadline.reschedule(0)

@@ -27,9 +27,9 @@ from dispatcher.scheduler.scheduler import Scheduler
 from dispatcher.simulation.cloud import ModelCloud
 from dispatcher.simulation.ground_truth import GroundTruth
 from dispatcher.simulation.link import after, now
-from dispatcher.simulation.logs import MemoryLogs
 from dispatcher.simulation.loop import InlineExecutor, VirtualLoop
 from dispatcher.simulation.machine import Behaviour, Machine
+from dispatcher.simulation.store import MemoryLogs
 from dispatcher.worker.pool import Pool
 
 SPOT_NOTICE_S = 120.0

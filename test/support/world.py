@@ -15,8 +15,8 @@ from dispatcher.queue.sql.instances import SqlRecords
 from dispatcher.queue.sql.queue import SqlQueue
 from dispatcher.scheduler.scheduler import Scheduler
 from dispatcher.simulation.cloud import ModelCloud
-from dispatcher.simulation.logs import MemoryLogs
 from dispatcher.simulation.loop import InlineExecutor, VirtualLoop
+from dispatcher.simulation.store import MemoryLogs
 from dispatcher.worker.pool import Pool
 
 GIB = 2**30

@@ -19,6 +19,7 @@ from dispatcher.simulation.faults.scenario import (
     with_gpu,
     with_warm_pool,
 )
+from dispatcher.simulation.faults.staging import FileWorkload
 from dispatcher.simulation.link import NEVER, after
 from dispatcher.worker.states import SHUTDOWN
 
@@ -37,11 +38,17 @@ class Clients:
     """
 
     def __init__(
-        self, process: Process, checker: InvariantChecker, rng: random.Random, history: History
+        self,
+        process: Process,
+        checker: InvariantChecker,
+        files: FileWorkload,
+        rng: random.Random,
+        history: History,
     ) -> None:
         self.unanswered: set[object] = set()
         self._process = process
         self._checker = checker
+        self._files = files
         self._rng = rng
         self._history = history
         self._owners: dict[str, str] = {}
@@ -51,7 +58,7 @@ class Clients:
     def submit(self, key: str) -> None:
         owner = self._rng.choice(OWNERS)
         own = [uuid for uuid, its_owner in self._owners.items() if its_owner == owner]
-        specs = pick_request(self._rng, key, own)
+        specs = self._files.with_files(pick_request(self._rng, key, own))
         specs = [with_gpu(spec, self._process.config) for spec in specs]
         specs = [with_warm_pool(spec, self._process.config) for spec in specs]
         limits = self._rng.choice([NO_LIMITS, NO_LIMITS, SubmissionLimits(max_running=1)])
@@ -115,8 +122,8 @@ class Clients:
         if self._process.parts:
             self._process.spawn(request(self._process.parts))
 
-    def cancel(self) -> None:
-        if uuid := self._any_unfinished():
+    def cancel(self, uuid: str | None = None) -> None:
+        if uuid := uuid or self._any_unfinished():
             self._insist(self._cancel(uuid))
 
     def reprioritize(self) -> None:

@@ -18,6 +18,7 @@ from dispatcher.simulation.cloud import ModelCloud
 from dispatcher.simulation.faults.history import Fault, History
 from dispatcher.simulation.faults.invariants import InvariantChecker
 from dispatcher.simulation.faults.scenario import Rates
+from dispatcher.simulation.faults.staging import outputs_of
 from dispatcher.simulation.link import NEVER, now
 from dispatcher.simulation.machine import Behaviour, Machine
 from dispatcher.worker.node import Job, Phase
@@ -152,6 +153,7 @@ class FaultyCloud(ModelCloud):
             exit_code=int(self._rng.random() < float(failure_rate)),
             stdout=job.attempt_id.encode(),
             ending=Phase.STALE if stale else Phase.FINISHED,
+            outputs=outputs_of(job.attempt_id) if job.spec.outputs else {},
             kill_s=NEVER if unkillable else self._rng.choice([0, 4]),
         )
 

@@ -17,8 +17,8 @@ from dispatcher.queue.sql.database import Database
 from dispatcher.queue.sql.instances import read_records
 from dispatcher.queue.sql.tables import containers, instances
 from dispatcher.simulation.faults.history import Fault, History
-from dispatcher.simulation.logs import MemoryLogs
 from dispatcher.simulation.loop import InlineExecutor, VirtualLoop
+from dispatcher.simulation.store import MemoryLogs
 
 P = ParamSpec("P")
 T = TypeVar("T")

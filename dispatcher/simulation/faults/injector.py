@@ -11,9 +11,12 @@ from dispatcher.simulation.faults.disk import Disk
 from dispatcher.simulation.faults.history import Fault, History
 from dispatcher.simulation.faults.invariants import InvariantChecker
 from dispatcher.simulation.faults.process import Process
-from dispatcher.simulation.faults.scenario import FAULTS_FOR_S
+from dispatcher.simulation.faults.scenario import FAULTS_FOR_S, Rates
+from dispatcher.simulation.faults.staging import FileWorkload
 from dispatcher.simulation.link import NEVER, after
 from dispatcher.simulation.machine import Machine
+from dispatcher.simulation.store import ModelStore
+from dispatcher.simulation.transfers import ModelStream
 
 
 class FaultInjector:
@@ -41,7 +44,7 @@ class FaultInjector:
         self._rng = rng
         self._history = history
         kinds: list[tuple[int, Callable[[], None]]] = [
-            (8, self._crash),
+            (8, process.crash),
             (2, self._fill_disk),
             (1, self._black_out),
             (1, self._sell_out),
@@ -66,13 +69,6 @@ class FaultInjector:
 
     def _gap_steps(self) -> float:
         return self._rng.expovariate(1 / self._mean_gap_steps)
-
-    def _crash(self) -> None:
-        process = self._process
-        if process.alive:
-            self._history.fault(Fault.CRASH if process.parts else Fault.CRASH_AT_START)
-            process.kill()
-            after(self._rng.choice([0.01, 1, 1, 10, 100]), process.start)
 
     def _fill_disk(self) -> None:
         if not self._disk.full:
@@ -123,13 +119,112 @@ class FaultInjector:
         # The others are no reason to destroy a machine that has work on it.
         if fault not in (Fault.HANG_UP, Fault.BROKEN, Fault.SUPERVISORS_KILLED):
             self._checker.harmed.add(machine.id)
+        elif fault is Fault.HANG_UP:
+            self._checker.streams_cut(machine.id)
         harm()
 
     def _machines(self) -> list[Machine]:
         return [m for m in self._checker.machines.values() if m.terminated_at is None]
 
 
-def _set_for(duration_s: float, machine: Machine, attribute: str, value: object) -> None:
-    if not (before := getattr(machine, attribute)):
-        setattr(machine, attribute, value)
-        after(duration_s, partial(setattr, machine, attribute, before))
+class TransferFaultInjector:
+    """Aims faults at transfers, which are too short for `FaultInjector` to hit often.
+
+    Any request on a stream may set one off, a few steps later. It may then land within that
+    transfer, or in the publishing and storing that follow it.
+    """
+
+    def __init__(
+        self,
+        process: Process,
+        clients: Clients,
+        checker: InvariantChecker,
+        files: FileWorkload,
+        store: ModelStore,
+        rates: Rates,
+        rng: random.Random,
+        history: History,
+    ) -> None:
+        self._process = process
+        self._clients = clients
+        self._checker = checker
+        self._files = files
+        self._store = store
+        self._rates = rates
+        self._rng = rng
+        self._history = history
+        self._target: tuple[Machine, ModelStream] | None = None
+        self._steps_left = 0
+
+    def watch(self, machine: Machine) -> None:
+        def opened(stream: ModelStream) -> None:
+            stream.on_request = partial(self._aim, machine, stream)
+
+        machine.files.store = self._store
+        machine.on_stream = opened
+
+    def step(self) -> None:
+        self._steps_left -= 1
+        if self._target and self._steps_left <= 0:
+            target, self._target = self._target, None
+            self._rng.choice(
+                [
+                    *[self._cut] * 3,
+                    *[self._crash] * 2,
+                    *[self._lose_node] * 2,
+                    self._crash_and_lose_node,
+                    self._cancel,
+                    self._rewrite_inputs,
+                    self._rewrite_inputs,
+                    self._disable_store,
+                ]
+            )(*target)
+
+    def _aim(self, machine: Machine, stream: ModelStream) -> None:
+        if not self._target and self._rng.random() < self._rates.transfer_fault:
+            self._target, self._steps_left = (machine, stream), self._rng.randint(0, 12)
+
+    def _cut(self, machine: Machine, stream: ModelStream) -> None:
+        if stream.open:
+            self._history.fault(Fault.TRANSFER_CUT, machine.id)
+            self._checker.streams_cut(machine.id)
+            stream.close()
+
+    def _crash(self, machine: Machine, stream: ModelStream) -> None:
+        if self._process.alive:
+            self._history.fault(Fault.CRASH_IN_TRANSFER, machine.id)
+            self._process.crash()
+
+    def _lose_node(self, machine: Machine, stream: ModelStream) -> None:
+        collecting = stream.attempt_id in machine.files.outputs
+        fault = Fault.NODE_LOST_WITH_OUTPUTS if collecting else Fault.NODE_LOST_IN_TRANSFER
+        self._history.fault(fault, machine.id)
+        self._checker.harmed.add(machine.id)
+        self._rng.choice([machine.terminate, partial(machine.reboot, 3)])()
+
+    def _crash_and_lose_node(self, machine: Machine, stream: ModelStream) -> None:
+        """Then no second collection writes over the drafts that the first has left."""
+        self._crash(machine, stream)
+        self._lose_node(machine, stream)
+
+    def _cancel(self, machine: Machine, stream: ModelStream) -> None:
+        parts = self._process.parts
+        for uuid, container in parts.queue.unfinished.items() if parts else ():
+            if container.open_attempt and container.open_attempt.id == stream.attempt_id:
+                self._history.fault(Fault.CANCEL_IN_TRANSFER, uuid)
+                self._clients.cancel(uuid)
+
+    def _rewrite_inputs(self, machine: Machine, stream: ModelStream) -> None:
+        self._files.rewrite_sources()
+
+    def _disable_store(self, machine: Machine, stream: ModelStream) -> None:
+        """For less than the time that outputs wait for a store, so none may be given up."""
+        _set_for(
+            self._rng.choice([1, 10, 100]), self._store, self._rng.choice(["down", "full"]), True
+        )
+
+
+def _set_for(duration_s: float, target: object, attribute: str, value: object) -> None:
+    if not (before := getattr(target, attribute)):
+        setattr(target, attribute, value)
+        after(duration_s, partial(setattr, target, attribute, before))

@@ -1,13 +1,18 @@
 """Holds the dispatcher to its promises."""
 
+from collections import Counter
+
 from dispatcher.config.schema import Config
 from dispatcher.drivers.protocol import Status
 from dispatcher.model.container import Container, Outcome
+from dispatcher.scheduler.staging.stager import TRIES_MAX
 from dispatcher.simulation.faults.disk import Disk
 from dispatcher.simulation.faults.history import History
 from dispatcher.simulation.faults.limits import SpendingChecker, TenancyChecker
+from dispatcher.simulation.faults.staging import StagingChecker
 from dispatcher.simulation.ground_truth import CommandRun, GroundTruth
 from dispatcher.simulation.machine import Machine
+from dispatcher.simulation.store import ModelStore
 
 
 class InvariantChecker:
@@ -17,7 +22,7 @@ class InvariantChecker:
     as it happens, against just what it touches, and `close` checks the whole at the end.
     """
 
-    def __init__(self, disk: Disk, history: History, config: Config) -> None:
+    def __init__(self, disk: Disk, history: History, config: Config, store: ModelStore) -> None:
         self.truth = GroundTruth()
         self.truth.on_start = self._run_started
         self.truth.on_end = self._run_ended
@@ -26,6 +31,7 @@ class InvariantChecker:
         """Those that the dispatcher bought."""
         self.spending = SpendingChecker(config, self.machines, self.truth, disk)
         self._tenancy = TenancyChecker(config, self.truth)
+        self._staging = StagingChecker(store, self.truth, disk, history)
         self.truth.on_resize = self._tenancy.run_resized
         self.harmed: set[str] = set()
         """Machines that the dispatcher has had cause to give up, with whatever was on them."""
@@ -38,6 +44,7 @@ class InvariantChecker:
         self._history = history
         self._max_attempts = config.containers.max_dispatch_attempts
         self._acknowledged: dict[str, str] = {}
+        self._cuts: Counter[str] = Counter()
         self._final: dict[str, Container] = {}
 
     # What clients are told
@@ -86,6 +93,12 @@ class InvariantChecker:
         self.doomed.add(instance_id)
         self.harmed.add(instance_id)
 
+    def streams_cut(self, instance_id: str) -> None:
+        """A transfer is tried several times, so only that many cuts excuse the loss of one."""
+        self._cuts[instance_id] += 1
+        if self._cuts[instance_id] >= TRIES_MAX:
+            self.harmed.add(instance_id)
+
     # What nodes do
 
     def _run_started(self, run: CommandRun) -> None:
@@ -100,6 +113,8 @@ class InvariantChecker:
         self.spending.run_started(run)
         if stored:
             self._tenancy.run_started(run, stored.owner)
+        if attempt:
+            self._staging.run_started(run, attempt)
         for parent in (*job.spec.after, *job.spec.after_any):
             last = self.truth.runs[parent][-1:]
             over = all(old.ended_at is not None for old in last)
@@ -115,8 +130,10 @@ class InvariantChecker:
 
     def _forgotten(self, uuid: str, attempt_id: str) -> None:
         stored = self._disk.stored(uuid)
-        kept = stored and any(a.id == attempt_id and a.result for a in stored.attempts)
+        kept = [a for a in stored.attempts if a.id == attempt_id and a.result] if stored else []
         self._require(kept, f"the result of {uuid} was deleted from its node before it was stored")
+        if stored and kept:
+            self._staging.check_stored(stored, kept[0], uuid in self.cancel_sent)
 
     # The end
 
@@ -129,6 +146,7 @@ class InvariantChecker:
             self._require(uuid in acknowledged, f"{uuid} is a copy that no client was told of")
             self._check_attempts(container)
             self._check_ending(container, stored)
+        self._staging.close()
         self.truth.check_all_returned()
 
     def _check_attempts(self, container: Container) -> None:
@@ -140,17 +158,28 @@ class InvariantChecker:
             self._require(result, f"{uuid} ran as {attempt_id}, which is not on record")
             if result and run.instance_id not in self.harmed:
                 told = result.outcome, self._disk.logs.stdout(attempt_id)
-                whole = told == (run.outcome, attempt_id.encode())
+                whole = told[0] in self._fair_outcomes(run) and told[1] == attempt_id.encode()
                 self._require(whole, f"{uuid} lost the result or log of {attempt_id}: {told}")
         for attempt_id, result in results.items():
             if result and result.outcome is Outcome.EXITED:
                 true = attempt_id in runs and runs[attempt_id].exit_code == result.exit_code
                 self._require(true, f"{uuid} has an exit on record that never happened")
+        for attempt in container.attempts:
+            self._staging.check_stored(container, attempt, uuid in self.cancel_sent)
         exits = [r.exit_code for r in results.values() if r and r.outcome is Outcome.EXITED]
         self._require(0 not in exits[:-1], f"{uuid} ran again after it succeeded")
         self._require(len(exits) <= container.spec.retries + 1, f"{uuid} was retried too often")
         most = container.spec.max_attempts or len(runs)
         self._require(len(runs) <= most, f"{uuid} ran more often than max_attempts")
+
+    def _fair_outcomes(self, run: CommandRun) -> list[Outcome | None]:
+        """What may be on record for a run on a healthy machine. Its outputs can change that."""
+        outcomes = [run.outcome]
+        if run.outcome is Outcome.EXITED and run.job.spec.outputs:
+            outcomes.append(Outcome.STAGING_FAILED)
+            if run.job.container_uuid in self.cancel_sent:
+                outcomes.append(Outcome.CANCELLED)
+        return outcomes
 
     def _check_ending(self, container: Container, stored: dict[str, Container]) -> None:
         spec, outcome = container.spec, container.outcome
@@ -164,6 +193,8 @@ class InvariantChecker:
             just = cancelled
         elif outcome is Outcome.DEPENDENCY_FAILED:
             just = not all(stored[parent].succeeded for parent in spec.after)
+        elif outcome is Outcome.STAGING_FAILED and not results[-1].blames_the_node:
+            just = self._staging.explains_failure(container)
         else:
             just = spent or sum(r.blames_the_node for r in results) >= self._max_attempts
         self._require(just, f"{container.uuid} was given up as {outcome} without cause")

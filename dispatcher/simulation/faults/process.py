@@ -19,6 +19,7 @@ from dispatcher.simulation.faults.history import Fault, History
 from dispatcher.simulation.faults.scenario import TIME_OF_DAY_AT_0
 from dispatcher.simulation.link import after, now
 from dispatcher.simulation.loop import InlineExecutor
+from dispatcher.simulation.store import ModelStore
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.views import Move, WorkerView
 
@@ -43,6 +44,7 @@ class Process:
         config: Config,
         clouds: Mapping[str, ModelCloud],
         disk: Disk,
+        store: ModelStore,
         rng: random.Random,
         history: History,
     ) -> None:
@@ -53,6 +55,8 @@ class Process:
         self.on_change: Callable[[Container], None] = lambda container: None
         self._clouds = clouds
         self._disk = disk
+        self._store = store
+        self._storage = store.connect()
         self._rng = rng
         self._history = history
         self._scheduler: Scheduler | None = None
@@ -64,14 +68,23 @@ class Process:
     def start(self) -> None:
         if not self.alive:
             self.alive = True
+            self._storage = self._store.connect()
             self._history.note("the dispatcher starts")
             self.spawn(self._start())
+
+    def crash(self) -> None:
+        """Kill it, and start it again after a while."""
+        if self.alive:
+            self._history.fault(Fault.CRASH if self.parts else Fault.CRASH_AT_START)
+            self.kill()
+            after(self._rng.choice([0.01, 1, 1, 10, 100]), self.start)
 
     def kill(self) -> None:
         """Like `kill -9`: its tasks do unwind, but by then they can reach nothing."""
         scheduler, self._scheduler = self._scheduler, None
         self.alive, self.parts = False, None
         self._disk.lose_power()
+        self._storage.close()
         for task in list(self._tasks):
             task.cancel()
         if scheduler:
@@ -120,7 +133,7 @@ class Process:
         queue.subscribe(self._containers_changed)
         pool.watch(self._worker_changed)
         self._scheduler = scheduler = Scheduler(
-            config, queue=queue, pool=pool, logs=self._disk.logs
+            config, queue=queue, pool=pool, logs=self._disk.logs, storage=self._storage
         )
         scheduler.failure.add_done_callback(lambda failure: failure.result())
         budgets = Budgets(config, database, queue, pool, scheduler, InlineExecutor())

@@ -37,6 +37,9 @@ class Rates:
     lag: float = 0.5
     bad_node: float = 0.1
     slow_disk: float = 0.03
+    store_error: float = 0.04
+    slow_store: float = 0.03
+    transfer_fault: float = 0.12
 
     @classmethod
     def pick(cls, rng: random.Random) -> Self:

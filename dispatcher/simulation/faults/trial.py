@@ -14,7 +14,7 @@ from dispatcher.simulation.faults.clients import Clients
 from dispatcher.simulation.faults.cloud import FaultyCloud
 from dispatcher.simulation.faults.disk import Disk
 from dispatcher.simulation.faults.history import Fault, History
-from dispatcher.simulation.faults.injector import FaultInjector
+from dispatcher.simulation.faults.injector import FaultInjector, TransferFaultInjector
 from dispatcher.simulation.faults.invariants import InvariantChecker
 from dispatcher.simulation.faults.process import Parts, Process
 from dispatcher.simulation.faults.scenario import (
@@ -23,10 +23,12 @@ from dispatcher.simulation.faults.scenario import (
     pick_config,
     with_environments,
 )
+from dispatcher.simulation.faults.staging import FileWorkload
 from dispatcher.simulation.ground_truth import BrokenPromise, GroundTruth
 from dispatcher.simulation.link import after, now
 from dispatcher.simulation.loop import VirtualLoop
 from dispatcher.simulation.machine import Machine
+from dispatcher.simulation.store import ModelStore
 from dispatcher.worker.run import Stage
 from dispatcher.worker.tags import TagScheme
 
@@ -96,7 +98,10 @@ class _Trial:
         self._history = history
         self._disk = disk
         disk.slow_rate = self._rates.slow_disk
-        self.checker = InvariantChecker(disk, history, config)
+        self._store = store = ModelStore(rng)
+        store.failure_rate, store.slow_rate = self._rates.store_error, self._rates.slow_store
+        self.checker = InvariantChecker(disk, history, config, store)
+        files = FileWorkload(store, rng, history)
         self._clouds = {
             name: FaultyCloud(
                 rng, "vm" if name == DEFAULT_CLOUD else name, self._rates, history, self.checker
@@ -107,13 +112,18 @@ class _Trial:
         tags = TagScheme(config.clouds[DEFAULT_CLOUD].tag_key_prefix, "theirs").ownership
         theirs = Machine("vm-0", Order(config.types["small"], tags, "", "", ""), GroundTruth(), rng)
         self._clouds[DEFAULT_CLOUD].machines[theirs.id] = theirs
-        self.process = Process(config, self._clouds, disk, rng, history)
+        self.process = Process(config, self._clouds, disk, store, rng, history)
         self.process.on_change = self.checker.changed
-        self._clients = Clients(self.process, self.checker, rng, history)
+        self._clients = Clients(self.process, self.checker, files, rng, history)
         clouds = list(self._clouds.values())
         self._injector = FaultInjector(
             self.process, clouds, disk, self._clients, self.checker, rng, history
         )
+        self._transfer_faults = TransferFaultInjector(
+            self.process, self._clients, self.checker, files, store, self._rates, rng, history
+        )
+        for cloud in clouds:
+            cloud.prepare = self._transfer_faults.watch
         self.emptied: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._errors: list[BaseException] = []
         self._steps = 0
@@ -137,13 +147,14 @@ class _Trial:
         if self._steps % _STEPS_BETWEEN_SELF_CHECKS == 0 and self.process.parts:
             self.process.parts.scheduler.check()
         self._injector.step()
+        self._transfer_faults.step()
 
     def _heal(self) -> None:
         """Nodes that are damaged for good stay so: getting rid of them is the dispatcher's job."""
         self._history.note("the faults stop, for the dispatcher and all else")
         self._rates.heal()
         self.process.config = self.checker.spending.lift_budgets(self.process.config)
-        self._disk.slow_rate = 0
+        self._disk.slow_rate = self._store.slow_rate = self._store.failure_rate = 0
         for cloud in self._clouds.values():
             cloud.heal()
 

@@ -1,0 +1,265 @@
+"""Modelled places for inputs, outputs and logs, with no disk."""
+
+import asyncio
+import errno
+import os
+import random
+import stat
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from functools import partial
+
+from crunch_run.frames import Frame
+from crunch_run.staging.archive import Malformed, read_entries
+from crunch_run.staging.listing import TreeEntry
+from dispatcher.model.container import Stream
+from dispatcher.storage.protocol import (
+    Download,
+    Draft,
+    Frames,
+    InputSink,
+    OutputSource,
+    Parcel,
+    Place,
+    TransferFailed,
+    key_of,
+)
+
+Tree = dict[str, bytes]
+"""Files by their paths. A lone file has the empty path."""
+
+BUCKET = "s3://"
+LARGE_BYTES = 64
+"""A file of this size is a parcel of its own, as one of 16 MiB is on a real disk."""
+_FILE, _DIRECTORY = stat.S_IFREG | 0o644, stat.S_IFDIR | 0o755
+
+
+def below(files: Mapping[str, bytes], top: str) -> Tree:
+    """The file `top`, or the files in the directory `top`."""
+    if top in files:
+        return {"": files[top]}
+    prefix = f"{top}/"
+    return {path[len(prefix) :]: data for path, data in files.items() if path.startswith(prefix)}
+
+
+def joined(top: str, name: str) -> str:
+    return f"{top}/{name}" if name else top
+
+
+def entries_of(tree: Tree) -> list[list[object]]:
+    """As an archive's header lists them."""
+    top = [] if "" in tree or not tree else [["", _DIRECTORY, 0, 0]]
+    return [*top, *([name, _FILE, len(data), 0] for name, data in tree.items())]
+
+
+def pack(tree: Tree) -> list[Frame]:
+    """An archive of two frames, parted within its last file so that a cut can tear that file."""
+    body = b"".join(tree.values())
+    return [Frame({"entries": entries_of(tree)}, body[:-1]), Frame({"entries": []}, body[-1:])]
+
+
+def unpack(frames: Sequence[Frame]) -> Tree:
+    """As much as has come."""
+    tree, body = {}, b"".join(frame.body for frame in frames)
+    for entry in (entry for frame in frames for entry in read_entries(frame)):
+        if stat.S_ISREG(entry.mode):
+            tree[entry.name], body = body[: entry.size], body[entry.size :]
+    return tree
+
+
+class ModelStore:
+    """Files by URL, which outlive any dispatcher. Each dispatcher reaches them through `connect`.
+
+    A path behaves as a local folder does: its bytes pass through the dispatcher, and an output is
+    a draft until it is published. An `s3:` URL behaves as a bucket does: the node moves the bytes,
+    and each object appears as it is uploaded. Faults are plain attributes.
+    """
+
+    def __init__(self, rng: random.Random) -> None:
+        self.files: Tree = {}
+        self.drafts: dict[str, list[Frame]] = {}
+        """What each draft holds so far, by its label."""
+        self.failure_rate = 0.0
+        self.slow_rate = 0.0
+        self.down = False
+        self.full = False
+        self.unwritable: set[str] = set()
+        """Destinations that refuse an output for good."""
+        self.on_mishap: Callable[[str, str], None] = lambda mishap, url: None
+        self.on_write: Callable[[str, bytes], None] = lambda url, data: None
+        self._rng = rng
+
+    def connect(self) -> "ModelStorage":
+        return ModelStorage(self)
+
+    def write(self, url: str, data: bytes) -> None:
+        self.files[url] = data
+        self.on_write(url, data)
+
+    def delay_s(self, url: str) -> float:
+        if self._rng.random() < self.slow_rate:
+            self.on_mishap("slow call", url)
+            return self._rng.uniform(1, 20)
+        return self._rng.uniform(0.001, 0.005)
+
+    def require_up(self, url: str) -> None:
+        if self.down or self._rng.random() < self.failure_rate:
+            self.on_mishap("call during an outage" if self.down else "call fails", url)
+            raise TransferFailed("the store does not answer", transient=True)
+
+    def require_unchanged(self, url: str, version: str, transient: bool) -> None:
+        if key_of(self.files[url]) != version:
+            self.on_mishap("input changes while it is read", url)
+            raise TransferFailed("it changed while it was being read", transient)
+
+
+class ModelStorage:
+    """One dispatcher's `Storage`. Once it is closed, that dispatcher can change nothing more."""
+
+    def __init__(self, store: ModelStore) -> None:
+        self.store = store
+        self._closed = False
+
+    async def locate(self, url: str, user: str, writing: bool) -> Place:
+        return _Folder(self, url) if self.hides_drafts(url) else _Bucket(self, url)
+
+    def hides_drafts(self, url: str) -> bool:
+        return not url.startswith(BUCKET)
+
+    def close(self) -> None:
+        self._closed = True
+
+    async def call(self, url: str, may_fail: bool = True) -> None:
+        """Spend the time of one call. The dispatcher may be killed during any of them."""
+        if not self._closed:
+            await asyncio.sleep(self.store.delay_s(url))
+        if self._closed:
+            raise asyncio.CancelledError
+        if may_fail:
+            self.store.require_up(url)
+
+
+class _Folder:
+    def __init__(self, storage: ModelStorage, url: str) -> None:
+        self._storage = storage
+        self._url = url
+
+    async def parcels(self, scope: str) -> Sequence[Parcel]:
+        await self._storage.call(self._url)
+        tree = below(self._storage.store.files, self._url)
+        small = {name: data for name, data in tree.items() if len(data) < LARGE_BYTES}
+        archives = [Parcel(key_of(small), partial(self._send_archive, small))] if small else []
+        return archives + [
+            Parcel(key_of(data), partial(self._send_file, name, data))
+            for name, data in tree.items()
+            if name not in small
+        ]
+
+    def draft(self, label: str) -> Draft:
+        return _FolderDraft(self._storage, self._url, label)
+
+    async def _send_archive(self, tree: Tree, sink: InputSink) -> None:
+        await sink.archive(
+            self._read(tree, pack(tree)), sum(map(len, tree.values())), "" not in tree
+        )
+
+    async def _send_file(self, name: str, data: bytes, sink: InputSink) -> None:
+        frames = [Frame({}, data[:-1]), Frame({}, data[-1:])]
+        await sink.file(self._read({name: data}, frames), TreeEntry(name, _FILE, len(data), 0))
+
+    async def _read(self, tree: Tree, frames: Iterable[Frame]) -> Frames:
+        for frame in frames:
+            await self._storage.call(self._url)
+            for name, data in tree.items():
+                url = joined(self._url, name)
+                self._storage.store.require_unchanged(url, key_of(data), transient=True)
+            yield frame
+
+
+class _FolderDraft:
+    """Like a real one, it publishes whatever it holds, whether or not that is whole."""
+
+    def __init__(self, storage: ModelStorage, url: str, label: str) -> None:
+        self._storage = storage
+        self._store = storage.store
+        self._url = url
+        self._label = label
+
+    async def fill(self, source: OutputSource) -> int:
+        store = self._store
+        await self._storage.call(self._url)
+        if self._url in store.unwritable:
+            store.on_mishap("destination refuses", self._url)
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+        store.drafts[self._label] = []
+        await source.archive(self._take)
+        tree = unpack(store.drafts[self._label])
+        if (len(entries_of(tree)), sum(map(len, tree.values()))) != (source.count, source.size):
+            raise Malformed("it did not send what it announced")
+        return len(tree)
+
+    async def _take(self, frame: Frame) -> None:
+        await self._storage.call(self._url)
+        if self._store.full:
+            self._store.on_mishap("full disk", self._url)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        self._store.drafts[self._label].append(frame)
+
+    async def publish(self) -> None:
+        for name, data in unpack(self._store.drafts[self._label]).items():
+            await self._storage.call(self._url, may_fail=False)
+            self._store.write(joined(self._url, name), data)
+        del self._store.drafts[self._label]
+
+    async def discard(self) -> None:
+        await self._storage.call(self._url, may_fail=False)
+        self._store.drafts.pop(self._label, None)
+
+
+class _Bucket:
+    """A place, and also its own draft, since a bucket keeps nothing back."""
+
+    def __init__(self, storage: ModelStorage, url: str) -> None:
+        self._storage = storage
+        self._url = url
+
+    async def parcels(self, scope: str) -> Sequence[Parcel]:
+        await self._storage.call(self._url)
+        downloads = [
+            Download(joined(self._url, name), name, len(data), etag=key_of(data), signed=True)
+            for name, data in below(self._storage.store.files, self._url).items()
+        ]
+        return [Parcel(key_of(one), partial(self._send, one)) for one in downloads]
+
+    async def _send(self, download: Download, sink: InputSink) -> None:
+        await sink.download(download)
+
+    def draft(self, label: str) -> Draft:
+        return self
+
+    async def fill(self, source: OutputSource) -> int:
+        files = await source.files()
+        for file in files:
+            await source.put(file.name, joined(self._url, file.name), {}, 0, file.size)
+        return len(files)
+
+    async def publish(self) -> None:
+        return
+
+    async def discard(self) -> None:
+        return
+
+
+class MemoryLogs:
+    def __init__(self) -> None:
+        self._logs: dict[tuple[str, Stream], bytes] = {}
+
+    async def store(
+        self, attempt_id: str, stream: Stream, chunks: AsyncIterator[bytes], expected: int = 0
+    ) -> int:
+        content = b"".join([chunk async for chunk in chunks])
+        if content:
+            self._logs[attempt_id, stream] = content
+        return len(content)
+
+    async def read(self, attempt_id: str, stream: Stream, offset: int) -> bytes:
+        return self._logs.get((attempt_id, stream), b"")[offset:]
