@@ -35,7 +35,7 @@ _EXPLAINED_IN = {
 
 
 def commands() -> Iterator[str]:
-    found = dict(_leaves(click.Context(cli, info_name="crunch-dispatch")))
+    found = dict(_leaves(click.Context(cli, info_name="crunch-dispatch", **cli.context_settings)))
     yield "# Commands"
     yield (
         "[The command line](cli.md) has what they share: finding the server, exit codes and JSON. "

@@ -18,11 +18,11 @@ def advice(*results, name="align", vcpus=4, ram=12 * GIB):
         Attempt("a", "c", "vm", "large", 0.5, n * 3600, 0, (n + 1) * 3600, r, "", ram, 1.0)
         for n, r in enumerate(results)
     )
-    sheet, window = ReportBuilder("user"), Window(hours * 3600)
-    sheet.add_containers([Container("u", 1, spec, 0, "s", attempts=attempts)], window)
-    list(sheet.work_through([InstanceRecord("t", "c", "large", 0.5, 0, "vm")], window))
-    found = sheet.advice(make_config())
-    sheet.close()
+    builder, window = ReportBuilder("user"), Window(hours * 3600)
+    builder.add_containers([Container("u", 1, spec, 0, "s", attempts=attempts)], window)
+    list(builder.add_instances([InstanceRecord("t", "c", "large", 0.5, 0, "vm")], window))
+    found = builder.advice(make_config())
+    builder.close()
     return found
 
 
