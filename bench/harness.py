@@ -83,15 +83,15 @@ class Server:
 
     def await_success(self, submission: str, every_s: float = 0.05) -> None:
         """Returns once every container of it has a stored result, which must be exit code 0."""
-        standing: Json = {}
+        progress: Json = {}
 
         def ended() -> bool:
-            standing.update(self.client.call("GET", f"{SUBMISSIONS}/{submission}"))
-            return not standing["queued"] + standing["running"]
+            progress.update(self.client.call("GET", f"{SUBMISSIONS}/{submission}"))
+            return not progress["queued"] + progress["running"]
 
         until(ended, every_s=every_s)
-        if standing["succeeded"] != standing["total"]:
-            raise RuntimeError(f"not all succeeded: {standing}")
+        if progress["succeeded"] != progress["total"]:
+            raise RuntimeError(f"not all succeeded: {progress}")
 
     def node_processes(self) -> list[psutil.Process]:
         """Runners and supervisors. The latter detach, so they are known by their directory."""

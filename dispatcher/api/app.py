@@ -116,7 +116,7 @@ def _common_app(core: Core, token: Callable[[], str]) -> web.Application:
     app[AUTHENTICATOR] = authenticator
     app[CORE] = core
     app[COUNTS] = QueueCounts(core.queue)
-    app[MONITOR] = StatusMonitor(core, app[COUNTS], partial(limits.standings, app))
+    app[MONITOR] = StatusMonitor(core, app[COUNTS], partial(limits.budget_statuses, app))
     app[TRAFFIC] = traffic
     dashboard.set_up(app)
     add_routes(app, _WITH_EITHER_QUEUE)

@@ -95,10 +95,10 @@ def _top_up(vm: InstanceRecord, window: Window) -> int:
     if not window.since <= vm.gone_at < window.until:
         return 0
     lived_s = max(0.0, vm.gone_at - vm.created_at)
-    return _rent(vm.price, max(0.0, LEAST_BILL_S - lived_s))
+    return _cost(vm.price, max(0.0, LEAST_BILL_S - lived_s))
 
 
-def _rent(price: float, seconds: float) -> int:
+def _cost(price: float, seconds: float) -> int:
     return round(price * seconds * NANO / 3600)
 
 
@@ -112,14 +112,14 @@ class _Meter:
         for (start, end), price in zip(
             itertools.pairwise(self._starts), self._prices, strict=False
         ):
-            self._totals.append(self._totals[-1] + _rent(price, end - start))
+            self._totals.append(self._totals[-1] + _cost(price, end - start))
 
     def between(self, begin: float, end: float) -> int:
         return self._total(end) - self._total(begin)
 
     def _total(self, at: float) -> int:
         index = bisect_right(self._starts, at) - 1
-        return self._totals[index] + _rent(self._prices[index], at - self._starts[index])
+        return self._totals[index] + _cost(self._prices[index], at - self._starts[index])
 
 
 class _Open(NamedTuple, Generic[Payer]):

@@ -149,7 +149,7 @@ class ReportBuilder:
             )
             occupancies = (Occupancy(row[0], row[1], row[2], _Payer(*row[3:])) for row in found)
             for charge in billing.charges(vm, occupancies, window):
-                self._book(charge)
+                self._add_charge(charge)
                 yield
 
     def items(self) -> Iterator[ReportRow]:
@@ -169,7 +169,7 @@ class ReportBuilder:
         )
         return heapq.nlargest(ADVICE_MAX, filter(None, every), lambda advice: advice.saving)
 
-    def _book(self, charge: Charge[_Payer]) -> None:
+    def _add_charge(self, charge: Charge[_Payer]) -> None:
         payer, date = charge.payer, date_of(charge.day)
         if self._owner is not None:
             if isinstance(payer, Overhead) or not payer.request:

@@ -38,7 +38,7 @@ class Endpoint:
     secret_path: str | None = None
     """Otherwise: the file in which the first-boot script left the instance's secret."""
     known_hosts: Path | None = None
-    """Or else: a file in OpenSSH's format that must vouch for the host."""
+    """Or else: a file in OpenSSH's format that must list the host's key or its authority."""
 
 
 @dataclass(frozen=True, slots=True)

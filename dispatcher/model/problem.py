@@ -1,4 +1,4 @@
-"""Something that is wrong now, and that a person can mend."""
+"""Something that is wrong now, and that a person can fix."""
 
 from dataclasses import dataclass
 from enum import StrEnum

@@ -13,7 +13,7 @@ from dispatcher.worker.calls import Calls, Operation
 from dispatcher.worker.tags import bears
 
 
-class Cloud:
+class CloudAccess:
     """Calls are paced and have a deadline, as the pool's do. Each raises only CloudError."""
 
     def __init__(self, config: Config, name: str, driver: Driver) -> None:
@@ -45,10 +45,10 @@ class Cloud:
 
 
 @asynccontextmanager
-async def open_cloud(config: Config, name: str) -> AsyncIterator[Cloud]:
+async def open_cloud(config: Config, name: str) -> AsyncIterator[CloudAccess]:
     driver = open_driver(config, name)
     try:
-        yield Cloud(config, name, driver)
+        yield CloudAccess(config, name, driver)
     finally:
         await driver.close()
 

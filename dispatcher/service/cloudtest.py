@@ -18,7 +18,7 @@ from dispatcher.model.instance_type import USABLE_RAM_PERCENT, InstanceType
 from dispatcher.model.resources import CENTI, Resources
 from dispatcher.model.units import format_duration, format_size
 from dispatcher.service import stores
-from dispatcher.service.cloud_access import Cloud, chosen_clouds, open_cloud, require_one_of
+from dispatcher.service.cloud_access import CloudAccess, chosen_clouds, open_cloud, require_one_of
 from dispatcher.service.cloudtest_report import (
     OWNED_ADVICE,
     PURGE_ADVICE,
@@ -125,7 +125,7 @@ class CloudTest:
     def __init__(
         self,
         config: Config,
-        cloud: Cloud,
+        cloud: CloudAccess,
         instance_type: InstanceType,
         *,
         set_id: str,

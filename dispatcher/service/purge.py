@@ -14,7 +14,7 @@ from dispatcher.drivers.protocol import CloudError, Instance, Status, Stocked, T
 from dispatcher.model.errors import Conflict, DispatchError, InvalidInput, Occupied
 from dispatcher.model.instance import InstanceRecord
 from dispatcher.service import startup_checks, state_dir, stores
-from dispatcher.service.cloud_access import Cloud, chosen_clouds, open_cloud
+from dispatcher.service.cloud_access import CloudAccess, chosen_clouds, open_cloud
 from dispatcher.service.leadership import lead_arvados
 from dispatcher.service.stores import open_database
 from dispatcher.worker.tags import TagScheme, bears
@@ -41,7 +41,7 @@ class CloudPurge:
     `survey` only looks. `clear` repeats its destroys, and leaves what fails in `problems`.
     """
 
-    def __init__(self, cloud: Cloud, tags: Tags, suspects: Iterable[str] = ()) -> None:
+    def __init__(self, cloud: CloudAccess, tags: Tags, suspects: Iterable[str] = ()) -> None:
         """`suspects` are asked for by id if no listing shows them, and must bear the tags too."""
         self._suspects = set(suspects)
         self._cloud = cloud

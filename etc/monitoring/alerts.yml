@@ -26,7 +26,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: A cloud does not accept the credentials, so no VM there is bought or given back.
-          remedy: Mend the credentials that `crunch-dispatch status` names.
+          remedy: Fix the credentials that `crunch-dispatch status` names.
 
       - alert: CrunchDispatchBadImage
         expr: crunch_dispatch_problems{kind="bad_image"} > 0

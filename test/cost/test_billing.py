@@ -95,14 +95,14 @@ def test_the_split_matches_a_count_second_by_second(seed):
 
     expected = Counter()
     for second in range(max(born, since), min(gone, until)):
-        rent, day = [p for at, p in changes if at <= second][-1] / 3600, second // DAY_S
+        price, day = [p for at, p in changes if at <= second][-1] / 3600, second // DAY_S
         present = [stay for stay in stays if stay.start <= second < stay.end]
         load = sum(stay.share for stay in present)
         for stay in present:
-            expected[stay.payer, day] += rent * stay.share / max(load, 1)
+            expected[stay.payer, day] += price * stay.share / max(load, 1)
         rest = "unused" if present else "boot" if second < ready else "idle"
         rest = "deleted" if rest != "boot" and second < deleted_until else rest
-        expected[rest, day] += rent * max(0, 1 - load)
+        expected[rest, day] += price * max(0, 1 - load)
     if since <= gone < until:
         expected["idle", gone // DAY_S] += max(0, 60 - (gone - born)) * record.price / 3600
 

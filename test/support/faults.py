@@ -71,7 +71,7 @@ def bad_credentials(folder, fixture):
     proxy.fail("DescribeInstances", "AuthFailure", status=401)
     with _on_ec2(folder, fixture) as (client, _):
         client.submit(JOB)
-        yield Fault(client, "check AccessKeyID", "Mend the credentials", proxy.faults.clear)
+        yield Fault(client, "check AccessKeyID", "Fix the credentials", proxy.faults.clear)
 
 
 @contextmanager

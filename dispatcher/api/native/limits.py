@@ -41,7 +41,7 @@ async def show(request: web.Request) -> LimitsJson:
         "resets_at": timestamp(Month.of(pool.context.clock()).end),
         "budgets": [
             {"user": s.user, "budget": s.budget, "spent": s.spent, "exhausted": s.exhausted}
-            for s in standings(request.app)
+            for s in budget_statuses(request.app)
             if user in (None, s.user)
         ],
     }
@@ -53,7 +53,7 @@ def families(app: web.Application) -> Iterator[Family]:
         price = round(pool.price_per_hour(), 9)
         yield _gauge("price_per_hour", "The fleet's price, as the cap counts it.", {(): price})
         yield _gauge("max_price_per_hour", "The cap on the fleet's price.", {(): cap})
-    if found := standings(app):
+    if found := budget_statuses(app):
         text = "What a user may spend in a month."
         yield _gauge("monthly_budget", text, {(s.user,): s.budget for s in found}, "user")
         text = "What a user has spent this month."
@@ -61,7 +61,7 @@ def families(app: web.Application) -> Iterator[Family]:
         yield _gauge("monthly_spend", text, {(user,): spent for user, spent in known}, "user")
 
 
-def standings(app: web.Application) -> list[BudgetStatus]:
+def budget_statuses(app: web.Application) -> list[BudgetStatus]:
     return app[BUDGETS].standings() if BUDGETS in app else []
 
 

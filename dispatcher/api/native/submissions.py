@@ -80,8 +80,8 @@ async def search(request: web.Request, query: PageQuery) -> SubmissionPageJson:
 @Route("GET", "/api/v1/submissions/{id}", access=submission_owner, allow_head=True)
 async def show(request: web.Request) -> SubmissionJson:
     """Show a submission."""
-    standing = await request.app[PARTS].queue.reader.submission(request.match_info["id"])
-    return _reply(standing)
+    progress = await request.app[PARTS].queue.reader.submission(request.match_info["id"])
+    return _reply(progress)
 
 
 @Route(
@@ -96,8 +96,8 @@ async def cancel(request: web.Request) -> SubmissionJson:
     """Cancel a submission."""
     body = await read_json(request) if request.body_exists else dict(request.query)
     reason = requests.parse(requests.Cancellation, body).reason or CANCELLED_BY_REQUEST
-    standing = await request.app[PARTS].queue.cancel_submission(request.match_info["id"], reason)
-    return _reply(standing)
+    progress = await request.app[PARTS].queue.cancel_submission(request.match_info["id"], reason)
+    return _reply(progress)
 
 
 @Route(
@@ -124,8 +124,8 @@ async def rerun(request: web.Request, body: Rerun) -> ContainersJson:
     return {"items": (container_reply(container, parts.scheduler) for container in copies)}
 
 
-def _reply(standing: SubmissionProgress) -> SubmissionJson:
-    submission = standing.submission
+def _reply(progress: SubmissionProgress) -> SubmissionJson:
+    submission = progress.submission
     return {
         "id": submission.id,
         "user": submission.owner,
@@ -134,11 +134,11 @@ def _reply(standing: SubmissionProgress) -> SubmissionJson:
         "max_running": submission.limits.max_running,
         "max_failures": submission.limits.max_failures,
         "rerun_of": submission.rerun_of,
-        "rerun_as": standing.rerun_as,
+        "rerun_as": progress.rerun_as,
         "total": submission.size,
-        "queued": standing.queued,
-        "running": standing.running,
-        "succeeded": standing.succeeded,
-        "failed": standing.failed,
-        "cancelled": standing.cancelled,
+        "queued": progress.queued,
+        "running": progress.running,
+        "succeeded": progress.succeeded,
+        "failed": progress.failed,
+        "cancelled": progress.cancelled,
     }

@@ -48,10 +48,10 @@ def of_workers(pool: Pool) -> Iterator[Problem]:
             yield Problem(Trouble.NODE_DISK_FULL, f"{name}: {worker.low_disk}", cloud, name)
 
 
-def of_budgets(standings: Iterable[BudgetStatus]) -> Iterator[Problem]:
-    for standing in standings:
-        if standing.exhausted:
-            user, budget, spent = standing
+def of_budgets(statuses: Iterable[BudgetStatus]) -> Iterator[Problem]:
+    for status in statuses:
+        if status.exhausted:
+            user, budget, spent = status
             cause = f"{user} has spent {spent:.4f} of their MonthlyBudget ({format_price(budget)})"
             yield Problem(Trouble.BUDGET_SPENT, cause, user=user)
 

@@ -15,7 +15,7 @@ WARNINGS = frozenset(
 )
 """The others are errors."""
 
-FOR_A_USER = "Only the admin can mend this. Your work is kept, and goes on afterwards."
+FOR_A_USER = "Only the admin can fix this. Your work is kept, and goes on afterwards."
 
 REMEDIES = {
     Trouble.DISK_FULL: (
@@ -29,7 +29,7 @@ REMEDIES = {
         "Check Arvados's controller, Services.Controller.ExternalURL and SystemRootToken."
     ),
     Trouble.BAD_CREDENTIALS: (
-        "Mend the credentials that the cause names, restart if they are in the config, and "
+        "Fix the credentials that the cause names, restart if they are in the config, and "
         "try them with `crunch-dispatch cloudtest`."
     ),
     Trouble.CLOUD_UNREACHABLE: (
@@ -44,7 +44,7 @@ REMEDIES = {
         "protection, or delete it in the cloud's console."
     ),
     Trouble.ROLLOUT_STOPPED: (
-        "The old VMs work on. Mend the new ImageID or type, or put the old one back, and reload. "
+        "The old VMs work on. Fix the new ImageID or type, or put the old one back, and reload. "
         "`crunch-dispatch cloudtest --type NAME` shows where its boot fails."
     ),
     Trouble.BAD_IMAGE: (
@@ -52,7 +52,7 @@ REMEDIES = {
         "`crunch-dispatch cloudtest` shows the step that fails."
     ),
     Trouble.CREATE_FAILED: (
-        "Mend the key that the cause names, and try it with `crunch-dispatch cloudtest`."
+        "Fix the key that the cause names, and try it with `crunch-dispatch cloudtest`."
     ),
     Trouble.QUOTA_REACHED: (
         "Ask the cloud for a higher quota, add another cloud, or lower MaxInstances to fit it."
@@ -74,7 +74,7 @@ REMEDIES = {
         "`crunch-dispatch cost` shows where it went."
     ),
     Trouble.RELOAD_REFUSED: (
-        "Mend the file until `crunch-dispatch config check --config FILE` passes. Then send "
+        "Fix the file until `crunch-dispatch config check --config FILE` passes. Then send "
         "SIGHUP again, as `systemctl reload` does, or restart if the cause says so."
     ),
     Trouble.PAUSED: "Run `crunch-dispatch resume` once the maintenance is over.",
@@ -86,7 +86,7 @@ REMEDIES = {
         "Check the image's name and tag, and its login in Dispatch.Registries. Then submit "
         "again, or `crunch-dispatch rerun`."
     ),
-    Trouble.WARM_POOL_SHORT: "Lift the limit or mend the image in the cause, or lower Warm.",
+    Trouble.WARM_POOL_SHORT: "Lift the limit or fix the image in the cause, or lower Warm.",
     Trouble.DISK_LOW: "Free space on that disk, or shorten Dispatch.Retention.",
     Trouble.SOLD_OUT: "It is tried again. To depend on it less, add types, zones or a cloud.",
 }

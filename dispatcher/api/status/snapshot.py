@@ -49,13 +49,13 @@ class StatusMonitor:
     """
 
     def __init__(
-        self, core: Core, counts: QueueCounts, standings: Callable[[], list[BudgetStatus]]
+        self, core: Core, counts: QueueCounts, budgets: Callable[[], list[BudgetStatus]]
     ) -> None:
         self.reload_errors: list[str] = []
         """Why the last reload was refused, if it was."""
         self._core = core
         self._counts = counts
-        self._standings = standings
+        self._budgets = budgets
         self._pulls = problems.FailedPulls(core.queue)
         self._last: Snapshot | None = None
         self._good_until = -math.inf
@@ -87,7 +87,7 @@ class StatusMonitor:
             *of_disk,
             *problems.of_clouds(pool),
             *problems.of_workers(pool),
-            *problems.of_budgets(self._standings()),
+            *problems.of_budgets(self._budgets()),
             *problems.of_misfits(waits),
             *self._pulls.problems(),
         ]

@@ -82,21 +82,21 @@ def ssh(instance_id: str, command: tuple[str, ...], tty: bool, config: Path | No
 @steering_options
 def hold(ids: tuple[str, ...], config: Path | None, as_json: bool) -> None:
     """Give an instance no new work, and keep it."""
-    _steer("hold", "held; it bills until you run, drain or kill it", ids, config, as_json)
+    _act_on("hold", "held; it bills until you run, drain or kill it", ids, config, as_json)
 
 
 @instance.command()
 @steering_options
 def drain(ids: tuple[str, ...], config: Path | None, as_json: bool) -> None:
     """Give an instance no new work, and destroy it once it is empty."""
-    _steer("drain", "draining", ids, config, as_json)
+    _act_on("drain", "draining", ids, config, as_json)
 
 
 @instance.command()
 @steering_options
 def run(ids: tuple[str, ...], config: Path | None, as_json: bool) -> None:
     """Undo a hold or a drain."""
-    _steer("run", "in service", ids, config, as_json)
+    _act_on("run", "in service", ids, config, as_json)
 
 
 @instance.command()
@@ -104,10 +104,10 @@ def run(ids: tuple[str, ...], config: Path | None, as_json: bool) -> None:
 @steering_options
 def kill(reason: str, ids: tuple[str, ...], config: Path | None, as_json: bool) -> None:
     """Destroy an instance now, even a held or busy one."""
-    _steer("kill", "being destroyed", ids, config, as_json, reason)
+    _act_on("kill", "being destroyed", ids, config, as_json, reason)
 
 
-def _steer(
+def _act_on(
     action: str,
     result: str,
     ids: tuple[str, ...],

@@ -151,9 +151,9 @@ def _job_from(file: str | None, command: Sequence[str], options: Mapping[str, An
 def _prepared(
     file: str | None, command: list[str], fields: dict[str, Any], as_json: bool
 ) -> JobRequest:
-    is_dry = fields.pop("dry_run")
+    dry_run = fields.pop("dry_run")
     job = _job_from(file, command, fields)
-    if is_dry:
+    if dry_run:
         from dispatcher.cli.submitting import dry_run
 
         dry_run.show(job, as_json)

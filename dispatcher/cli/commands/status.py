@@ -80,7 +80,7 @@ def _problems(problems: list[Json]) -> list[tuple[str, str]]:
     for problem in problems[:PROBLEMS_SHOWN]:
         where = f" in cloud {problem['cloud']}" if problem["cloud"] else ""
         rows.append((problem["severity"].upper(), f"{problem['kind']}{where}: {problem['cause']}"))
-        rows.append(("  to mend", problem["remedy"]))
+        rows.append(("  to fix", problem["remedy"]))
     if rest := problems[PROBLEMS_SHOWN:]:
         kinds = ", ".join(dict.fromkeys(problem["kind"] for problem in rest))
         rows.append(("More", f"{len(rest)}, which --json lists: {kinds}"))

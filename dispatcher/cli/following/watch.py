@@ -112,6 +112,8 @@ def showing_progress(watch: ContainerWatch, while_running: bool = True) -> Itera
 
 
 class _Display:
+    """Draws the progress. One thread redraws it, and another asks why containers wait."""
+
     def __init__(self, watch: ContainerWatch, while_running: bool) -> None:
         self._watch = watch
         self._while_running = while_running

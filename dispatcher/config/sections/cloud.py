@@ -33,7 +33,7 @@ class BastionSettings(Section):
     known_hosts: File = Field(
         default_factory=default_known_hosts,
         alias="KnownHosts",
-        description="Must vouch for it, as [for a static host](clouds/static.md#host-keys). Unset, "
+        description="Verifies its key, as [for a static host](clouds/static.md#host-keys). Unset, "
         "`~/.ssh/known_hosts`.",
     )
 

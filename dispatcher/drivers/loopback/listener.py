@@ -22,6 +22,11 @@ HANGUP_GRACE_S = 1.0
 
 
 class SshListener:
+    """Accepts one key on a loopback port, and runs each command in the instance's directory.
+
+    A command is killed soon after its session closes, but what it has detached runs on.
+    """
+
     def __init__(self, directory: Path, host_private_key: str, authorized_key: str) -> None:
         self._directory = directory
         self._host_key = asyncssh.import_private_key(host_private_key)

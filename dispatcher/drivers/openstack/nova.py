@@ -24,6 +24,8 @@ DELETE_WAIT_S = 60.0
 
 
 class Nova:
+    """Makes the requests about servers. To `get` and `delete`, an unknown server is no error."""
+
     def __init__(self, api: Api) -> None:
         self._api = api
         self.may_force_delete = True

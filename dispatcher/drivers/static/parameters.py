@@ -56,7 +56,7 @@ class Parameters(Section):
     known_hosts: File = Field(
         default_factory=default_known_hosts,
         alias="KnownHosts",
-        description="[Vouches for the hosts](clouds/static.md#host-keys). Unset, "
+        description="[Verifies the hosts' keys](clouds/static.md#host-keys). Unset, "
         "`~/.ssh/known_hosts`.",
     )
 

@@ -43,6 +43,11 @@ class _Authorization(BaseModel):
 
 
 class ContainerApi:
+    """Reads and writes containers in Arvados, and checks the shape of each reply.
+
+    Each write first calls `require_lead`, which raises if this dispatcher no longer leads.
+    """
+
     def __init__(self, client: ArvadosClient, require_lead: Callable[[], None]) -> None:
         self._client = client
         self._require_lead = require_lead

@@ -6,7 +6,7 @@ import { ranFor } from "./containers.js";
 import { h } from "./dom.js";
 import { count, duration, epoch, moment, money, nameOf, now, size } from "./format.js";
 import { logCard } from "./log.js";
-import { badge, card, empty, ending, facts, standing, table, workerLink } from "./parts.js";
+import { badge, card, empty, ending, facts, stateBadge, table, workerLink } from "./parts.js";
 import { containerPath, get } from "./server.js";
 
 export async function container(page) {
@@ -14,7 +14,7 @@ export async function container(page) {
   const remark = it.scheduling_status || it.message;
   page.title = nameOf(it);
   return [
-    h("div.bar.heading", h("h1", page.title), h("div", { role: "status" }, standing(it)),
+    h("div.bar.heading", h("h1", page.title), h("div", { role: "status" }, stateBadge(it)),
       !it.outcome && !page.isArvados && cancelButton(it, page)),
     remark && h("p.remark", { "data-key": "remark" }, remark),
     h("div.pair", { "data-key": "pair" }, card("Request", null, request(it)), card("Use against request", null, use(it))),

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { duration, epoch, moment, money, nameOf, now, plural } from "./format.js";
-import { card, containerUrl, empty, pager, picker, search, standing, table } from "./parts.js";
+import { card, containerUrl, empty, pager, picker, search, stateBadge, table } from "./parts.js";
 import { get } from "./server.js";
 
 const STATES = [["", "All"], ["Queued", "Queued"], ["Locked,Running", "Running"], ["Complete", "Complete"], ["Cancelled", "Cancelled"]];
@@ -31,7 +31,7 @@ export function containerTable(items, { isAdmin }) {
   if (!items.length) return empty("No containers.");
   return table(["Name", "State", "Ran for", "Cost", "Submitted", "Remark"], items.map((container) => [
     [h("a", { href: containerUrl(container.uuid) }, nameOf(container)), isAdmin && h("small", container.user)],
-    standing(container),
+    stateBadge(container),
     ranFor(container),
     container.attempts.length > 0 && money(container.cost),
     moment(epoch(container.created_at)),

@@ -45,7 +45,7 @@ export function ending({ outcome, exit_code }) {
   return badge(`exit ${exit_code}`, exit_code ? "failed" : "succeeded");
 }
 
-export const standing = (container) => [
+export const stateBadge = (container) => [
   badge(container.state, container.state.toLowerCase()),
   container.outcome && container.outcome !== "cancelled" && ending(container),
 ];

@@ -51,6 +51,11 @@ _SEAL = f"""
 
 
 class PostgresSession:
+    """Implements `SqlSession` on one connection, which is made again if it breaks.
+
+    One transaction runs at a time. After `lead`, none begins unless the leader's term still holds.
+    """
+
     def __init__(self, url: str) -> None:
         self.url = url
         self.name = name_of(url)
