@@ -56,7 +56,7 @@ def main() -> int:
                 return _list(attempts, options.json)
             return _kill(attempts, options.kill)
     except (Refused, OSError) as error:
-        diagnostics.complain(str(error))
+        diagnostics.report(str(error))
         return 1
     except KeyboardInterrupt:
         return 130
@@ -85,11 +85,13 @@ def _parse_arguments() -> argparse.Namespace:
 
 
 def _detach(attempts: Attempts) -> int:
+    from crunch_run.job import parse_job
+
     request = sys.stdin.buffer.read(REQUEST_LIMIT + 1)
     if len(request) > REQUEST_LIMIT:
         raise Refused(f"the job is longer than {REQUEST_LIMIT} bytes")
     attempts.watch_for_notice()
-    status, new = attempts.start(decode(request))
+    status, new = attempts.start(parse_job(decode(request)))
     write_all(1, encode(status))
     if not new:
         raise Refused(f"attempt {status['attempt']} is already {status['phase']}")

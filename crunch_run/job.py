@@ -1,18 +1,68 @@
-"""A start request, checked."""
+"""What the runner is asked to run, and how that ended: the one definition of both on the wire.
 
-from __future__ import annotations
+The dispatcher and the runner each write and read these through `schema`. So a new field, with its
+type, its limits and a default, is declared here and nowhere else.
+"""
 
+import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple, Optional
 
-from crunch_run import log_cap
+from crunch_run import log_cap, schema
 from crunch_run.errors import StartFailed
-from crunch_run.protocol import Json, Refused, id_field
+from crunch_run.protocol import Json, id_field
+from crunch_run.schema import LOCAL, Rule, between
 
 PIDS_MAX = 16384
 STEPS_MAX = 256
+NETWORKS = ("default", "none", "isolated")
+
+# Even in ASCII escapes, a result then fits in the disk block that its pidfile already has.
+MESSAGE_LIMIT = 250
 
 
+def _is_absolute(path: str) -> bool:
+    return path.startswith("/") and "\0" not in path and ".." not in path.split("/")
+
+
+def _at_least(least: int) -> Rule:
+    return Rule(lambda value: value >= least, f"{least} or more")
+
+
+def _is_digest(text: str) -> object:
+    return re.fullmatch(r"[a-z0-9]{1,16}:[0-9a-f]{1,128}", text)
+
+
+_FEW = Rule(lambda steps: len(steps) <= STEPS_MAX, f"a list of at most {STEPS_MAX}")
+_SOME = Rule(bool, "a list of one or more")
+
+Command = Annotated[Sequence[str], _SOME]
+Duration = Annotated[float, _at_least(0)]
+Elapsed = Annotated[float, between(0, 1e10)]
+Count = Annotated[int, between(0, 2**63 - 1)]
+ExitCode = Annotated[int, between(0, 255)]
+Path = Annotated[str, Rule(_is_absolute, "an absolute path")]
+StepPath = Annotated[str, Rule(lambda path: not path or _is_absolute(path), "an absolute path")]
+Cores = Sequence[tuple[Count, Annotated[int, between(1, 100)]]]
+"""A core's number, and how many of its hundredths."""
+
+
+class Resources(NamedTuple):
+    centi_cpus: int = 0
+    ram_bytes: int = 0
+    scratch_bytes: int = 0
+    gpus: int = 0
+
+
+class Size(NamedTuple):
+    """What a `resize` asks for."""
+
+    centi_cpus: int
+    ram_bytes: int
+    cores: Cores = ()
+
+
+@schema.row
 class Mount(NamedTuple):
     source: str
     target: str
@@ -20,229 +70,117 @@ class Mount(NamedTuple):
 
 
 class Hook(NamedTuple):
-    command: list[str]
-    mandatory: bool
-    timeout_s: float
+    command: Command
+    timeout_s: Duration
+    mandatory: bool = False
 
 
 class Step(NamedTuple):
-    command: list[str]
-    env: dict[str, str]
-    image: str | None
+    command: Command
+    env: Mapping[str, str] = {}
+    image: Optional[str] = None
     ignore_error: bool = False
-    workdir: str | None = None
-    """None for the work directory, and "" for the image's own."""
-    stdin: str | None = None
-    stdout: str | None = None
-    stderr: str | None = None
+    workdir: Optional[StepPath] = None
+    """None for the work directory, and "" for the image's own. These paths need a mirror."""
+    stdin: Optional[StepPath] = None
+    stdout: Optional[StepPath] = None
+    stderr: Optional[StepPath] = None
 
 
 class Mirror(NamedTuple):
     """The absolute paths that a job names, beside those of its inputs and steps."""
 
-    volumes: list[str]
-    outputs: list[tuple[str, str]]
+    volumes: Sequence[Path] = ()
+    outputs: Sequence[tuple[Path, str]] = ()
     """A path, and "file", "directory" or "pattern"."""
 
 
 class Job(NamedTuple):
-    attempt: str
-    container: str
-    number: int
-    engine: str
-    kill_grace_s: float
-    timeout_s: float | None
-    resources: Json
-    steps: list[Step]
+    """One attempt's work, and the settings under which the node runs it."""
+
+    steps: Annotated[Sequence[Step], _SOME, _FEW]
+    number: int = 1
+    engine: str = "process"
+    kill_grace_s: Duration = 10.0
+    timeout_s: Optional[Duration] = None
+    resources: Resources = Resources()
+    staged: bool = False
+    """Its work directory has been made by `--stage`."""
     secrets: Mapping[str, str] = {}
-    stdin: str | None = None
-    """The path of the FIFO or file that is the command's stdin."""
-    stdin_timeout_s: float | None = None
+    stdin_timeout_s: Optional[Duration] = None
     """Set if a client feeds stdin: how long it may stay away."""
     hooks: Mapping[str, Sequence[Hook]] = {}
-    inactivity_s: float = 0.0
+    inactivity_s: Duration = 0.0
     """How long it may go without an exec or a cp, or 0 for ever."""
-    network: str = "default"
+    network: Annotated[str, Rule(NETWORKS.__contains__, "default, none or isolated")] = "default"
     ports: Sequence[str] = ()
-    """Such as 8080/tcp, to publish on the node's `port_address`."""
+    """Such as 8080/tcp, to publish on the node's `port_address` if the network is isolated."""
     port_address: str = "127.0.0.1"
-    ulimits: Mapping[str, Sequence[int]] = {}
+    ulimits: Mapping[str, tuple[int, int]] = {}
     """By name: soft and hard, with -1 for no limit."""
-    pids_max: int = PIDS_MAX
+    pids_max: Annotated[int, _at_least(1)] = PIDS_MAX
     mounts: Sequence[Mount] = ()
     engine_environment: Mapping[str, str] = {}
     broken_node_hook: str = ""
     enforce_limits: bool = True
-    max_log_bytes: int = log_cap.DEFAULT_BYTES
-    registries: Json | None = None
-    mirror: Mirror | None = None
-    cores: Sequence[Sequence[int]] = ()
-    """Those that it binds: a core's number, and how many of its hundredths."""
-    cpus: tuple[int, ...] = ()
+    max_log_bytes: Annotated[int, _at_least(log_cap.LEAST_BYTES)] = log_cap.DEFAULT_BYTES
+    registries: Optional[Json] = None
+    mirror: Optional[Mirror] = None
+    cores: Cores = ()
+    """Those that it binds."""
+    attempt: Annotated[str, LOCAL] = ""
+    container: Annotated[str, LOCAL] = ""
+    cpus: Annotated[tuple[int, ...], LOCAL] = ()
     """Where it may run, as its supervisor works out. Empty for anywhere."""
+
+    def has_stdin(self, step: Step) -> bool:
+        return bool(step.stdin) or self.stdin_timeout_s is not None
+
+
+@schema.row
+class StepResult(NamedTuple):
+    exit_code: Optional[ExitCode]
+    start_s: Elapsed
+    end_s: Elapsed
+    """These two count from the start of the first step."""
+    stdout_end: Count
+    stderr_end: Count
+
+
+class Result(NamedTuple):
+    """How an attempt ended. The dispatcher refuses one that breaks these limits."""
+
+    outcome: str
+    message: str = ""
+    node_fault: bool = False
+    exit_code: Optional[ExitCode] = None
+    runtime_s: Optional[Elapsed] = None
+    stdout_bytes: Count = 0
+    stderr_bytes: Count = 0
+    peak_ram_bytes: Optional[Count] = None
+    cpu_s: Optional[Annotated[float, between(0, 1e15)]] = None
+    image_digest: Optional[Annotated[str, Rule(_is_digest, "a digest")]] = None
+    steps: Annotated[Sequence[StepResult], _FEW] = ()
+    inactive: bool = False
+
+    def as_json(self) -> Json:
+        # Protocol 1 promises the first fields even at their defaults: more once a command has run.
+        promised = self._fields.index("peak_ram_bytes" if self.runtime_s is None else "steps")
+        fields = dict(zip(self._fields, self[:promised])) | schema.write(self)
+        if len(self.message) > MESSAGE_LIMIT:
+            half = MESSAGE_LIMIT // 2 - 2
+            fields["message"] = f"{self.message[:half]}...{self.message[-half:]}"
+        return fields
 
 
 def parse_job(request: Json) -> Job:
+    """Read a `start` request, or raise Refused."""
     attempt, container = id_field(request, "attempt"), id_field(request, "container")
-    job = request.get("job")
-    if not isinstance(job, dict):
-        raise Refused("job: must be an object")
-    number, engine = job.get("number", 1), job.get("engine", "process")
-    resources, steps = job.get("resources", {}), job.get("steps")
-    timeout = job.get("timeout_s")
-    patience = job.get("stdin_timeout_s")
-    _require(isinstance(number, int), "number", "a whole number")
-    _require(isinstance(engine, str), "engine", "text")
-    _require(isinstance(resources, dict), "resources", "an object")
-    if not isinstance(steps, list) or not 0 < len(steps) <= STEPS_MAX:
-        raise Refused(f"job.steps: must be a list of 1 to {STEPS_MAX} steps")
-    parsed = Job(
-        attempt,
-        container,
-        number,
-        engine,
-        _seconds(job.get("kill_grace_s", 10), "kill_grace_s"),
-        None if timeout is None else _seconds(timeout, "timeout_s"),
-        resources,
-        [_step(step, f"steps[{index}]") for index, step in enumerate(steps)],
-        secrets=_strings(job, "secrets"),
-        stdin_timeout_s=None if patience is None else _seconds(patience, "stdin_timeout_s"),
-        inactivity_s=_seconds(job.get("inactivity_s", 0), "inactivity_s"),
-        hooks=_hooks(job.get("hooks", {})),
-        max_log_bytes=_log_cap(job.get("max_log_bytes", log_cap.DEFAULT_BYTES)),
-        registries=_registries(job.get("registries", {})),
-        cores=parse_cores(job["cores"]) if "cores" in job else (),
-        **_confinement(job),
-    )
-    return _with_mirror(parsed, job["mirror"], steps) if "mirror" in job else parsed
-
-
-def _with_mirror(job: Job, mirror: Json, steps: list[Json]) -> Job:
-    _require(isinstance(mirror, dict), "mirror", "an object")
-    volumes, outputs = mirror.get("volumes", []), mirror.get("outputs", [])
-    _require(isinstance(volumes, list), "mirror.volumes", "a list")
-    _require(
-        isinstance(outputs, list) and all(_is_row(output, str, str) for output in outputs),
-        "mirror.outputs",
-        "a list of [path, kind]",
-    )
-    fields = ("workdir", "stdin", "stdout", "stderr")
-    named = [{name: step[name] for name in fields if step.get(name) is not None} for step in steps]
-    paths = [*volumes, *(path for path, _ in outputs)]
-    paths += [path for step in named for path in step.values() if path != ""]
-    for path in paths:
-        absolute = isinstance(path, str) and path.startswith("/") and "\0" not in path
-        _require(absolute and ".." not in path.split("/"), "mirror", "of absolute paths only")
-    return job._replace(
-        steps=[step._replace(**own) for step, own in zip(job.steps, named)],
-        mirror=Mirror(volumes, [(path, kind) for path, kind in outputs]),
-    )
-
-
-def _confinement(job: Json) -> Json:
-    network, ulimits = job.get("network", "default"), job.get("ulimits", {})
-    pids_max, mounts = job.get("pids_max", PIDS_MAX), job.get("mounts", [])
-    hook = job.get("broken_node_hook", "")
-    ports, address = job.get("ports", []), job.get("port_address", "127.0.0.1")
-    _require(network in ("default", "none", "isolated"), "network", "default, none or isolated")
-    _require(
-        isinstance(ports, list) and all(isinstance(port, str) for port in ports),
-        "ports",
-        "a list of strings",
-    )
-    _require(isinstance(address, str), "port_address", "text")
-    _require(
-        isinstance(ulimits, dict) and all(_is_row(pair, int, int) for pair in ulimits.values()),
-        "ulimits",
-        "an object of [soft, hard]",
-    )
-    _require(isinstance(pids_max, int) and pids_max > 0, "pids_max", "a number above 0")
-    _require(
-        isinstance(mounts, list) and all(_is_row(mount, str, str, bool) for mount in mounts),
-        "mounts",
-        "a list of [source, target, read_only]",
-    )
-    _require(isinstance(hook, str), "broken_node_hook", "text")
-    return {
-        "network": network,
-        "ports": ports if network == "isolated" else [],
-        "port_address": address,
-        "ulimits": ulimits,
-        "pids_max": pids_max,
-        "mounts": [Mount(*mount) for mount in mounts],
-        "engine_environment": _strings(job, "engine_environment"),
-        "broken_node_hook": hook,
-        "enforce_limits": job.get("enforce_limits") is not False,
-    }
-
-
-def parse_cores(cores: list[list[int]]) -> list[list[int]]:
-    holds = isinstance(cores, list) and all(
-        _is_row(row, int, int) and row[0] >= 0 and 0 < row[1] <= 100 for row in cores
-    )
-    _require(holds, "cores", "a list of [core, hundredths]")
-    return cores
-
-
-def _log_cap(cap: int) -> int:
-    least = log_cap.LEAST_BYTES
-    _require(isinstance(cap, int) and cap >= least, "max_log_bytes", f"{least} or more")
-    return cap
-
-
-def _registries(settings: Json) -> Json:
-    _require(isinstance(settings, dict), "registries", "an object")
-    return settings
-
-
-def _hooks(hooks: Json) -> dict[str, list[Hook]]:
-    holds = isinstance(hooks, dict) and all(isinstance(some, list) for some in hooks.values())
-    _require(holds, "hooks", "an object of lists")
-    return {when: [_hook(hook, f"hooks.{when}") for hook in some] for when, some in hooks.items()}
-
-
-def _hook(hook: Json, place: str) -> Hook:
-    command = _step(hook, place).command
-    timeout_s = _seconds(hook.get("timeout_s", -1), f"{place}.timeout_s")
-    return Hook(command, hook.get("mandatory") is True, timeout_s)
-
-
-def _is_row(row: object, *kinds: type) -> bool:
-    return isinstance(row, list) and tuple(map(type, row)) == kinds
-
-
-def _strings(job: Json, name: str) -> dict[str, str]:
-    found: dict[str, str] = job.get(name, {})
-    holds = isinstance(found, dict) and all(isinstance(value, str) for value in found.values())
-    _require(holds, name, "an object of strings")
-    return found
-
-
-def _step(step: Json, place: str) -> Step:
-    _require(isinstance(step, dict), place, "an object")
-    command, env, image = step.get("command", []), step.get("env", {}), step.get("image")
-    _require(
-        isinstance(command, list) and bool(command) and all(isinstance(a, str) for a in command),
-        f"{place}.command",
-        "a list of one or more strings",
-    )
-    _require(
-        isinstance(env, dict) and all(isinstance(value, str) for value in env.values()),
-        f"{place}.env",
-        "an object of strings",
-    )
-    _require(image is None or isinstance(image, str), f"{place}.image", "text or null")
-    return Step(command, env, image, step.get("ignore_error") is True)
-
-
-def _seconds(value: float, place: str) -> float:
-    _require(isinstance(value, (int, float)) and 0 <= value < 1e300, place, "a number of seconds")
-    return float(value)
-
-
-def _require(holds: bool, place: str, expected: str) -> None:
-    if not holds:
-        raise Refused(f"job.{place}: must be {expected}")
+    job = schema.read(Job, request.get("job"), "job")
+    steps, ports = job.steps, job.ports if job.network == "isolated" else ()
+    if job.mirror is None:
+        steps = [Step(step.command, step.env, step.image, step.ignore_error) for step in steps]
+    return job._replace(attempt=attempt, container=container, steps=steps, ports=ports)
 
 
 def to_bytes(text: str) -> bytes:

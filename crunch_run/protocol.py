@@ -12,9 +12,6 @@ REQUEST_LIMIT = 64 * 1024 * 1024
 OPEN_PHASES = ("running", "stale")
 STREAMS = ("stdout", "stderr")
 
-# Even in ASCII escapes, a result then fits in the disk block that its pidfile already has.
-MESSAGE_LIMIT = 250
-
 Json = dict[str, Any]
 
 _ID = re.compile(r"[A-Za-z0-9-]{1,64}")
@@ -51,18 +48,3 @@ def id_field(message: Json, name: str) -> str:
 
 def status(attempt: str, container: str, phase: str, result: Json | None = None) -> Json:
     return {"attempt": attempt, "container": container, "phase": phase, "result": result}
-
-
-def result(outcome: str, message: str = "", *, node_fault: bool = False) -> Json:
-    if len(message) > MESSAGE_LIMIT:
-        half = MESSAGE_LIMIT // 2 - 2
-        message = f"{message[:half]}...{message[-half:]}"
-    return {
-        "outcome": outcome,
-        "exit_code": None,
-        "message": message,
-        "node_fault": node_fault,
-        "runtime_s": None,
-        "stdout_bytes": 0,
-        "stderr_bytes": 0,
-    }

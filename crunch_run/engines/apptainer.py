@@ -182,13 +182,13 @@ class ApptainerEngine(ImageEngine):
             (f"{prefix}_HOME", f"{self._path}/tmp/home:{home}") for prefix in PREFIXES
         )
         answer = client.ask(*words)
-        if answer.code and os.geteuid() != 0 and _NO_NAMESPACES.search(answer.complaint):
+        if answer.code and os.geteuid() != 0 and _NO_NAMESPACES.search(answer.error_text):
             raise StartFailed(
                 "apptainer needs unprivileged user namespaces, or its setuid install: "
-                f"see docs/engines.md. It said: {answer.complaint}"
+                f"see docs/engines.md. It said: {answer.error_text}"
             )
         if answer.code:
-            raise EngineBroken(f"apptainer cannot start a container: {answer.complaint}")
+            raise EngineBroken(f"apptainer cannot start a container: {answer.error_text}")
         with open(pid_path) as file:
             pid = int(file.read())
         parents = processes.snapshot()

@@ -30,7 +30,7 @@ TIMEOUT_S = 120.0
 class Answer(NamedTuple):
     code: int
     stdout: bytes
-    complaint: str
+    error_text: str
 
 
 class Client(NamedTuple):
@@ -64,14 +64,14 @@ class Client(NamedTuple):
                 raise StartFailed("the command is too long") from None
             out.seek(0)
             err.seek(0)
-            complaint = " ".join(err.read().decode(errors="replace").split())
-            return Answer(code, out.read(), complaint or f"exit code {code}")
+            error_text = " ".join(err.read().decode(errors="replace").split())
+            return Answer(code, out.read(), error_text or f"exit code {code}")
 
     def demand(self, *words: str, stdin: bytes = b"") -> bytes:
         """Return the output. Raise EngineBroken if the command fails."""
         answer = self.ask(*words, stdin=stdin)
         if answer.code:
-            raise EngineBroken(f"`{self.name} {words[0]}` failed: {answer.complaint}")
+            raise EngineBroken(f"`{self.name} {words[0]}` failed: {answer.error_text}")
         return answer.stdout
 
     def launch(self, words: Sequence[str], cwd: str) -> Launch:

@@ -30,7 +30,7 @@ _ABILITIES = {
 class DockerEngine(OciEngine):
     def _probe(self) -> Json:
         answer = self._client.ask("info", "--format={{json .}}")
-        if "permission denied" in f"{answer.complaint}{answer.stdout!r}".lower():
+        if "permission denied" in f"{answer.error_text}{answer.stdout!r}".lower():
             raise StartFailed(
                 "this user may not use docker's socket: add it to the group `docker`, "
                 "or set Containers.RuntimeEngine to podman or apptainer"
@@ -54,7 +54,7 @@ class DockerEngine(OciEngine):
     ) -> Launch:
         env = sandbox.variables(job, step, context)
         sandbox.require_passable("docker", step, env)
-        stdin = job.stdin is not None
+        stdin = job.has_stdin(step)
         self._id = self._post_create(
             {
                 "Image": image,
@@ -87,7 +87,7 @@ class DockerEngine(OciEngine):
             "Memory": limits.ram_bytes,
             "MemorySwap": limits.ram_bytes,
             "PidsLimit": limits.pids,
-            "ShmSize": job.resources.get("ram_bytes", 0),
+            "ShmSize": job.resources.ram_bytes,
             "CgroupParent": self._own_cgroup_parent(limits) or "",
             "NetworkMode": self._network(job),
             "PortBindings": {port: [{"HostIp": job.port_address}] for port in job.ports},
@@ -137,7 +137,7 @@ class DockerEngine(OciEngine):
         with ours:
             with theirs:
                 argv = [self._client.program, "system", "dial-stdio"]
-                carrier = subprocess.Popen(
+                proxy = subprocess.Popen(
                     argv,
                     env=self._client.env,
                     stdin=theirs.fileno(),
@@ -158,8 +158,8 @@ class DockerEngine(OciEngine):
             except (OSError, ValueError, http.client.HTTPException) as error:
                 raise EngineBroken(f"docker did not create a container: {error}") from None
             finally:
-                carrier.kill()
-                carrier.wait()
+                proxy.kill()
+                proxy.wait()
         if response.status == http.client.CREATED:
             return str(reply["Id"])
         if response.status == http.client.BAD_REQUEST:

@@ -17,7 +17,7 @@ from crunch_run.state.pidfile import Pidfile, read_facts
 
 def allocate(directory: Directory, job: Job, pidfile: Pidfile, cleanup: ExitStack) -> list[str]:
     """Return their UUIDs. They are taken until the pidfile has a result, whoever dies meanwhile."""
-    wanted, present = job.resources["gpus"], _present(job)
+    wanted, present = job.resources.gpus, _present(job)
     chosen: list[str] = []
     try:
         with directory.locked():

@@ -28,7 +28,11 @@ VACANCIES_MAX = 10_000
 
 
 class ImageEngine(ABC):
-    """`notes` is the attempt's record: all that another process needs to enter or remove it."""
+    """Runs one step in an image. It gets the image, and a subclass makes the container.
+
+    `notes` is the attempt's record: all that another process needs to enter or remove the
+    container. It is written before the container is made, so that none is ever lost track of.
+    """
 
     _abilities_by_client: ClassVar[dict[str, tuple[float, Json]]] = {}
     _vacancies: ClassVar[dict[tuple[str, str, str], bool]] = {}

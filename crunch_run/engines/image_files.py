@@ -96,9 +96,9 @@ class ImageFiles:
             stream.read()
         if client.wait():
             errors.seek(0)
-            complaint = " ".join(errors.read(4096).decode(errors="replace").split())
-            if not _ABSENT.search(complaint):
-                raise StartFailed(f"cannot look at {path!r} in its image: {complaint}")
+            error_text = " ".join(errors.read(4096).decode(errors="replace").split())
+            if not _ABSENT.search(error_text):
+                raise StartFailed(f"cannot look at {path!r} in its image: {error_text}")
 
 
 class _Pipe(io.RawIOBase):

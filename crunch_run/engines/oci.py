@@ -52,6 +52,12 @@ _SUBNET_TAKEN = re.compile(r"overlap|already (being )?used", re.IGNORECASE)
 
 
 class OciEngine(ImageEngine):
+    """Runs a step as a container of docker's or podman's, by calling that engine's client.
+
+    The process that the supervisor starts is only a client that is attached to the container. So
+    the exit code comes from `inspect`, and the figures from the container's cgroup.
+    """
+
     FORCE: tuple[str, ...] = ("--force",)
     ATTACH: tuple[str, ...] = ()
     BARE: tuple[str, ...] = ()
@@ -120,7 +126,7 @@ class OciEngine(ImageEngine):
 
     def _update(self, options: list[str]) -> None:
         if options and (answer := self._client.ask("update", *options, self._name)).code:
-            raise StartFailed(f"{self._client.name} refuses it: {answer.complaint}")
+            raise StartFailed(f"{self._client.name} refuses it: {answer.error_text}")
 
     def stop(self) -> bool:
         """The kernel spares a PID 1 the signals that it does not catch, so we stand in for that."""
@@ -189,7 +195,7 @@ class OciEngine(ImageEngine):
         subnet = _create_bridge(self._client, self._name)
         if self._client.name == "podman" and not self._notes["rootless"]:
             self._note(fenced=subnet)
-            _fence_bridge(self._client, subnet)
+            _isolate_bridge(self._client, subnet)
         return self._name
 
     @contextmanager
@@ -198,7 +204,7 @@ class OciEngine(ImageEngine):
         options = [f"--name={self._name}", "--pull=never", "--network=none", *self.BARE]
         answer = self._client.ask("create", *options, "--", image, "true")
         if answer.code:
-            raise self._refusal(answer.complaint)
+            raise self._refusal(answer.error_text)
         yield self._tar_of
         self._client.demand("rm", *self.FORCE, "--volumes", self._name)
 
@@ -250,24 +256,24 @@ class OciEngine(ImageEngine):
 
     def _state(self) -> Json | None:
         answer = self._client.ask("container", "inspect", "--format={{json .State}}", self._name)
-        if answer.code and _ABSENT.search(answer.complaint):
+        if answer.code and _ABSENT.search(answer.error_text):
             return None
-        return self._json("inspect", answer.code, answer.stdout, answer.complaint)
+        return self._json("inspect", answer.code, answer.stdout, answer.error_text)
 
-    def _json(self, verb: str, code: int, output: bytes, complaint: str) -> Json:
+    def _json(self, verb: str, code: int, output: bytes, error_text: str) -> Json:
         with suppress(ValueError):
             if code == 0 and isinstance(found := json.loads(output), dict):
                 return found
-        raise EngineBroken(f"`{self._client.name} {verb}` failed: {complaint}")
+        raise EngineBroken(f"`{self._client.name} {verb}` failed: {error_text}")
 
     def _destroy(self) -> None:
         deadline = time.monotonic() + REMOVE_PATIENCE_S
         while (answer := self._client.ask("rm", *self.FORCE, "--volumes", self._name)).code:
-            if _ABSENT.search(answer.complaint):
+            if _ABSENT.search(answer.error_text):
                 break
             # Another removal may be under way.
-            if "in progress" not in answer.complaint or time.monotonic() > deadline:
-                raise EngineBroken(f"`{self._client.name} rm` failed: {answer.complaint}")
+            if "in progress" not in answer.error_text or time.monotonic() > deadline:
+                raise EngineBroken(f"`{self._client.name} rm` failed: {answer.error_text}")
             time.sleep(0.1)
         if network := self._notes.get("network"):
             _remove_bridge(self._client, network, self._notes.get("fenced"))
@@ -298,22 +304,22 @@ def _create_bridge(client: Client, name: str) -> str:
         )
         if not answer.code:
             return subnet
-        if not _SUBNET_TAKEN.search(answer.complaint):
+        if not _SUBNET_TAKEN.search(answer.error_text):
             break
-    raise StartFailed(f"{client.name} cannot make an isolated network: {answer.complaint}")
+    raise StartFailed(f"{client.name} cannot make an isolated network: {answer.error_text}")
 
 
-def _fence_bridge(client: Client, subnet: str) -> None:
+def _isolate_bridge(client: Client, subnet: str) -> None:
     """Root's podman lets containers of its default network reach every port of other bridges."""
-    if complaint := _change_fence(client, "--append", subnet):
-        raise StartFailed(f"podman needs iptables for an isolated network: {complaint}")
+    if error_text := _change_firewall(client, "--append", subnet):
+        raise StartFailed(f"podman needs iptables for an isolated network: {error_text}")
 
 
-def _remove_bridge(client: Client, name: str, fenced: str | None) -> None:
+def _remove_bridge(client: Client, name: str, blocked_subnet: str | None) -> None:
     """An empty bridge that stays behind harms no other container, so this raises nothing."""
     client.ask("network", "rm", name)
-    if fenced:
-        _change_fence(client, "--delete", fenced)
+    if blocked_subnet:
+        _change_firewall(client, "--delete", blocked_subnet)
 
 
 def _published_ports(bindings: Json) -> list[Json]:
@@ -324,7 +330,7 @@ def _published_ports(bindings: Json) -> list[Json]:
     ]
 
 
-def _change_fence(client: Client, verb: str, subnet: str) -> str:
+def _change_firewall(client: Client, verb: str, subnet: str) -> str:
     program = shutil.which("iptables", path=client.env["PATH"])
     if program is None:
         return "it is not installed"
@@ -332,4 +338,4 @@ def _change_fence(client: Client, verb: str, subnet: str) -> str:
     rule = ["--wait", "-t", "mangle", verb, "FORWARD", "-d", subnet, "-m", "conntrack"]
     rule += ["!", "--ctstate", "DNAT,ESTABLISHED,RELATED", "-j", "DROP"]
     answer = client._replace(name="iptables", program=program).ask(*rule)
-    return answer.complaint if answer.code else ""
+    return answer.error_text if answer.code else ""

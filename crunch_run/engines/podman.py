@@ -55,11 +55,11 @@ class PodmanEngine(OciEngine):
             "--env-file=/dev/stdin",
             f"--entrypoint={json.dumps(step.command[:1])}",
             f"--label=crunch-dispatch.container={job.container}",
-            *(["--interactive"] if job.stdin else []),
+            *(["--interactive"] if job.has_stdin(step) else []),
         ]
         env_file = b"".join(line for name, line in lines.items() if name not in awkward)
         self._id = self._ask_create(options, [image, *step.command[1:]], env_file)
-        return self._attach(job.stdin is not None)
+        return self._attach(job.has_stdin(step))
 
     def _confinement(
         self, job: Job, context: AttemptContext, limits: sandbox.CgroupLimits
@@ -89,7 +89,7 @@ class PodmanEngine(OciEngine):
             options.append(f"--cpu-shares={limits.cpu_shares}")
         if limits.ram_bytes:
             options += [f"--memory={limits.ram_bytes}", f"--memory-swap={limits.ram_bytes}"]
-        if ram_bytes := job.resources.get("ram_bytes"):
+        if ram_bytes := job.resources.ram_bytes:
             options.append(f"--shm-size={ram_bytes}")
         if job.network != "default":
             options.append(f"--network={self._network(job)}")
@@ -128,7 +128,7 @@ class PodmanEngine(OciEngine):
         words = ["create", f"--name={self._name}", "--pull=never", *options, "--", *operands]
         answer = self._client.ask(*words, stdin=stdin)
         if answer.code:
-            raise self._refusal(answer.complaint)
+            raise self._refusal(answer.error_text)
         return answer.stdout.decode().strip()
 
     def _lifted_quota_us(self) -> int:
@@ -150,7 +150,7 @@ class PodmanEngine(OciEngine):
             # In podman's namespace, 0 is our own user.
             answer = self._client.ask("unshare", "chown", "-hR", "0:0", work, timeout_s=3600)
             if answer.code:
-                raise EngineBroken(f"cannot take back the work directory: {answer.complaint}")
+                raise EngineBroken(f"cannot take back the work directory: {answer.error_text}")
 
 
 def _fits_a_file(line: bytes) -> bool:

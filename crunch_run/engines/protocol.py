@@ -44,6 +44,12 @@ class StepUsage(NamedTuple):
     exit_code: int | None = None
     """The command's, where the launch was only a client."""
 
+    def plus(self, peak_ram_bytes: int | None, cpu_s: float | None) -> StepUsage:
+        """With the use of a process or step that ran at another time."""
+        peaks = [peak for peak in (self.peak_ram_bytes, peak_ram_bytes) if peak is not None]
+        times = [time for time in (self.cpu_s, cpu_s) if time is not None]
+        return StepUsage(False, max(peaks, default=None), round(sum(times), 6) if times else None)
+
 
 class Engine(Protocol):
     """Runs one step. The supervisor calls these in the order in which they stand."""

@@ -36,7 +36,7 @@ class CgroupLimits(NamedTuple):
 
 
 def limits(job: Job, engine: str, controllers: Collection[str]) -> CgroupLimits:
-    if 0 < job.resources.get("ram_bytes", 0) < RAM_BYTES_MIN:
+    if 0 < job.resources.ram_bytes < RAM_BYTES_MIN:
         raise StartFailed(f"ram: {engine} needs at least {RAM_BYTES_MIN // 2**20}MiB")
     lacking = [what for name, what in CONTROLLERS.items() if name not in controllers]
     if lacking and job.enforce_limits:
@@ -49,8 +49,8 @@ def limits(job: Job, engine: str, controllers: Collection[str]) -> CgroupLimits:
         raise StartFailed(f"cpu_bind: {engine} cannot bind cores here: see docs/cores.md")
     has_quota = "cpu" in controllers and not job.cores
     return CgroupLimits(
-        job.resources.get("centi_cpus", 0) * CPU_PERIOD_US // 100 if has_quota else 0,
-        job.resources.get("ram_bytes", 0) if "memory" in controllers else 0,
+        job.resources.centi_cpus * CPU_PERIOD_US // 100 if has_quota else 0,
+        job.resources.ram_bytes if "memory" in controllers else 0,
         job.pids_max if "pids" in controllers else 0,
         ",".join(map(str, job.cpus)) if "cpuset" in controllers else "",
         bindings.weight(job.cores) if job.cores and "cpu" in controllers else 0,

@@ -89,7 +89,7 @@ def cause_of(errors: str, *names: str) -> Cause:
     return next(cause for cause in Cause if re.search(cause.value, words, re.IGNORECASE))
 
 
-def last_words(errors: str) -> str:
+def summarize_errors(errors: str) -> str:
     words = _last_line(errors) or "no message"
     return words if len(words) <= WORDS_MAX else f"...{words[-WORDS_MAX:]}"
 
@@ -118,7 +118,7 @@ def pull(
                 reply.errors.replace(source.password, "***") if source.password else reply.errors
             )
             cause = cause_of(errors, source.name.path, source.name.version[1:])
-            words = last_words(errors)
+            words = summarize_errors(errors)
             if cause is Cause.DISK_FULL and make_room():
                 continue
             if cause in (Cause.DISK_FULL, Cause.ENGINE):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 from crunch_run.errors import EngineBroken
 from crunch_run.image_names import DOCKER_HUB, Name
 from crunch_run.images.command import Deadline, Overdue, Program, Reply, run
-from crunch_run.images.pulling import Source, last_words
+from crunch_run.images.pulling import Source, summarize_errors
 from crunch_run.job import to_bytes
 from crunch_run.state import trash
 from crunch_run.state.directory import write_all
@@ -59,7 +59,9 @@ class EngineStore:
         if not reply.ok and _says_absent(reply):
             return None
         if not reply.ok or " " not in reply.output:
-            raise EngineBroken(f"{self._program.name} does not work: {last_words(reply.errors)}")
+            raise EngineBroken(
+                f"{self._program.name} does not work: {summarize_errors(reply.errors)}"
+            )
         image_id, architecture, *origins = reply.output.strip("\n").split(" ")
         image_id = f"sha256:{image_id.rpartition(':')[2]}"
         # The same image may have come from several repositories, or from none.

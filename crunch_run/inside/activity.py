@@ -1,4 +1,4 @@
-"""A sandbox's clock, which its supervisor keeps so that it needs no dispatcher.
+"""A sandbox's inactivity timer, which its supervisor keeps so that it needs no dispatcher.
 
 A session holds a shared lock on one file while it lives. The file's length is the state, since a
 full disk lets that change too.
@@ -9,8 +9,12 @@ from __future__ import annotations
 import fcntl
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
+from crunch_run.engines.protocol import Engine
+from crunch_run.extension import POLL_INTERVAL_S, Extension
+from crunch_run.job import Result
 from crunch_run.state.directory import try_lock
 
 NAME = "activity"
@@ -18,8 +22,8 @@ ACTIVE, IDLE, EXPIRED = range(3)
 
 
 def keep_active(attempt_path: str) -> bool:
-    """Hold the clock until this process ends. Return False if it has run out."""
-    # A sandbox's supervisor makes the file too, so a failure here means that it has no clock.
+    """Hold the timer back until this process ends. Return False if it has run out."""
+    # A sandbox's supervisor makes the file too, so a failure here means that it has no timer.
     with suppress(OSError):
         fd = _open(attempt_path)
         fcntl.flock(fd, fcntl.LOCK_SH)
@@ -29,11 +33,21 @@ def keep_active(attempt_path: str) -> bool:
     return True
 
 
-class Clock:
-    def __init__(self, attempt_path: str, timeout_s: float) -> None:
+class InactivityTimer(Extension):
+    """Ends a sandbox that has had no session for `timeout_s`. It does not run while `paused`."""
+
+    interval_s = POLL_INTERVAL_S
+
+    def __init__(self, attempt_path: str, timeout_s: float, paused: Callable[[], bool]) -> None:
+        self._paused = paused
         self._fd = _open(attempt_path)
         self._timeout_s = timeout_s
         self._idle_since = time.monotonic()
+
+    def check(self, engine: Engine) -> Result | None:
+        if self._paused() or not self.has_run_out():
+            return None
+        return Result("cancelled", f"it had no exec or cp for {self._timeout_s:g} s", inactive=True)
 
     def has_run_out(self) -> bool:
         """Call often once the command runs. After a True, every session is turned away."""

@@ -34,6 +34,12 @@ done; for s in STOP "$1" CONT; do kill "-$s" $found; done"""
 
 
 class ExecCommand:
+    """Runs an `exec` or a hook inside an attempt, through the attempt's engine.
+
+    It is not below the attempt's command, so its processes are known by two variables: a token of
+    its own, by which `end` finds them, and the attempt's mark, by which the supervisor does.
+    """
+
     def __init__(
         self,
         directory: Directory,

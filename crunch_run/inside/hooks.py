@@ -11,17 +11,67 @@ from contextlib import suppress
 from typing import NoReturn
 
 from crunch_run import processes
+from crunch_run.engines.protocol import Engine
 from crunch_run.errors import StartFailed
+from crunch_run.extension import POLL_INTERVAL_S, Extension
 from crunch_run.inside.exec_command import ExecCommand
-from crunch_run.job import Hook
+from crunch_run.job import Hook, Job, Result
 from crunch_run.state.directory import Directory
 
 POLL_S = 0.02
-_LOG, _VERDICT = 2, 1
+_LOG, _REPORT = 2, 1
 _PASSED = b"\n"
 
 
-class HookRun:
+class Hooks(Extension):
+    """Runs a job's hooks, and adds to its result's message what went wrong with them."""
+
+    interval_s = POLL_INTERVAL_S
+
+    def __init__(self, directory: Directory, job: Job, log_fd: int) -> None:
+        self._directory = directory
+        self._job = job
+        self._log_fd = log_fd
+        self._run: _HookRun | None = None
+        self._notes: list[str] = []
+
+    def are_running(self) -> bool:
+        return self._run is not None
+
+    def command_started(self, at: float) -> None:
+        self._begin("after_start")
+
+    def check(self, engine: Engine) -> Result | None:
+        if self._run is None or self.delays_stop():
+            return None
+        failure, self._run = self._run.failure, None
+        return Result("start_failed", failure) if failure else None
+
+    def before_stop(self) -> None:
+        self._begin("before_stop")
+
+    def delays_stop(self) -> bool:
+        if self._run:
+            self._run.poll()
+        return self._run is not None and not self._run.over
+
+    def command_over(self) -> None:
+        run, self._run = self._run, None
+        if run and run.abandon():
+            self._notes.append(f"hooks.{run.moment} did not finish")
+        elif run and run.failure:
+            self._notes.append(run.failure)
+
+    def finish(self, result: Result) -> Result:
+        return result._replace(message="; ".join(filter(None, [result.message, *self._notes])))
+
+    def _begin(self, moment: str) -> None:
+        self.command_over()
+        if hooks := self._job.hooks.get(moment):
+            self._run = _HookRun(self._directory, self._job.attempt, moment, hooks, self._log_fd)
+
+
+class _HookRun:
     """The hooks of one moment, as the supervisor sees them. Their output goes to `log_fd`."""
 
     def __init__(
@@ -30,28 +80,26 @@ class HookRun:
         self.over = False
         self.failure: str | None = None
         """Why a mandatory hook failed."""
-        self._moment = moment
-        self._verdict, sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.moment = moment
+        self._report, sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         try:
             pid = os.fork()
             if pid == 0:
-                _Runner(directory, attempt, moment).run(hooks, log_fd, sink)
+                _HookProcess(directory, attempt, moment).run(hooks, log_fd, sink)
         except OSError:
-            os.close(self._verdict)
+            os.close(self._report)
             raise
         finally:
             os.close(sink)
-        self._runner: processes.Process | None = None
+        self._process: processes.Process | None = None
         with suppress(ProcessLookupError):
-            self._runner = processes.identify(pid)
+            self._process = processes.identify(pid)
 
     def poll(self) -> None:
         if not self.over:
             with suppress(BlockingIOError):
-                verdict = (
-                    os.read(self._verdict, 4096) or f"hooks.{self._moment} was killed".encode()
-                )
-                self.failure = None if verdict == _PASSED else verdict.decode(errors="replace")
+                report = os.read(self._report, 4096) or f"hooks.{self.moment} was killed".encode()
+                self.failure = None if report == _PASSED else report.decode(errors="replace")
                 self._close()
 
     def abandon(self) -> bool:
@@ -59,32 +107,32 @@ class HookRun:
         self.poll()
         if self.over:
             return False
-        if self._runner:
-            processes.send(self._runner, signal.SIGTERM)
+        if self._process:
+            processes.send(self._process, signal.SIGTERM)
         self._close()
         return True
 
     def _close(self) -> None:
         self.over = True
-        os.close(self._verdict)
+        os.close(self._report)
 
 
-class _Runner:
+class _HookProcess:
     def __init__(self, directory: Directory, attempt: str, moment: str) -> None:
         self._directory = directory
         self._attempt = attempt
         self._moment = moment
         self._abandoned = False
 
-    def run(self, hooks: Sequence[Hook], log_fd: int, verdict_fd: int) -> NoReturn:
+    def run(self, hooks: Sequence[Hook], log_fd: int, report_fd: int) -> NoReturn:
         try:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGTERM, self._abandon)
             os.dup2(log_fd, _LOG)
-            os.dup2(verdict_fd, _VERDICT)
+            os.dup2(report_fd, _REPORT)
             # Among these is the pidfile, whose lock must go when the supervisor does.
             os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
-            os.write(_VERDICT, self._run_all(hooks))
+            os.write(_REPORT, self._run_all(hooks))
         finally:
             os._exit(0)
 

@@ -71,6 +71,12 @@ def _leave(*_: object) -> None:
 
 
 class _Session:
+    """Carries out one client's request on a running attempt, in a process of its own.
+
+    It first waits a short while for the attempt's command to start. Whatever it starts ends when
+    the client goes or the attempt ends.
+    """
+
     def __init__(self, directory: Directory, relay: ClientRelay) -> None:
         self._directory = directory
         self._relay = relay

@@ -10,6 +10,9 @@ import fcntl
 import os
 import time
 
+from crunch_run.engines.protocol import Engine
+from crunch_run.extension import POLL_INTERVAL_S, Extension
+from crunch_run.job import Result
 from crunch_run.state.directory import try_lock
 
 FIFO = "stdin"
@@ -34,37 +37,40 @@ class Progress:
         os.close(self.fd)
 
 
-class Holder:
-    """The supervisor's side."""
+class ClientStdin(Extension):
+    """The supervisor's side. It ends the command if the client stays away, or its input is torn."""
+
+    interval_s = POLL_INTERVAL_S
 
     def __init__(self, attempt_path: str, timeout_s: float) -> None:
-        self.path = f"{attempt_path}/{FIFO}"
-        os.mkfifo(self.path, 0o600)
+        path = f"{attempt_path}/{FIFO}"
+        os.mkfifo(path, 0o600)
         self._progress = Progress(attempt_path)
-        self._fifo: int | None = os.open(self.path, os.O_RDWR)
+        self._fifo: int | None = os.open(path, os.O_RDWR)
+        self.stdin_fd = os.open(path, os.O_RDONLY)
         self._timeout_s = timeout_s
         self._fed_at: float | None = None
 
-    def tend(self) -> str | None:
-        """Call often once the command runs. Return why it must be ended, if it must."""
+    def check(self, engine: Engine) -> Result | None:
         if self._fifo is None:
             return None
-        unattended = try_lock(self._progress.fd)
+        no_feeder = try_lock(self._progress.fd)
         state = self._progress.read()
         fcntl.flock(self._progress.fd, fcntl.LOCK_UN)
         now = time.monotonic()
-        if not unattended or self._fed_at is None:
+        if not no_feeder or self._fed_at is None:
             self._fed_at = now
         if state == ENDED:
             os.close(self._fifo)
             self._fifo = None
-        elif unattended and state == WRITING:
-            return "its stdin broke off"
+        elif no_feeder and state == WRITING:
+            return Result("cancelled", "its stdin broke off")
         elif now - self._fed_at >= self._timeout_s:
-            return f"no client has fed its stdin for {self._timeout_s:g} s"
+            return Result("cancelled", f"no client has fed its stdin for {self._timeout_s:g} s")
         return None
 
     def close(self) -> None:
         self._progress.close()
-        if self._fifo is not None:
-            os.close(self._fifo)
+        for fd in (self._fifo, self.stdin_fd):
+            if fd is not None:
+                os.close(fd)

@@ -1,13 +1,13 @@
-"""What can be asked about attempts. The truth is on disk, shared with any other runner here."""
+"""The requests about attempts. Their state is on disk, shared with any other runner here."""
 
 from __future__ import annotations
 
 import os
 
 from crunch_run import marks, processes
-from crunch_run.job import Job, parse_job
+from crunch_run.job import Job, Result
 from crunch_run.processes import Process
-from crunch_run.protocol import OPEN_PHASES, Json, Refused, result, status
+from crunch_run.protocol import OPEN_PHASES, Json, Refused, status
 from crunch_run.serving.supervisors import SupervisorPool
 from crunch_run.signals import WAKE
 from crunch_run.staging import disk
@@ -20,6 +20,13 @@ RECOVERIES_MAX = 5
 
 
 class Attempts:
+    """Starts, kills, reports and forgets the attempts in one directory.
+
+    Each decision is made under the directory's lock. An id is recorded as used before its command
+    can start, and so never starts twice. An attempt is running while its supervisor holds the lock
+    on its pidfile; one that has lost its supervisor gets another, which ends what remains.
+    """
+
     def __init__(self, directory: Directory, supervisors: SupervisorPool) -> None:
         self._directory = directory
         self._supervisors = supervisors
@@ -29,17 +36,16 @@ class Attempts:
         self._recorded: dict[str, Json | None] = {}
         """Those that we recorded as used, with their status once it is final."""
 
-    def start(self, request: Json) -> tuple[Json, bool]:
+    def start(self, job: Job) -> tuple[Json, bool]:
         """Return the status, and whether the id was new."""
-        job = parse_job(request)
         with self._directory.locked():
             self._directory.require_open()
             if known := self._status(job.attempt):
                 return known, False
-            if spot.notice(self._directory) or not self._is_ready_for(job, request["job"]):
+            if spot.notice(self._directory) or not self._is_ready_for(job):
                 return self._revoke(job.attempt), True
             try:
-                self._launch(job, bool(request["job"].get("staged")))
+                self._launch(job)
             except OSError as error:
                 return self._fail_start(job, error), True
         return status(job.attempt, job.container, "running"), True
@@ -115,18 +121,18 @@ class Attempts:
     def supervisor(self, attempt: str) -> Process | None:
         return supervisor_in(read_facts(self._directory.attempt(attempt)))
 
-    def _is_ready_for(self, job: Job, wire_job: Json) -> bool:
-        if wire_job.get("staged"):
+    def _is_ready_for(self, job: Job) -> bool:
+        if job.staged:
             return os.path.isdir(f"{disk.staged(self._directory)}/{job.attempt}")
         space = disk.Space(self._directory)
         # A disk with no room at all cannot record a refusal, so there the start fails instead.
         return not 0 < space.free < space.low_mark
 
-    def _launch(self, job: Job, staged: bool) -> None:
+    def _launch(self, job: Job) -> None:
         path = self._directory.attempt(job.attempt)
         used_attempt_ids.record(self._directory, job.attempt, used_attempt_ids.USED)
         self._recorded[job.attempt] = None
-        if staged:
+        if job.staged:
             os.mkdir(path, 0o700)
             os.rename(f"{disk.staged(self._directory)}/{job.attempt}", f"{path}/work")
         elif any(step.image is not None for step in job.steps):
@@ -150,9 +156,9 @@ class Attempts:
 
     def _fail_start(self, job: Job, error: OSError) -> Json:
         self._directory.note_fault(error)
-        diagnostics.complain(f"cannot start attempt {job.attempt}: {error}")
+        diagnostics.report(f"cannot start attempt {job.attempt}: {error}")
         message = f"cannot start a supervisor: {error.strerror or error}"
-        ended = result("start_failed", message, node_fault=True)
+        ended = Result("start_failed", message, node_fault=True).as_json()
         failed = status(job.attempt, job.container, "finished", ended)
         try:
             with Pidfile.open(self._directory.attempt(job.attempt)) as pidfile:
@@ -215,7 +221,7 @@ class Attempts:
                 return self._recover(attempt, pidfile) if pidfile.try_lock() else "stale"
         except OSError as error:
             self._directory.note_fault(error)
-            diagnostics.complain(f"cannot look after attempt {attempt}: {error}")
+            diagnostics.report(f"cannot look after attempt {attempt}: {error}")
             return "stale"
 
     def _recover(self, attempt: str, pidfile: Pidfile) -> str:
@@ -233,10 +239,11 @@ def _result(directory: Directory, path: str, facts: Json) -> Json:
     ended: Json | None = facts.get("result")
     if ended and facts.get("boot") == processes.boot_id():
         return ended
-    sizes = logs.salvage(path)
-    if ended and all(size >= ended[name] for name, size in sizes.items()):
-        return ended
-    if notice := spot.notice(directory):
-        return {**notice.result(), **sizes}
+    logs.salvage(path)
+    notice = spot.notice(directory)
     cause = "the node rebooted" if "boot" in facts else "the node has no whole record of it"
-    return {**result("lost", cause), **sizes}
+    lost = logs.with_sizes(notice.result() if notice else Result("lost", cause), path).as_json()
+    # A result from before a reboot stands only if its logs reached the disk too.
+    if ended and all(lost[size] >= ended[size] for size in ("stdout_bytes", "stderr_bytes")):
+        return ended
+    return lost

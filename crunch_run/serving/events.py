@@ -76,6 +76,6 @@ class PullEvents:
     def review(self, present: list[str]) -> None:
         pulling = {attempt for attempt in present if pulls.fields(self._directory, attempt)}
         for attempt in sorted((pulling ^ self._pulling).intersection(present)):
-            news = {**protocol.status(attempt, "", "running"), "pulling": attempt in pulling}
-            self._send({"event": "pull", "status": news})
+            status = {**protocol.status(attempt, "", "running"), "pulling": attempt in pulling}
+            self._send({"event": "pull", "status": status})
         self._pulling = pulling

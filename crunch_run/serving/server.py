@@ -6,11 +6,12 @@ import os
 import select
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from crunch_run import processes
 from crunch_run.engines.registry import prepare_for_images
+from crunch_run.job import Job, parse_job
 from crunch_run.protocol import (
     REQUEST_LIMIT,
     STREAMS,
@@ -40,6 +41,12 @@ DRAIN_WAIT_S = 10.0
 
 
 class Server:
+    """Answers one dispatcher's requests, and tells it of each attempt that ends.
+
+    It is one thread around one `poll`, so whatever is slow goes to a supervisor. It keeps nothing
+    that a result depends on: it may die at any time, and others may serve the same directory.
+    """
+
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
         self._stdio = Stdio()
@@ -135,16 +142,17 @@ class Server:
         except (Refused, OSError) as error:
             reply = {"error": str(error)}
         except Exception as error:
-            diagnostics.complain(diagnostics.trace())
+            diagnostics.report(diagnostics.trace())
             reply = {"error": f"the runner failed: {error!r}"}
         self._stdio.send({"id": request.get("id"), **reply}, payload)
 
     def _carry_out(self, request: Json) -> Json:
         op = request.get("op")
         if op == "start":
-            status, _ = self._attempts.start(request)
+            job = parse_job(request)
+            status, _ = self._attempts.start(job)
             self._exits.note(status)
-            self._housekeeping.note_job(request["job"])
+            self._housekeeping.note_job(job)
             return {"status": status}
         if op == "list":
             _note_contact(self._directory, request.get("held") is True)
@@ -179,7 +187,7 @@ def _surviving() -> Iterator[None]:
     try:
         yield
     except (Refused, OSError) as error:
-        diagnostics.complain(str(error))
+        diagnostics.report(str(error))
 
 
 class Housekeeping:
@@ -189,12 +197,12 @@ class Housekeeping:
         self._directory = directory
         self._tidied_at = -SWEEP_GAP_S
         self._free = 0
-        self.engine: Json | None = None
-        """The latest job that had an image, which says how to reach the engine."""
+        self.engine: tuple[str, Mapping[str, str]] | None = None
+        """The engine of the latest job that had an image, and its environment."""
 
-    def note_job(self, job: Json) -> None:
-        if any(step.get("image") for step in job["steps"]):
-            self.engine = {key: job[key] for key in ("engine", "engine_environment") if key in job}
+    def note_job(self, job: Job) -> None:
+        if any(step.image for step in job.steps):
+            self.engine = job.engine, job.engine_environment
 
     def is_due(self) -> bool:
         space = disk.Space(self._directory)

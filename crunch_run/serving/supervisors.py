@@ -27,6 +27,12 @@ class Supervisor:
 
 
 class SupervisorPool:
+    """Gives each task to an idle supervisor, or forks a new one.
+
+    A supervisor has one task at a time, and says on its channel when it is ready for the next. To
+    drop one is only to close that channel: it finishes its task, and then exits.
+    """
+
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
         self.by_fd: dict[int, Supervisor] = {}
@@ -51,16 +57,16 @@ class SupervisorPool:
     def receive(self, supervisor: Supervisor) -> str | None:
         """Read from a channel that is ready. Return the attempt that it no longer has, if any."""
         try:
-            news = supervisor.channel.recv(16)
+            message = supervisor.channel.recv(16)
         except ConnectionError:
-            news = b""
+            message = b""
         attempt, supervisor.attempt = supervisor.attempt, None
         supervisor.emptying_trash = False
-        if not news:
+        if not message:
             if attempt:
-                diagnostics.complain(f"the supervisor of attempt {attempt} ended")
+                diagnostics.report(f"the supervisor of attempt {attempt} ended")
             self._drop(supervisor)
-        elif news.endswith(READY):
+        elif message.endswith(READY):
             self._idle.append(supervisor)
             if len(self._idle) > IDLE_MAX:
                 self._drop(supervisor)

@@ -28,6 +28,8 @@ def stage(directory: Directory) -> int:
 
 
 class _Stager:
+    """Answers the requests of one `--stage`: `begin`, then one for each input, then `finish`."""
+
     def __init__(self, directory: Directory, stream: TransferStream, cleanup: ExitStack):
         self._directory = directory
         self._stream = stream

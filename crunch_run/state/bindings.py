@@ -9,11 +9,12 @@ from __future__ import annotations
 import errno
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 
 from crunch_run import processes
 from crunch_run.errors import StartFailed
+from crunch_run.job import Cores
 from crunch_run.protocol import Json, Refused, decode, encode
 from crunch_run.signals import WAKE
 from crunch_run.state.directory import Directory, read_file
@@ -22,9 +23,6 @@ from crunch_run.state.pidfile import read_facts, supervisor_in
 PIECES = 100
 FULL_WEIGHT = 1024
 OLD_RUNNER = "an earlier release of the runner"
-
-Cores = Sequence[Sequence[int]]
-"""A core's number, and a count of its pieces."""
 
 
 def weight(cores: Cores) -> int:

@@ -11,7 +11,7 @@ from crunch_run.state.directory import Directory, try_lock, write_all
 BACKLOG_LIMIT = 32 * 1024
 
 
-def complain(text: str) -> None:
+def report(text: str) -> None:
     with suppress(OSError):
         write_all(2, _line(text))
 

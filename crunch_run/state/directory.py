@@ -21,6 +21,11 @@ EPOCH_DIGITS = 19
 
 
 class Directory:
+    """The runner's directory, which holds all that a node knows. docs/runner.md has its layout.
+
+    The layout is a stored format: runners of several releases may use one directory at once.
+    """
+
     def __init__(self, path: str) -> None:
         self.path = os.path.realpath(path)
         self.attempts = f"{self.path}/attempts"

@@ -7,6 +7,7 @@ import re
 from contextlib import suppress
 
 from crunch_run import log_cap
+from crunch_run.job import Result
 from crunch_run.protocol import READ_LIMIT, STREAMS
 from crunch_run.state.directory import write_all
 
@@ -90,12 +91,11 @@ def read(attempt_path: str, stream: str, offset: int) -> bytes:
     return b""
 
 
-def salvage(attempt_path: str) -> dict[str, int]:
-    """Finish the logs of an attempt whose supervisor is gone, and return their `sizes`."""
+def salvage(attempt_path: str) -> None:
+    """Finish the logs of an attempt whose supervisor is gone."""
     for stream in STREAMS:
         with suppress(OSError):
             _join_end(f"{attempt_path}/{stream}")
-    return sizes(attempt_path)
 
 
 def discard(attempt_path: str) -> None:
@@ -104,9 +104,9 @@ def discard(attempt_path: str) -> None:
             os.unlink(f"{attempt_path}/{stream}")
 
 
-def sizes(attempt_path: str) -> dict[str, int]:
-    """The fields of a result that give the logs' lengths."""
-    return {f"{stream}_bytes": _size(f"{attempt_path}/{stream}") for stream in STREAMS}
+def with_sizes(result: Result, attempt_path: str) -> Result:
+    stdout, stderr = _size(f"{attempt_path}/stdout"), _size(f"{attempt_path}/stderr")
+    return result._replace(stdout_bytes=stdout, stderr_bytes=stderr)
 
 
 def _size(path: str) -> int:

@@ -8,9 +8,9 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from crunch_run import processes
-from crunch_run.job import parse_cores
-from crunch_run.protocol import Json, Refused, decode, encode, id_field
+from crunch_run import processes, schema
+from crunch_run.job import Size
+from crunch_run.protocol import Json, decode, encode, id_field
 from crunch_run.signals import WAKE
 from crunch_run.state.bindings import OLD_RUNNER
 from crunch_run.state.directory import Directory, read_file
@@ -19,11 +19,8 @@ from crunch_run.state.pidfile import read_facts, supervisor_in
 
 def ask(directory: Directory, request: Json) -> Json:
     path = directory.attempt(id_field(request, "attempt"))
-    stem, size = f"{path}/resizes/{id_field(request, 'resize')}", request.get("size")
-    amounts = ("centi_cpus", "ram_bytes")
-    if not isinstance(size, dict) or not all(type(size.get(name)) is int for name in amounts):
-        raise Refused("size: must be an object with centi_cpus and ram_bytes")
-    size["cores"] = parse_cores(size.get("cores", []))
+    stem = f"{path}/resizes/{id_field(request, 'resize')}"
+    size = schema.read(Size, request.get("size"), "size")
     with directory.locked():
         facts = read_facts(path)
         if verdict := read_file(f"{stem}.verdict"):
@@ -35,19 +32,19 @@ def ask(directory: Directory, request: Json) -> Json:
             return _verdict(f"{OLD_RUNNER} started it, and cannot resize it")
         if not os.path.exists(f"{stem}.size"):
             os.makedirs(f"{path}/resizes", exist_ok=True)
-            _write(f"{stem}.size", size)
+            _write(f"{stem}.size", size._asdict())
     processes.send(supervisor, WAKE)
     return {"settled": False}
 
 
-def waiting(attempt_path: str) -> dict[str, Json]:
+def waiting(attempt_path: str) -> dict[str, Size]:
     """The sizes that have no verdict, by the stem of their files."""
     folder, names = f"{attempt_path}/resizes", set()
     with suppress(FileNotFoundError):
         names = set(os.listdir(folder))
     ids = (name.removesuffix(".size") for name in names if name.endswith(".size"))
     stems = (f"{folder}/{one}" for one in ids if f"{one}.verdict" not in names)
-    return {stem: decode(read_file(f"{stem}.size") or b"") for stem in stems}
+    return {stem: Size(**decode(read_file(f"{stem}.size") or b"")) for stem in stems}
 
 
 def settle(stem: str, refusal: str | None) -> None:

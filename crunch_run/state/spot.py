@@ -10,7 +10,7 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
-from crunch_run.protocol import Json, result
+from crunch_run.job import Result
 from crunch_run.state.directory import Directory, try_lock, write_all
 
 # EC2 gives two minutes and Azure 30 s. The rest is left for collecting logs.
@@ -21,8 +21,8 @@ class Notice(NamedTuple):
     text: str
     grace_s: float
 
-    def result(self) -> Json:
-        return result("preempted", self.text)
+    def result(self) -> Result:
+        return Result("preempted", self.text)
 
 
 def source(directory: Directory) -> tuple[str, str]:

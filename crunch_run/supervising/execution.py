@@ -1,4 +1,4 @@
-"""Running one attempt's steps, inside a supervisor, until none of their processes is left."""
+"""Running one attempt, inside a supervisor."""
 
 from __future__ import annotations
 
@@ -9,32 +9,39 @@ import select
 import signal
 import subprocess
 import time
-from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from contextlib import ExitStack, closing
 
 from crunch_run import marks, processes
 from crunch_run.engines.process_setup import apply_limits
 from crunch_run.engines.protocol import AttemptContext, Engine, Launch, StepUsage, Workspace
 from crunch_run.engines.registry import engine_for
 from crunch_run.errors import EngineBroken, StartFailed, StepLost
-from crunch_run.job import Job, Step
-from crunch_run.protocol import STREAMS, Json, result
+from crunch_run.extension import Extension
+from crunch_run.job import Job, Result, Step
+from crunch_run.protocol import STREAMS
 from crunch_run.signals import WAKE, Signals
-from crunch_run.state import bindings, diagnostics, logs, spot
+from crunch_run.state import diagnostics, logs, spot
 from crunch_run.state.directory import Directory
 from crunch_run.state.pidfile import Pidfile
+from crunch_run.supervising.resizer import Resizer
 from crunch_run.supervising.termination import Termination, end_orphans
-from crunch_run.supervising.usage import Usage, with_child
-
-if TYPE_CHECKING:
-    from crunch_run.inside.companions import Companions
-    from crunch_run.supervising.series import Series
-    from crunch_run.supervising.sizer import Sizer
 
 NODE_ERRORS = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EIO)
+BROKEN_HOOK_S = 60.0
 
 
 class Execution:
+    """Runs one attempt's steps in order, and says how the attempt ended.
+
+    It starts each step's command through an engine, keeps the logs and the timeout, and stops the
+    command on a kill, a spot notice or a shutdown. Whatever else a job needs, such as hooks or
+    resizes, is an `Extension`.
+
+    It runs in the one thread of a supervisor, which is a subreaper and has no other children. It
+    returns only when none of the attempt's processes is left. A fault of the job gives a plain
+    result; a fault of the engine or the disk gives one with `node_fault`.
+    """
+
     def __init__(self, directory: Directory, job: Job, pidfile: Pidfile, signals: Signals) -> None:
         self._directory = directory
         self._job = job
@@ -47,28 +54,22 @@ class Execution:
         self._notice = spot.notice(directory)
         self._began: float | None = None
         self._deadline = math.inf
-        self._usage = Usage()
+        self._used = StepUsage()
+        self._image_digest: str | None = None
         self._reaped = StepUsage()
         self._captures: list[logs.Capture] = []
         self._poll = select.poll()
         self._poll.register(signals.fd, select.POLLIN)
         self._command: subprocess.Popen[bytes] | None = None
         self._exit_code: int | None = None
-        self._companions: Companions | None = None
-        self._series: Series | None = None
-        self._sizer: Sizer | None = None
-        self._woken = False
-        self._spawned_at = 0.0
+        self._resizer = Resizer(directory, job)
+        self._extensions: list[Extension] = [self._resizer]
         self._allowance_s = math.inf if job.timeout_s is None else job.timeout_s
         self._warning = ""
 
-    def run(self) -> Json:
+    def run(self) -> Result:
         with ExitStack() as cleanup:
             ended = self._run_steps(cleanup)
-        if self._sizer:
-            self._sizer.release()
-        if self._companions:
-            self._companions.annotate(ended)
         if self._pidfile.has("visited"):
             from crunch_run.inside.exec_command import end_exec_commands
 
@@ -76,14 +77,19 @@ class Execution:
         for capture in self._captures:
             if capture.error:
                 ended = self._node_fault("lost", "cannot store the log", capture.error)
-        ended.update(logs.sizes(self._path), exit_code=self._exit_code)
+        for extension in self._extensions:
+            ended = extension.finish(ended)
         if self._began is not None:
-            ended.update(self._usage.fields(), runtime_s=time.monotonic() - self._began)
-        if self._series:
-            ended["steps"] = self._series.rows()
-        return ended
+            ended = ended._replace(
+                exit_code=self._exit_code,
+                runtime_s=time.monotonic() - self._began,
+                peak_ram_bytes=self._used.peak_ram_bytes,
+                cpu_s=self._used.cpu_s,
+                image_digest=self._image_digest,
+            )
+        return logs.with_sizes(ended, self._path)
 
-    def _run_steps(self, cleanup: ExitStack) -> Json:
+    def _run_steps(self, cleanup: ExitStack) -> Result:
         context: AttemptContext | None = None
         for step in self._job.steps:
             self._exit_code = None
@@ -91,16 +97,13 @@ class Execution:
                 return interruption
             try:
                 context = context or self._set_up(cleanup)
-                if self._series:
-                    ended = self._run_in_series(step, context, self._series)
-                else:
-                    ended = self._run_step(step, context)
+                ended = self._run_step(step, context)
             except StartFailed as error:
                 self._exit_code = None
-                return self._interruption() or result("start_failed", str(error))
+                return self._interruption() or Result("start_failed", str(error))
             except StepLost as error:
                 self._exit_code = None
-                return result("lost", str(error))
+                return Result("lost", str(error))
             except EngineBroken as error:
                 self._exit_code = None
                 return self._engine_fault(error)
@@ -113,79 +116,71 @@ class Execution:
                 self._exit_code = 0
             elif self._exit_code:
                 break
-        return result("exited", self._warning)
+        return Result("exited", self._warning)
 
-    def _run_in_series(self, step: Step, context: AttemptContext, series: Series) -> Json | None:
+    def _run_step(self, step: Step, context: AttemptContext) -> Result | None:
+        """None if the command ran to its end."""
         if self._began is not None:
             # The clock stops, so that a later step's pull does not use up the timeout either.
             self._allowance_s, self._deadline = self._deadline - time.monotonic(), math.inf
-        self._command = exit_code = None
+        self._command, self._reaped = None, StepUsage()
+        job, exit_code = self._job, None
         try:
-            with series.around(step):
-                ended = self._run_step(step, context)
+            for extension in self._extensions:
+                job = extension.before_step(job, step)
+            ended = self._run_command(job, step, context)
             exit_code = self._exit_code
         finally:
-            if self._command:
-                series.record(exit_code, self._spawned_at)
+            for extension in self._extensions:
+                extension.after_step(exit_code)
         return ended
 
-    def _run_step(self, step: Step, context: AttemptContext) -> Json | None:
-        """None if the command ran to its end."""
-        engine = engine_for(self._job, step, self._path)
-        if step.image is not None and not (self._series and self._pidfile.has("has_image")):
+    def _run_command(self, job: Job, step: Step, context: AttemptContext) -> Result | None:
+        engine = engine_for(job, step, self._path)
+        if step.image is not None and not self._pidfile.has("has_image"):
             self._pidfile.add(has_image=True)
-        job = self._job._replace(stdin=step.stdin) if step.stdin else self._job
-        self._command, self._reaped = None, StepUsage()
-        grace_s = self._job.kill_grace_s
         termination: Termination | None = None
         try:
-            launch = engine.prepare(self._on_its_cores(job), step, context)
+            launch = engine.prepare(job, step, context)
             if interruption := self._interruption():
                 return interruption
             self._spawn(launch)
-            if self._companions:
-                self._companions.begin("after_start")
-            interruption = self._await_command(engine)
-            if self._companions and interruption:
-                self._run_stop_hooks(self._companions)
-            termination = Termination(self._pidfile, grace_s)
+            if interruption := self._await_command(engine):
+                self._prepare_to_stop()
+            termination = Termination(self._pidfile, job.kill_grace_s)
             if interruption and engine.stop():
                 self._await_stop(engine, termination)
             if step.image is not None:
-                # The engine may read its own complaint from the log.
+                # The engine may read its own error from the log.
                 self._wait(0)
             usage = engine.conclude(None if interruption else self._exit_code)
             if usage.exit_code is not None:
                 self._exit_code = usage.exit_code
-            self._usage.add(usage)
+            self._used = self._used.plus(usage.peak_ram_bytes, usage.cpu_s)
             if job.mirror is not None:
                 interruption = self._rescue_outputs(engine, interruption)
         finally:
-            if self._companions:
-                self._companions.abandon()
-            self._usage.image_digest = engine.image_digest or self._usage.image_digest
-            self._clear(engine, termination or Termination(self._pidfile, grace_s))
+            for extension in self._extensions:
+                extension.command_over()
+            self._image_digest = engine.image_digest or self._image_digest
+            self._clear(engine, termination or Termination(self._pidfile, job.kill_grace_s))
         if step.image is None:
-            self._usage.add(self._reaped)
-        if not interruption and usage.oom:
-            return self._out_of_memory()
-        return interruption
+            self._used = self._used.plus(self._reaped.peak_ram_bytes, self._reaped.cpu_s)
+        return self._out_of_memory() if usage.oom and not interruption else interruption
 
-    def _out_of_memory(self) -> Json | None:
-        limit_mib = (self._sizer.job if self._sizer else self._job).resources.get(
-            "ram_bytes", 0
-        ) / 2**20
+    def _out_of_memory(self) -> Result | None:
+        limit_mib = self._resizer.job.resources.ram_bytes / 2**20
         cause = f"it needed more than its {limit_mib:,.0f} MiB of RAM"
         if self._exit_code:
-            return result("oom", cause)
+            return Result("oom", cause)
         self._warning = (
             f"warning: {cause}, and the kernel killed one of its processes, "
             "so its results may be incomplete"
         )
         return None
 
-    def _rescue_outputs(self, engine: Engine, interruption: Json | None) -> Json | None:
-        """The command is over, so the timeout has no say; and if it failed, that is the news."""
+    def _rescue_outputs(self, engine: Engine, interruption: Result | None) -> Result | None:
+        """The command is over, so the timeout no longer counts. Its own failure outranks ours."""
         deadline, self._deadline = self._deadline, math.inf
         try:
             if not self._is_interrupted():
@@ -193,7 +188,7 @@ class Execution:
         except (StartFailed, OSError) as error:
             if not (interruption or self._exit_code):
                 own = isinstance(error, StartFailed)
-                failed = result("staging_failed" if own else "lost", f"its outputs: {error}")
+                failed = Result("staging_failed" if own else "lost", f"its outputs: {error}")
                 return self._interruption() or failed
         finally:
             stopped, self._deadline = self._interruption(), deadline
@@ -219,35 +214,46 @@ class Execution:
             self._captures.append(capture)
             self._poll.register(capture.source, select.POLLIN)
         marks.apply(self._mark)
-        if self._job.hooks or self._job.inactivity_s or self._job.stdin_timeout_s is not None:
-            from crunch_run.inside.companions import Companions
-
-            log_fd = self._captures[1].sink
-            self._companions = Companions(self._directory, self._job, log_fd, cleanup)
-            self._job = self._companions.job
-        if self._job.mirror is not None or len(self._job.steps) > 1:
-            from crunch_run.supervising.series import Series
-
-            self._series = Series(self._job, workspace.work, self._captures)
+        self._add_extensions(workspace, cleanup)
         gpus: list[str] = []
-        if self._job.resources.get("gpus"):
+        if self._job.resources.gpus:
             from crunch_run.engines.gpus import allocate
 
             gpus = allocate(self._directory, self._job, self._pidfile, cleanup)
         return AttemptContext(self._directory, workspace, self._mark, gpus, self._is_interrupted)
 
+    def _add_extensions(self, workspace: Workspace, cleanup: ExitStack) -> None:
+        """Imported late, so that a plain command does not pay for compiling them."""
+        job = self._job
+        if job.mirror is not None or len(job.steps) > 1:
+            from crunch_run.supervising.steps import Steps
+
+            self._extensions.append(Steps(job, workspace.work, self._captures))
+        if job.hooks or job.inactivity_s:
+            from crunch_run.inside.activity import InactivityTimer
+            from crunch_run.inside.hooks import Hooks
+
+            hooks = Hooks(self._directory, job, self._captures[1].sink)
+            self._extensions.append(hooks)
+            if job.inactivity_s:
+                timer = InactivityTimer(self._path, job.inactivity_s, paused=hooks.are_running)
+                self._extensions.append(cleanup.enter_context(closing(timer)))
+        if job.stdin_timeout_s is not None:
+            from crunch_run.inside.stdin import ClientStdin
+
+            stdin = ClientStdin(self._path, job.stdin_timeout_s)
+            self._extensions.append(cleanup.enter_context(closing(stdin)))
+
     def _spawn(self, launch: Launch) -> None:
         program = launch.argv[0].decode(errors="replace")
-        stdin = self._companions.stdin_fd if self._companions else None
-        if self._series and self._series.stdin_fd is not None:
-            stdin = self._series.stdin_fd
-        now = self._spawned_at = time.monotonic()
+        offered = [one.stdin_fd for one in self._extensions if one.stdin_fd is not None]
+        now = time.monotonic()
         try:
             self._command = subprocess.Popen(
                 launch.argv,
                 env={**launch.env, marks.VARIABLE.encode(): b"%d" % self._mark},
                 cwd=launch.cwd,
-                stdin=stdin,
+                stdin=offered[0] if offered else None,
                 stdout=self._captures[0].sink,
                 stderr=self._captures[1].sink,
                 start_new_session=True,
@@ -265,46 +271,41 @@ class Execution:
         if self._began is None:
             self._began = now
         self._deadline = now + self._allowance_s
+        for extension in self._extensions:
+            extension.command_started(now)
 
-    def _await_command(self, engine: Engine) -> Json | None:
+    def _await_command(self, engine: Engine) -> Result | None:
+        """None once the command has exited, or else why it must be stopped."""
         while True:
-            tend_s = self._companions.interval_s if self._companions else math.inf
-            if self._woken:
-                tend_s = min(tend_s, again_s := self._sized().tend(engine))
-                self._woken = again_s < math.inf
-            self._wait(min(self._deadline - time.monotonic(), engine.watch(), tend_s))
+            intervals = (extension.interval_s for extension in self._extensions)
+            self._wait(min(self._deadline - time.monotonic(), engine.watch(), *intervals))
             self._reap()
             # At a shutdown the command gets TERM when we do, and its exit is no true result.
             if self._exit_code is not None and not self._signals.terminated:
                 return None
             if interruption := self._interruption():
                 return interruption
-            if self._companions and (interruption := self._companions.tend()):
-                return interruption
+            for extension in self._extensions:
+                if interruption := extension.check(engine):
+                    return interruption
 
-    def _on_its_cores(self, job: Job) -> Job:
-        if self._sizer or job.cores or bindings.any_bound(self._directory):
-            return self._sized().before_step(job)
-        return job
-
-    def _sized(self) -> Sizer:
-        from crunch_run.supervising.sizer import Sizer
-
-        self._sizer = self._sizer or Sizer(self._directory, self._job)
-        return self._sizer
-
-    def _run_stop_hooks(self, companions: Companions) -> None:
-        """Together they get one grace period, so they can delay a kill but not prevent it."""
+    def _prepare_to_stop(self) -> None:
+        """The extensions share one grace period, so they can delay a kill but not prevent it."""
         if self._signals.terminated:
             return
-        companions.begin("before_stop")
+        for extension in self._extensions:
+            extension.before_stop()
         allowance = Termination(self._pidfile, self._job.kill_grace_s)
-        while self._exit_code is None and companions.hooks_run and not allowance.overdue:
+        while self._exit_code is None and not allowance.overdue:
+            intervals = [one.interval_s for one in self._extensions if one.delays_stop()]
+            if not intervals:
+                break
             if self._notice:
                 allowance.shorten(self._notice.grace_s / 2)
-            self._wait(min(allowance.grace_left_s, companions.interval_s))
+            self._wait(min(allowance.grace_left_s, *intervals))
             self._reap()
-        companions.abandon()
+        for extension in self._extensions:
+            extension.command_over()
 
     def _await_stop(self, engine: Engine, termination: Termination) -> None:
         while self._exit_code is None and not termination.overdue:
@@ -317,17 +318,17 @@ class Execution:
         self._wait(0)
         return self._interruption() is not None
 
-    def _interruption(self) -> Json | None:
+    def _interruption(self) -> Result | None:
         if self._cancelled:
-            return result("cancelled")
+            return Result("cancelled")
         if self._notice:
             return self._notice.result()
         if self._signals.terminated:
-            return result("lost", "its supervisor was told to stop")
+            return Result("lost", "its supervisor was told to stop")
         if any(capture.error for capture in self._captures):
-            return result("lost")
+            return Result("lost")
         if time.monotonic() >= self._deadline:
-            return result("timeout", f"ran past its timeout of {self._job.timeout_s:g} s")
+            return Result("timeout", f"ran past its timeout of {self._job.timeout_s:g} s")
         return None
 
     def _end_remains(self, termination: Termination) -> None:
@@ -352,7 +353,7 @@ class Execution:
                 return False
             if pid == 0:
                 return True
-            self._reaped = with_child(self._reaped, used)
+            self._reaped = self._reaped.plus(used.ru_maxrss * 1024, used.ru_utime + used.ru_stime)
             command = self._command
             if command and command.returncode is None and pid == command.pid:
                 code = command.returncode = os.waitstatus_to_exitcode(wait_status)
@@ -365,23 +366,45 @@ class Execution:
             if capture.source in ready:
                 capture.pump()
         if self._signals.fd in ready and {WAKE, signal.SIGTERM} & {*self._signals.take()}:
-            self._woken = True
+            for extension in self._extensions:
+                extension.wake()
             self._cancelled = "kill" in self._pidfile.facts()
             self._notice = spot.notice(self._directory)
 
-    def _engine_fault(self, error: EngineBroken) -> Json:
+    def _engine_fault(self, error: EngineBroken) -> Result:
         self._declare_broken(error)
         outcome = "start_failed" if self._command is None else "lost"
-        return self._interruption() or result(outcome, str(error), node_fault=True)
+        return self._interruption() or Result(outcome, str(error), node_fault=True)
 
     def _declare_broken(self, error: Exception) -> None:
-        from crunch_run.supervising import broken_node
-
         diagnostics.leave(self._directory, f"attempt {self._job.attempt}: {error}")
-        broken_node.declare(self._directory, self._job, str(error))
+        _mark_broken(self._directory, self._job, str(error))
         self._end_remains(Termination(self._pidfile, 0))
 
-    def _node_fault(self, outcome: str, what: str, error: OSError) -> Json:
+    def _node_fault(self, outcome: str, what: str, error: OSError) -> Result:
         self._directory.note_fault(error)
         diagnostics.leave(self._directory, f"attempt {self._job.attempt}: {what}: {error}")
-        return result(outcome, f"{what}: {error.strerror}", node_fault=True)
+        return Result(outcome, f"{what}: {error.strerror}", node_fault=True)
+
+
+def _mark_broken(directory: Directory, job: Job, reason: str) -> None:
+    """The first attempt to find the fault runs the hook; its result waits for that."""
+    if not directory.mark_broken(reason) or not job.broken_node_hook:
+        return
+    from crunch_run.engines.client import client_environment
+
+    env = {**client_environment(job.engine_environment), "CRUNCH_BROKEN_REASON": reason}
+    try:
+        subprocess.run(
+            ["/bin/sh", "-c", job.broken_node_hook],
+            env=env,
+            cwd=directory.path,
+            timeout=BROKEN_HOOK_S,
+            check=True,
+        )
+    except subprocess.CalledProcessError as error:
+        diagnostics.leave(directory, f"the broken-node hook exited with {error.returncode}")
+    except subprocess.TimeoutExpired:
+        diagnostics.leave(directory, f"the broken-node hook ran past {BROKEN_HOOK_S:g} s")
+    except (OSError, ValueError) as error:
+        diagnostics.leave(directory, f"cannot run the broken-node hook: {error}")

@@ -7,12 +7,14 @@ import pickle
 import select
 import socket
 import struct
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import NoReturn
 
 from crunch_run.engines import registry
 from crunch_run.errors import EngineBroken, StartFailed
-from crunch_run.protocol import STREAMS, Json, Refused, result
+from crunch_run.job import Result
+from crunch_run.protocol import STREAMS, Json, Refused
 from crunch_run.signals import Signals
 from crunch_run.staging import disk
 from crunch_run.state import bindings, diagnostics, logs, pidfile, spot, trash
@@ -82,14 +84,14 @@ def _work(directory: Directory, channel: socket.socket, signals: Signals) -> Non
             _tidy(directory, task["engine"])
         else:
             ended = _conclude(directory, task, fds[0], signals)
-            if (ended["runtime_s"] or 0) >= SYNC_AFTER_S:
+            if (ended.runtime_s or 0) >= SYNC_AFTER_S:
                 _tell(channel, FINISHED)
                 _sync(directory.attempt(task["attempt"]))
         if not signals.terminated:
             _tell(channel, READY)
 
 
-def _conclude(directory: Directory, task: Json, pidfile_fd: int, signals: Signals) -> Json:
+def _conclude(directory: Directory, task: Json, pidfile_fd: int, signals: Signals) -> Result:
     with Pidfile(pidfile_fd) as held:
         if task["do"] == "run":
             ended = Execution(directory, task["job"], held, signals).run()
@@ -98,9 +100,10 @@ def _conclude(directory: Directory, task: Json, pidfile_fd: int, signals: Signal
             end_orphans(directory, path, held, held.facts()["kill_grace_s"])
             bindings.release(directory, task["attempt"])
             notice = spot.notice(directory)
-            ended = notice.result() if notice else result("lost", "its supervisor died")
-            ended.update(logs.salvage(directory.attempt(task["attempt"])))
-        held.add(result=ended)
+            ended = notice.result() if notice else Result("lost", "its supervisor died")
+            logs.salvage(path)
+            ended = logs.with_sizes(ended, path)
+        held.add(result=ended.as_json())
     return ended
 
 
@@ -114,17 +117,17 @@ def _sync(attempt_path: str) -> None:
                 os.close(fd)
 
 
-def _tell(channel: socket.socket, news: bytes) -> None:
+def _tell(channel: socket.socket, message: bytes) -> None:
     with suppress(ConnectionError):
-        channel.send(news)
+        channel.send(message)
 
 
 def _empty_trash(directory: Directory) -> None:
     trash.empty(directory, lambda path: registry.remove_remains(directory, path))
 
 
-def _tidy(directory: Directory, engine: Json | None) -> None:
-    """Images go last, as they are the dearest to get again."""
+def _tidy(directory: Directory, engine: tuple[str, Mapping[str, str]] | None) -> None:
+    """Images go last, as they are the slowest to get again."""
     _empty_trash(directory)
     disk.sweep(directory)
     disk.make_room(directory)
@@ -133,12 +136,12 @@ def _tidy(directory: Directory, engine: Json | None) -> None:
             return
 
 
-def _evict_image(directory: Directory, engine: Json) -> bool:
+def _evict_image(directory: Directory, engine: tuple[str, Mapping[str, str]]) -> bool:
     from crunch_run import images
     from crunch_run.engines.client import find_client
 
     try:
-        client = find_client(engine.get("engine", ""), engine.get("engine_environment", {}))
+        client = find_client(*engine)
         return images.evict(directory, images.Program(*client))
     except (EngineBroken, StartFailed) as error:
         diagnostics.leave(directory, f"cannot remove an image: {error}")

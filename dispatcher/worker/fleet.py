@@ -34,7 +34,7 @@ log = structlog.get_logger()
 
 
 class Listener(WorkerListener, Protocol):
-    """The pool's news for the scheduler."""
+    """What the pool tells the scheduler."""
 
     def room_changed(self, worker: Worker) -> None: ...
     def gone(self, worker: Worker) -> None: ...
@@ -190,7 +190,7 @@ class Fleet:
     # What the buyer and the lister report
 
     def created(self, worker: Worker, instance: Instance) -> None:
-        # A listing may have shown it before the create call returned, and is then the newer news.
+        # A listing may have shown it before the create call returned, and is then the more recent.
         if worker.record.instance_id is None:
             self._identify(worker, instance.id)
             self.update(worker, instance)

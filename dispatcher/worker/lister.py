@@ -19,7 +19,7 @@ from dispatcher.worker.worker import Worker
 
 log = structlog.get_logger()
 EAGER_INTERVAL_S = 5.0
-"""Between listings while we wait for an address, or for news of an unanswered create."""
+"""Between listings while we wait for an address, or for the outcome of an unanswered create."""
 USUAL_LAG_S = 60.0
 """A new instance that the cloud does not yet know of is no surprise for this long."""
 FIRST_LISTING_PATIENCE_S = 5.0

@@ -171,7 +171,7 @@ class Pool:
                 fleet.buyer.make_way(here)
 
     def give_back(self, price_per_hour: float) -> None:
-        """Shut down idle workers, dearest first, until those that are leaving cost this much."""
+        """Shut down idle workers, costliest first, until those that are leaving cost this much."""
         idle = []
         for worker in self.not_at_work():
             if worker.state is SHUTDOWN:

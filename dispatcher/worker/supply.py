@@ -116,7 +116,7 @@ class Supply:
         return {name for name, (first, last) in self._short.items() if last - first >= duration_s}
 
     def quota(self, now: float) -> tuple[int, str] | None:
-        """How many instances the cloud allowed us, while that news is fresh."""
+        """How many instances the cloud allowed us, until its cool-off ends."""
         if self._quota and self._quota[1].until > now:
             return self._quota[0], self._quota[1].reason
         return None

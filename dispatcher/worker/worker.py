@@ -565,9 +565,9 @@ class Worker:
 
     def check(self) -> None:
         """The invariants, which tests and the simulation assert."""
-        story, intent = list(self.history), self.record.intent
-        assert self.sum_of_runs() == (self.used, self.slots_used), story
-        assert self.state not in (IDLE, HOLD) or not self.runs, story
-        assert self.state is not RUNNING or self.runs, story
-        assert self.state is not HOLD or intent is Intent.HOLD, story
-        assert self.state is not IDLE or intent is Intent.RUN or self.permanent, story
+        history, intent = list(self.history), self.record.intent
+        assert self.sum_of_runs() == (self.used, self.slots_used), history
+        assert self.state not in (IDLE, HOLD) or not self.runs, history
+        assert self.state is not RUNNING or self.runs, history
+        assert self.state is not HOLD or intent is Intent.HOLD, history
+        assert self.state is not IDLE or intent is Intent.RUN or self.permanent, history

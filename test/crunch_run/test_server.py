@@ -163,7 +163,7 @@ def test_bad_requests_get_an_error_and_the_server_carries_on(server):
         ("read", {"attempt": "a", "stream": "stdout", "offset": -1}, "offset"),
         ("start", job("a"), "job.steps"),
         ("start", job("a", []), "job.steps[0].command"),
-        ("start", job("a", "true", env={"A": 1}), "job.steps[0].env"),
+        ("start", job("a", "true", env={"A": 1}), "job.steps[0].env.A"),
         ("start", job("a", "true", timeout_s="soon"), "job.timeout_s"),
     ]:
         assert server.ask(op, **fields)["error"].startswith(f"{place}: ")

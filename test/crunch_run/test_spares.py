@@ -7,7 +7,7 @@ from subprocess import PIPE
 import pytest
 
 from crunch_run import frames
-from test.crunch_run.test_entering import visit
+from test.crunch_run.test_entering import open_session
 from test.support.polling import until
 
 SURVEY = 'ls -A . "$TMPDIR" | grep -v -e : -e "^$"; stat -c %a . "$TMPDIR"'
@@ -98,11 +98,11 @@ def test_a_command_cannot_open_the_next_attempts_logs_to_others(node, server):
         ("cp", {"direction": "out", "path": "."}),
     ],
 )
-def test_a_directory_that_a_client_has_visited_is_not_kept(node, server, role, fields):
+def test_a_directory_that_a_client_has_entered_is_not_kept(node, server, role, fields):
     server.start("a", "echo $$; exec sleep 600")
     server.pids("a", 1)
-    with visit(node, role, **fields) as visitor:
-        while frames.read(visitor.stdout).header["type"] != "exit":
+    with open_session(node, role, **fields) as session:
+        while frames.read(session.stdout).header["type"] != "exit":
             pass
     server.ask("kill", attempt="a")
     server.result("a")

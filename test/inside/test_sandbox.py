@@ -25,30 +25,30 @@ def now(monkeypatch):
     return moment
 
 
-def visitor(path):
+def session(path):
     code = "import sys; from crunch_run.inside.activity import keep_active; "
     code += "print(keep_active(sys.argv[1]), flush=True); sys.stdin.read()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     return subprocess.Popen([sys.executable, "-S", "-c", code, path], **pipes)
 
 
-def test_a_visit_resets_the_clock_a_long_one_holds_it_and_expiry_is_final(tmp_path, now):
-    clock = activity.Clock(str(tmp_path), 60)
+def test_a_session_resets_the_clock_a_long_one_holds_it_and_expiry_is_final(tmp_path, now):
+    clock = activity.InactivityTimer(str(tmp_path), 60, lambda: False)
 
     def is_over_at(moment):
         now[0] = moment
         return clock.has_run_out()
 
     assert not any(map(is_over_at, (100, 159)))
-    assert visitor(tmp_path).communicate()[0] == b"True\n"
+    assert session(tmp_path).communicate()[0] == b"True\n"
     assert not any(map(is_over_at, (161, 220)))
-    with visitor(tmp_path) as quiet:
+    with session(tmp_path) as quiet:
         assert quiet.stdout.readline() == b"True\n"
         assert not any(map(is_over_at, (300, 1000)))
         quiet.kill()
     assert not any(map(is_over_at, (1001, 1060)))
     assert is_over_at(1061)
-    assert visitor(tmp_path).communicate()[0] == b"False\n"
+    assert session(tmp_path).communicate()[0] == b"False\n"
     assert is_over_at(1061)
     clock.close()
 
@@ -75,7 +75,7 @@ def test_a_sandbox_ends_when_left_alone_even_with_no_dispatcher(plain, client, t
     assert client.wait(for_ever).end_reason == "cancelled"
 
 
-def test_exec_and_cp_from_python_count_as_visits_and_leak_nothing(plain, client, tmp_path):
+def test_exec_and_cp_from_python_count_as_activity_and_leak_nothing(plain, client, tmp_path):
     box = client.sandbox()
     state = plain.work(box.uuid).parent / activity.NAME
     assert (box.reply["inactivity_timeout"], box.reply["max_attempts"]) == (900, 1)
@@ -88,12 +88,12 @@ def test_exec_and_cp_from_python_count_as_visits_and_leak_nothing(plain, client,
     until(lambda: state.stat().st_size == activity.IDLE)
     before = state.read_bytes()
     with state.open("r+b") as file:
-        # While we hold this, the supervisor cannot take note of a visit and so erase it.
+        # While we hold this, the supervisor cannot take note of a session and so erase it.
         fcntl.flock(file, fcntl.LOCK_SH)
         assert client.ports(box) == {}
         assert state.read_bytes() == before
         client.copy_out(box, "b", tmp_path)
-        assert state.stat().st_size == activity.VISITED
+        assert state.stat().st_size == activity.ACTIVE
     assert (tmp_path / "b").read_bytes() == b"x" + b"y" * 2**21
     with pytest.raises(DispatchError, match="absent"):
         client.copy_out(box, "absent", tmp_path)

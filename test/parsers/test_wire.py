@@ -13,12 +13,13 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from crunch_run import bundle, frames, protocol
-from crunch_run.job import parse_job
+from crunch_run.job import Result, parse_job
 from crunch_run.protocol import Refused
 from crunch_run.staging import archive
 from crunch_run.state import pidfile
 from crunch_run.teardown import end_everything
 from dispatcher.client.replies import parse_container_events
+from dispatcher.config.sections.dispatch import DispatchSettings
 from dispatcher.model.container import Spec, Step
 from dispatcher.model.errors import DispatchError
 from dispatcher.model.resources import Resources
@@ -27,7 +28,7 @@ from dispatcher.worker.ssh import wire
 from dispatcher.worker.ssh.channel import RunnerChannel, StderrLog
 from test.parsers.strategies import AWKWARD, VALUES, cut, damaged, texts
 
-RESULT = protocol.result("exited", "fine") | {"exit_code": 0, "runtime_s": 1.5, "cpu_s": 1.0}
+RESULT = Result("exited", "fine", False, 0, 1.5, cpu_s=1.0, steps=[(0, 0, 1.5, 0, 0)]).as_json()
 STATUS = protocol.status("a", "c", "finished", RESULT)
 REPLY = {"id": 1, "status": STATUS, "attempts": [STATUS], "broken": None, "ram_bytes": 1}
 START = {
@@ -126,7 +127,7 @@ def test_a_damaged_start_request_is_read_or_refused(request):
 @given(st.lists(texts("a", "$x", '"'), min_size=1, max_size=3), texts("a", "="))
 def test_the_runner_reads_the_job_that_the_dispatcher_wrote(command, value):
     spec = Spec((Step(tuple(command), {"A": value}),), Resources(100, 2**28))
-    described = wire.describe_job(Job("a", 1, "c", spec, "process", 1))
+    described = wire.describe_job(Job("a", 1, "c", spec, "process", 1), DispatchSettings(), None)
     [step] = parse_job(protocol.decode(protocol.encode(START | {"job": described}))).steps
     # JSON joins two surrogates that happen to make a pair; the API lets no such text in.
     if "\ud800" not in "".join([*command, value]):

@@ -9,6 +9,7 @@ import socket
 
 import asyncssh
 
+from crunch_run.job import parse_job
 from dispatcher.drivers.protocol import Endpoint
 from dispatcher.drivers.ssh_packets import drop_decoys
 from dispatcher.model.container import Spec, Step, Stream
@@ -158,14 +159,7 @@ def encode(status):
 
 
 def decode_job(request):
-    job = request["job"]
-    steps = tuple(Step(tuple(s["command"]), s["env"], s["image"]) for s in job["steps"])
-    spec = Spec(steps, Resources(**job["resources"]), timeout_s=job["timeout_s"])
-    return Job(
-        request["attempt"],
-        job["number"],
-        request["container"],
-        spec,
-        job["engine"],
-        job["kill_grace_s"],
-    )
+    job = parse_job(request)
+    steps = tuple(Step(tuple(step.command), step.env, step.image) for step in job.steps)
+    spec = Spec(steps, Resources(*job.resources), timeout_s=job.timeout_s)
+    return Job(job.attempt, job.number, job.container, spec, job.engine, job.kill_grace_s)

@@ -54,6 +54,8 @@ _GONE = Result(Outcome.EXITED)
 
 
 class Commands:
+    """Builds the shell commands for one instance, and reads their output. It runs none itself."""
+
     def __init__(self, instance_id: str, term: str, runner_command: str, sudo: bool) -> None:
         self._instance_id = instance_id
         self._sudo = "sudo -n " if sudo else ""

@@ -17,7 +17,7 @@ from dispatcher.config.clouds import place_of
 from dispatcher.config.schema import Config
 from dispatcher.model.errors import InvalidInput
 from dispatcher.model.instance_type import DEFAULT_CLOUD
-from dispatcher.worker.ssh.wire import last_words
+from dispatcher.worker.ssh.wire import printable_tail
 
 log = structlog.get_logger()
 OWN_BINARY = "/proc/self/exe"
@@ -133,7 +133,7 @@ def _dump(config: Config, program: str | None) -> dict[str, Any]:
         )
         return dict(yaml.safe_load(dumped.stdout)["Clusters"][config.cluster_id])
     except subprocess.CalledProcessError as error:
-        cause = last_words(error.stderr)
+        cause = printable_tail(error.stderr)
     except (OSError, subprocess.TimeoutExpired) as error:
         cause = str(error)
     except (yaml.YAMLError, LookupError, TypeError, ValueError):

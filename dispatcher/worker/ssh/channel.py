@@ -57,6 +57,12 @@ class StderrLog:
 
 
 class RunnerChannel(Session):
+    """Sends requests to one `crunch-run --serve`, and matches its replies to them by id.
+
+    The node is not trusted: the length of a line, and the rates of events and of stderr, are
+    bounded. Once the session ends, each request raises NodeError, and may have been carried out.
+    """
+
     def __init__(
         self,
         stderr_log: StderrLog,
@@ -170,7 +176,9 @@ class RunnerChannel(Session):
     def _on_line(self, line: bytes) -> None:
         message = wire.decode(line)
         if message is None:
-            raise NodeError(f"it sent a line that is no JSON object: {wire.last_words(line[:80])}")
+            raise NodeError(
+                f"it sent a line that is no JSON object: {wire.printable_tail(line[:80])}"
+            )
         if "event" in message:
             if not self._events.spend(1 + len(line) // 1024):
                 raise NodeError("it sent a flood of events")

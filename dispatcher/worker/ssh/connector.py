@@ -22,7 +22,6 @@ from dispatcher.worker.node import (
 )
 from dispatcher.worker.ssh import commands, registries, wire
 from dispatcher.worker.ssh.channel import Reply, RunnerChannel, StderrLog
-from dispatcher.worker.ssh.confinement import describe_confinement
 from dispatcher.worker.ssh.host import Connector, Host, failure
 from dispatcher.worker.ssh.link import Link, SessionRefused
 from dispatcher.worker.ssh.sessions import Session
@@ -66,15 +65,14 @@ class SshNode(Host):
 
     async def start(self, job: Job) -> AttemptStatus:
         settings = self._connector.config().dispatch
-        described = wire.describe_job(job) | {"max_log_bytes": settings.max_log_bytes}
-        described |= describe_confinement(job.spec, job.owner, settings)
+        access = None
         if any(step.image for step in job.spec.steps):
-            described["registries"] = await registries.describe_registries(job.spec, settings)
+            access = await registries.describe_registries(job.spec, settings)
         reply = await self._request(
             "start",
             attempt=job.attempt_id,
             container=job.container_uuid,
-            job=described,
+            job=wire.describe_job(job, settings, access),
         )
         return wire.read_status(reply.fields, job.attempt_id)
 

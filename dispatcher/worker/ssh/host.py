@@ -94,7 +94,7 @@ class Host:
         link = await self._live_link()
         session = await link.run(f"the boot probe `{command}`", command, self._timeout_s)
         if session.exit_status != 0 or session.problem:
-            output = wire.last_words(session.stdout)
+            output = wire.printable_tail(session.stdout)
             printed = f"; it printed: {output}" if output else ""
             raise failure(f"the boot probe `{command}` failed: {session.explain_end()}{printed}")
 

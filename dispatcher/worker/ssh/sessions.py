@@ -4,12 +4,14 @@ import asyncio
 
 import asyncssh
 
-from dispatcher.worker.ssh.wire import last_words
+from dispatcher.worker.ssh.wire import printable_tail
 
 OUTPUT_MAX_BYTES = 64 * 2**10
 
 
 class Session(asyncssh.SSHClientSession[bytes]):
+    """One command on an SSH connection: what it printed, and how it ended."""
+
     keeps_link = True
     """Whether its connection is spared while it lasts, when another session is given up."""
 
@@ -41,7 +43,7 @@ class Session(asyncssh.SSHClientSession[bytes]):
 
     def explain_end(self) -> str:
         cause = self.problem or f"exit status {self.exit_status}"
-        said = last_words(self.stderr)
+        said = printable_tail(self.stderr)
         return f"{cause}: {said}" if said else cause
 
     def connection_made(self, chan: asyncssh.SSHClientChannel[bytes]) -> None:
@@ -61,7 +63,7 @@ class Session(asyncssh.SSHClientSession[bytes]):
         self.exit_status = status
 
     def exit_signal_received(self, signal: str, core_dumped: bool, msg: str, lang: str) -> None:
-        self.problem = f"killed by signal {last_words(signal.encode())}"
+        self.problem = f"killed by signal {printable_tail(signal.encode())}"
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self.ended.is_set():

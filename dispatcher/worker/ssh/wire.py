@@ -1,11 +1,10 @@
 """Our values as the runner's JSON, and back. Nothing that a node says is taken on trust."""
 
 import json
-from dataclasses import asdict, replace
+from operator import attrgetter
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
     BeforeValidator,
     Field,
@@ -13,8 +12,11 @@ from pydantic import (
     model_validator,
 )
 
-from crunch_run.job import STEPS_MAX
-from dispatcher.model.container import Outcome, Result, Spec, StepResult
+from crunch_run import job as runner
+from crunch_run import schema
+from crunch_run.protocol import Refused
+from dispatcher.config.sections.dispatch import DispatchSettings
+from dispatcher.model.container import Hooks, Outcome, Result, Spec, StepResult
 from dispatcher.model.files import Output
 from dispatcher.model.mirror import absolute, needs_mirror
 from dispatcher.worker.node import AttemptStatus, Job, NodeError, Phase, Report, Verdict
@@ -24,6 +26,9 @@ Model = TypeVar("Model", bound=BaseModel)
 
 TEXT_MAX = 2000
 
+_STEP_FIELDS = attrgetter(*runner.Step._fields)
+_OUTCOMES = {outcome.value: outcome for outcome in Outcome}
+
 
 def printable(text: str) -> str:
     """One short line that is safe for a terminal, a log or a database."""
@@ -31,46 +36,19 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
 
 
-def last_words(output: bytes) -> str:
+def printable_tail(output: bytes) -> str:
     return printable(output[-500:].decode(errors="replace"))
 
 
 Text = Annotated[str, BeforeValidator(lambda v: printable(v) if isinstance(v, str) else v)]
 Count = Annotated[int, Field(strict=True, ge=0, lt=2**63)]
-_ExitCode = Annotated[int, Field(strict=True, ge=0, le=255)]
-_Seconds = Annotated[float, Field(ge=0, le=1e10)]
-_StepRow = Annotated[
-    tuple[_ExitCode | None, _Seconds, _Seconds, Count, Count],
-    AfterValidator(lambda row: StepResult(*row)),
-]
-
-
-class _Result(BaseModel):
-    outcome: Outcome
-    exit_code: _ExitCode | None = None
-    message: Text = ""
-    node_fault: bool = False
-    inactive: bool = False
-    runtime_s: _Seconds | None = None
-    stdout_bytes: Count = 0
-    stderr_bytes: Count = 0
-    peak_ram_bytes: Count | None = None
-    cpu_s: Annotated[float, Field(ge=0, le=1e15)] | None = None
-    image_digest: Annotated[str, Field(pattern=r"^[a-z0-9]{1,16}:[0-9a-f]{1,128}$")] | None = None
-    steps: Annotated[tuple[_StepRow, ...], Field(max_length=STEPS_MAX)] = ()
-
-    @model_validator(mode="after")
-    def _an_exit_has_a_code(self) -> Self:
-        if self.outcome is Outcome.EXITED and self.exit_code is None:
-            raise ValueError("an exit must have an exit code")
-        return self
 
 
 class _Status(BaseModel):
     attempt: Annotated[str, Field(pattern=r"^[A-Za-z0-9-]{1,64}$")]
     container: Annotated[str, Field(pattern=r"^[A-Za-z0-9-]{0,64}$")] = ""
     phase: Phase
-    result: _Result | None = None
+    result: object = None
     pulling: bool = False
 
     @model_validator(mode="after")
@@ -80,7 +58,7 @@ class _Status(BaseModel):
         return self
 
     def value(self) -> AttemptStatus:
-        result = Result(**vars(self.result)) if self.result else None
+        result = None if self.result is None else _read_result(self.result)
         return AttemptStatus(self.attempt, self.container, self.phase, result, self.pulling)
 
 
@@ -106,38 +84,52 @@ def decode(line: bytes | bytearray) -> Message | None:
     return message if isinstance(message, dict) else None
 
 
-def describe_job(job: Job) -> Message:
-    described = {
-        "number": job.attempt_number,
-        "engine": job.engine,
-        "kill_grace_s": job.kill_grace_s,
-        "timeout_s": job.spec.timeout_s,
-        "staged": bool(job.spec.inputs),
-        "secrets": dict(job.secrets),
-        "stdin_timeout_s": job.stdin_timeout_s if job.spec.stdin else None,
-        "hooks": asdict(job.spec.hooks) if job.spec.hooks else {},
-        "resources": job.spec.resources._asdict(),
-        "steps": [
-            {
-                "command": step.command,
-                "env": dict(step.env),
-                "image": step.image,
-                "ignore_error": step.ignore_error,
-            }
-            for step in job.spec.steps
-        ],
-    }
-    if job.cores:
-        described["cores"] = job.cores
-    return described | _describe_mirror(job.spec) if needs_mirror(job.spec) else described
+def describe_job(job: Job, settings: DispatchSettings, registries: Message | None) -> Message:
+    spec = job.spec
+    described = runner.Job(
+        steps=[runner.Step._make(_STEP_FIELDS(step)) for step in spec.steps],
+        number=job.attempt_number,
+        engine=job.engine,
+        kill_grace_s=job.kill_grace_s,
+        timeout_s=spec.timeout_s,
+        resources=runner.Resources(*spec.resources),
+        staged=bool(spec.inputs),
+        secrets=job.secrets,
+        stdin_timeout_s=job.stdin_timeout_s if spec.stdin else None,
+        hooks=_describe_hooks(spec.hooks) if spec.hooks else {},
+        inactivity_s=spec.inactivity_s or 0.0,
+        network=spec.network,
+        ulimits=spec.ulimits,
+        max_log_bytes=settings.max_log_bytes,
+        registries=registries,
+        mirror=_describe_mirror(spec) if needs_mirror(spec) else None,
+        cores=job.cores,
+    )
+    if spec.ports:
+        described = described._replace(ports=spec.ports, port_address=str(settings.port_address))
+    if spec.resources.gpus or any(step.image for step in spec.steps):
+        mounts = [mount for mount in settings.mounts if mount.is_open_to(job.owner)]
+        described = described._replace(
+            pids_max=settings.max_processes,
+            mounts=[runner.Mount(mount.source, mount.place, mount.read_only) for mount in mounts],
+            engine_environment=settings.engine_environment,
+            broken_node_hook=settings.broken_node_hook,
+            enforce_limits=settings.enforce_limits,
+        )
+    return schema.write(described)
 
 
-def _describe_mirror(spec: Spec) -> Message:
-    outputs = [[absolute(output.path), _kind(output)] for output in spec.outputs]
+def _describe_hooks(hooks: Hooks) -> dict[str, list[runner.Hook]]:
+    moments = {"after_start": hooks.after_start, "before_stop": hooks.before_stop}
     return {
-        "steps": [asdict(replace(step, env=dict(step.env))) for step in spec.steps],
-        "mirror": {"volumes": spec.volumes, "outputs": outputs},
+        moment: [runner.Hook(hook.command, hook.timeout_s, hook.mandatory) for hook in some]
+        for moment, some in moments.items()
     }
+
+
+def _describe_mirror(spec: Spec) -> runner.Mirror:
+    outputs = [(absolute(output.path), _kind(output)) for output in spec.outputs]
+    return runner.Mirror(spec.volumes, outputs)
 
 
 def _kind(output: Output) -> str:
@@ -176,6 +168,25 @@ def read_report(message: Message) -> Report:
     listing = _validate(_Listing, message)
     attempts = [status.value() for status in listing.attempts]
     return Report(attempts, listing.broken, listing.preempted, listing.ram_bytes, listing.low_disk)
+
+
+def _read_result(data: object) -> Result:
+    """Each field passes by its name to the result that we store, and any text is made printable."""
+    try:
+        sent = schema.read(runner.Result, data, "result")
+        if sent.outcome not in _OUTCOMES:
+            raise Refused("result.outcome: is not one that we know")
+        if sent.outcome == Outcome.EXITED and sent.exit_code is None:
+            raise Refused("result: an exit must have an exit code")
+    except Refused as error:
+        raise NodeError(f"the runner sent a bad message: {error}") from None
+    fields: Message = {
+        name: printable(value) if value and isinstance(value, str) else value
+        for name, value in sent._asdict().items()
+    }
+    steps = tuple(StepResult(*step) for step in sent.steps)
+    fields.update(outcome=_OUTCOMES[sent.outcome], steps=steps)
+    return Result(**fields)
 
 
 def _validate(model: type[Model], data: object) -> Model:

@@ -7,44 +7,54 @@ from contextlib import suppress
 
 from crunch_run.engines.protocol import Engine
 from crunch_run.errors import EngineBroken, NotRunning, StartFailed
-from crunch_run.job import Job
-from crunch_run.protocol import Json
-from crunch_run.state import bindings, diagnostics, resizes
+from crunch_run.extension import Extension
+from crunch_run.job import Job, Result, Size, Step
+from crunch_run.state import bindings, diagnostics
 from crunch_run.state.directory import Directory
 
 RETRY_S = 0.1
 FAILURES = (StartFailed, EngineBroken, OSError)
 
 
-class Sizer:
+class Resizer(Extension):
+    """Binds the job's cores, keeps it off those of others, and carries out resizes when woken."""
+
     def __init__(self, directory: Directory, job: Job) -> None:
         self._directory = directory
         self.job = job
         """With the size and the CPUs that the engine was last given."""
 
-    def before_step(self, job: Job) -> Job:
+    def before_step(self, job: Job, step: Step) -> Job:
         own = self.job.cores
         if own:
             bindings.bind(self._directory, job.attempt, own)
-        cpus = bindings.cpus_for(self._directory, own) if self._is_confined() else ()
-        self.job = job._replace(resources=self.job.resources, cores=own, cpus=cpus)
+        if self._is_confined():
+            self.job = self.job._replace(cpus=bindings.cpus_for(self._directory, own))
         return self.job
 
-    def tend(self, engine: Engine) -> float:
-        """Return the seconds after which to call again, even if nobody wakes us."""
+    def wake(self) -> None:
+        self.interval_s = 0
+
+    def check(self, engine: Engine) -> None:
+        if self.interval_s == math.inf:
+            return
+        # Imported late, as most attempts are never woken.
+        from crunch_run.state import resizes
+
+        self.interval_s = math.inf
         try:
             for stem, size in resizes.waiting(self._directory.attempt(self.job.attempt)).items():
                 resizes.settle(stem, self._resize(engine, size))
             self._move(engine)
         except NotRunning:
-            return RETRY_S
+            self.interval_s = RETRY_S
         except FAILURES as error:
             diagnostics.leave(self._directory, f"attempt {self.job.attempt}: {error}")
-        return math.inf
 
-    def release(self) -> None:
+    def finish(self, result: Result) -> Result:
         if self.job.cores:
             bindings.release(self._directory, self.job.attempt)
+        return result
 
     def _is_confined(self) -> bool:
         return bool(self.job.cores or self.job.cpus) or bindings.any_bound(self._directory)
@@ -56,11 +66,11 @@ class Sizer:
                 engine.move(moved.cpus)
                 self.job = moved
 
-    def _resize(self, engine: Engine, size: Json) -> str | None:
+    def _resize(self, engine: Engine, size: Size) -> str | None:
         """Return why it was refused."""
-        old, cores = self.job, size["cores"]
-        amounts = {name: size[name] for name in ("centi_cpus", "ram_bytes")}
-        new = old._replace(resources={**old.resources, **amounts}, cores=cores)
+        old, cores = self.job, size.cores
+        resources = old.resources._replace(centi_cpus=size.centi_cpus, ram_bytes=size.ram_bytes)
+        new = old._replace(resources=resources, cores=cores)
         try:
             if old.cores or cores:
                 bindings.bind(self._directory, old.attempt, cores)

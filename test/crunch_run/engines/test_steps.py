@@ -58,7 +58,7 @@ def test_a_plain_process_gets_no_absolute_paths(server):
 @pytest.mark.parametrize("path", ["v", "/v/../..", "/v\0", 1])
 def test_a_path_that_could_leave_the_mirror_is_refused(server, path):
     reply = server.ask("start", **job("a", "true", mirror={"volumes": [path]}))
-    assert "absolute paths only" in reply["error"]
+    assert reply["error"].startswith("job.mirror.volumes[0]: must be ")
 
 
 @real
