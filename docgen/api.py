@@ -16,7 +16,7 @@ _PRIVATE = "/api/v1/transfers"
 
 
 def routes() -> Iterator[str]:
-    parts = {name: MagicMock() for name in ("config", "queue", "scheduler", "pool", "logs")}
+    parts = {name: MagicMock() for name in ("config", "queue", "scheduling", "pool", "logs")}
     app = make_app(**parts, token=str)
     document = openapi.document(app)
     declared = {(r.method.lower(), at.canonical): r for at, r in openapi.documented_routes(app)}

@@ -17,7 +17,7 @@ from dispatcher.model.resources import Resources
 from dispatcher.queue.sql.database import Database
 from dispatcher.queue.sql.instances import SqlRecords
 from dispatcher.queue.sql.queue import SqlQueue
-from dispatcher.scheduler.scheduler import Scheduler
+from dispatcher.scheduler.assembly import OwnQueueScheduling
 from dispatcher.storage.logs import FileLogs
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.ssh.connector import SshConnector
@@ -95,15 +95,15 @@ async def dispatcher(cloud):
             public_key=PUBLIC_KEY,
             **sources,
         )
-        scheduler = Scheduler(config, queue=queue, pool=pool, logs=logs)
-        await scheduler.start()
+        scheduling = OwnQueueScheduling(config, queue=queue, pool=pool, logs=logs)
+        await scheduling.start()
         try:
             yield queue, pool, logs
-            scheduler.check()
+            scheduling.check()
         finally:
-            if scheduler.failure.done():
-                scheduler.failure.result()
-            await scheduler.stop()
+            if scheduling.failure.done():
+                scheduling.failure.result()
+            await scheduling.stop()
             await queue.close()
             await database.close()
 

@@ -16,7 +16,7 @@ from dispatcher.model.instance_type import DEFAULT_CLOUD
 from dispatcher.queue.sql.database import Database
 from dispatcher.queue.sql.instances import SqlRecords
 from dispatcher.queue.sql.queue import SqlQueue
-from dispatcher.scheduler.scheduler import Scheduler
+from dispatcher.scheduler.assembly import OwnQueueScheduling
 from dispatcher.simulation.store import MemoryLogs
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.ssh.connector import SshConnector
@@ -95,18 +95,18 @@ async def dispatcher(cloud, logs, rng, directory):
             public_key=key.export_public_key().decode().strip(),
             **common,
         )
-        scheduler = Scheduler(config, queue=queue, pool=pool, logs=logs)
-        stack.push_async_callback(scheduler.stop)
-        await scheduler.start()
-        yield queue, pool, scheduler
+        scheduling = OwnQueueScheduling(config, queue=queue, pool=pool, logs=logs)
+        stack.push_async_callback(scheduling.stop)
+        await scheduling.start()
+        yield queue, pool, scheduling
 
 
-async def fall_to_zero(count, scheduler, cloud):
+async def fall_to_zero(count, scheduling, cloud):
     lowest, fell_at = count(), now()
     while remaining := count():
-        if scheduler.failure.done():
-            scheduler.failure.result()
-        scheduler.check()
+        if scheduling.failure.done():
+            scheduling.failure.result()
+        scheduling.check()
         cloud.truth.check()
         if remaining < lowest:
             lowest, fell_at = remaining, now()
@@ -122,12 +122,12 @@ async def test_every_container_finishes_once_and_no_vm_is_left(seed, tmp_path, f
     ]
     async with (
         StubCloud(rng) as cloud,
-        dispatcher(cloud, logs, rng, tmp_path) as (queue, pool, scheduler),
+        dispatcher(cloud, logs, rng, tmp_path) as (queue, pool, scheduling),
     ):
         faults = StressFaults(cloud, rng, TICK_S)
         submitted = await queue.submit(specs)
-        await fall_to_zero(lambda: len(queue.unfinished), scheduler, cloud)
-        await fall_to_zero(lambda: len(cloud.live) + len(pool.views()), scheduler, cloud)
+        await fall_to_zero(lambda: len(queue.unfinished), scheduling, cloud)
+        await fall_to_zero(lambda: len(cloud.live) + len(pool.views()), scheduling, cloud)
         containers = [await queue.reader.get(container.uuid) for container in submitted]
 
     cloud.truth.check_all_returned()

@@ -43,7 +43,7 @@ from dispatcher.api.streams import STREAMS, Streams
 from dispatcher.api.tes import routes as tes
 from dispatcher.config.schema import Config
 from dispatcher.queue.sql.queue import SqlQueue
-from dispatcher.scheduler.scheduler import Scheduler
+from dispatcher.scheduler.assembly import OwnQueueScheduling, SharedQueueScheduling
 from dispatcher.storage.logs import Logs
 from dispatcher.worker.pool import Pool
 
@@ -68,13 +68,23 @@ def make_app(
     *,
     config: Callable[[], Config],
     queue: SqlQueue,
-    scheduler: Scheduler,
+    scheduling: OwnQueueScheduling,
     pool: Pool,
     logs: Logs,
     token: Callable[[], str],
 ) -> web.Application:
     """Run it with `handler_cancellation=True`, and with no access log: a URL may hold the token."""
-    parts = Parts(config, queue, scheduler, pool, queue.cancel, logs=logs)
+    parts = Parts(
+        config,
+        queue,
+        scheduling.view,
+        pool,
+        queue.cancel,
+        scheduling.set_mode,
+        logs=logs,
+        plans=scheduling.plans,
+        resizes=scheduling.resizes,
+    )
     app = _common_app(parts, token)
     app[PARTS] = parts
     app[STREAMS] = Streams()
@@ -90,13 +100,14 @@ def make_management_app(
     *,
     config: Callable[[], Config],
     queue: Cluster,
-    scheduler: Scheduler,
+    scheduling: SharedQueueScheduling,
     pool: Pool,
     token: Callable[[], str],
 ) -> web.Application:
     """For Arvados's queue. Run it as `make_app`'s."""
-    kill = partial(arvados.kill_runner, scheduler)
-    app = _common_app(Core(config, queue, scheduler, pool, kill, cluster=queue), token)
+    kill = partial(arvados.kill_runner, scheduling.view)
+    core = Core(config, queue, scheduling.view, pool, kill, scheduling.set_mode, cluster=queue)
+    app = _common_app(core, token)
     add_routes(app, [arvados])
     return app
 

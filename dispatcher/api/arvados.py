@@ -12,7 +12,7 @@ from dispatcher.api.native.containers import ContainerPageJson, ListQuery, ShowQ
 from dispatcher.api.replies import ContainerJson, container_reply
 from dispatcher.api.routing import Route
 from dispatcher.model.errors import InvalidInput, NotFound
-from dispatcher.scheduler.scheduler import Scheduler
+from dispatcher.scheduler.view import SchedulerView
 
 _REFUSAL = (
     "this dispatcher serves an Arvados cluster, so it only lists containers and steers "
@@ -58,7 +58,7 @@ async def refuse(request: web.Request) -> web.Response:
     return error_reply(501, _REFUSAL)
 
 
-async def kill_runner(scheduler: Scheduler, uuid: str, reason: str) -> None:
+async def kill_runner(scheduler: SchedulerView, uuid: str, reason: str) -> None:
     """What becomes of the container is then for its runner and Arvados to say."""
     if run := scheduler.run_of(uuid):
         instance = run.worker.record.instance_id

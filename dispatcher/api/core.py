@@ -7,10 +7,14 @@ from typing import Any, Protocol
 from aiohttp import web
 
 from dispatcher.config.schema import Config
+from dispatcher.model.maintenance import Mode
 from dispatcher.model.problem import Problem, Trouble
-from dispatcher.queue.protocol import Queue, SharedQueue
 from dispatcher.queue.sql.queue import SqlQueue
-from dispatcher.scheduler.scheduler import Scheduler
+from dispatcher.scheduler.features.plans import Plans
+from dispatcher.scheduler.features.resizes import Resizes
+from dispatcher.scheduler.protocols import Queue
+from dispatcher.scheduler.shared_queue import SharedQueue
+from dispatcher.scheduler.view import SchedulerView
 from dispatcher.storage.logs import Logs
 from dispatcher.worker.pool import Pool
 
@@ -28,15 +32,16 @@ class Cluster(SharedQueue, Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Core:
-    """What routes may use with either queue, ours or Arvados's."""
+    """What routes may use with either queue: a view of the scheduler, and a few commands."""
 
     config: Callable[[], Config]
     """Gives the config in force, which a reload replaces."""
     queue: Queue
-    scheduler: Scheduler
+    scheduler: SchedulerView
     pool: Pool
     kill: Callable[[str, str], Awaitable[object]]
     """Takes the uuid of a container that is on an instance, and a reason."""
+    set_mode: Callable[[Mode, str], Awaitable[None]]
     cluster: Cluster | None = None
 
     def failures(self) -> list[Problem]:
@@ -55,6 +60,8 @@ class Parts(Core):
 
     queue: SqlQueue
     logs: Logs = field(kw_only=True)
+    plans: Plans = field(kw_only=True)
+    resizes: Resizes = field(kw_only=True)
 
 
 PARTS = web.AppKey("parts", Parts)

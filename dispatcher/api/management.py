@@ -25,7 +25,7 @@ from dispatcher.model.errors import InvalidInput, NotFound
 from dispatcher.model.instance import Intent
 from dispatcher.model.instance_type import InstanceTypeJson, in_arvados_form
 from dispatcher.model.resources import CENTI
-from dispatcher.scheduler.scheduler import Scheduler
+from dispatcher.scheduler.view import SchedulerView
 from dispatcher.worker.states import WorkerState
 from dispatcher.worker.views import WorkerView
 
@@ -233,7 +233,7 @@ def _encoded_entries(containers: Iterable[Container], core: Core) -> Iterator[st
             yield json.dumps({**_blank_entry(container, core.scheduler), **from_arvados})
 
 
-def _own_entries(containers: Iterable[Container], scheduler: Scheduler) -> Iterator[str]:
+def _own_entries(containers: Iterable[Container], scheduler: SchedulerView) -> Iterator[str]:
     """Neighbours mostly differ in uuid and status alone, so what lies between is encoded once."""
     for _, alike in groupby(containers, _all_that_is_shared):
         shared = ""
@@ -250,7 +250,7 @@ def _all_that_is_shared(container: Container) -> tuple[object, ...]:
     return fit_key(container), spec.priority, spec.steps[0].image, container.created_at
 
 
-def _blank_entry(container: Container, scheduler: Scheduler) -> QueueEntryJson:
+def _blank_entry(container: Container, scheduler: SchedulerView) -> QueueEntryJson:
     """Its uuid and status are left blank. They must stay the first and the last of its values."""
     spec, need = container.spec, scheduler.need(container)
     return {

@@ -19,7 +19,7 @@ from dispatcher.model.files import Input
 from dispatcher.model.instance import Intent
 from dispatcher.model.resources import CENTI
 from dispatcher.model.type_labels import labels_of
-from dispatcher.scheduler.scheduler import Scheduler
+from dispatcher.scheduler.view import SchedulerView
 from dispatcher.worker.states import WorkerState
 from dispatcher.worker.views import WorkerView
 
@@ -214,7 +214,7 @@ def vcpus(centi_cpus: int) -> float:
     return centi_cpus / CENTI if centi_cpus % CENTI else centi_cpus // CENTI
 
 
-def container_reply(container: Container, scheduler: Scheduler) -> ContainerJson:
+def container_reply(container: Container, scheduler: SchedulerView) -> ContainerJson:
     spec, step, now = container.spec, container.spec.steps[0], time.time()
     last = container.attempts[-1] if container.attempts else None
     return {

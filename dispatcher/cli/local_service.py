@@ -51,7 +51,7 @@ async def _serve_until_stdin_ends(config: Config) -> None:
         loop.add_signal_handler(number, stop.set)
     with tempfile.TemporaryDirectory(prefix="crunch-dispatch-") as state_dir:
         async with Service(_private(config, Path(state_dir))) as service:
-            failure = service.scheduler.failure
+            failure = service.scheduling.failure
             failure.add_done_callback(lambda _: stop.set())
             _report(url=service.url, token=service.token)
             loop.add_reader(sys.stdin, stop.set)

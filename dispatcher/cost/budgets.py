@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
 from functools import partial
@@ -20,7 +20,6 @@ from dispatcher.queue.sql import rows, spending
 from dispatcher.queue.sql.database import Database
 from dispatcher.queue.sql.queue import SqlQueue
 from dispatcher.queue.sql.spending import StoredSpending, UnsettledHistory
-from dispatcher.scheduler.scheduler import Scheduler
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.timing import Alarm
 
@@ -54,13 +53,13 @@ class Budgets:
         database: Database,
         queue: SqlQueue,
         pool: Pool,
-        scheduler: Scheduler,
+        hold_back: Callable[[str, str | None], None],
         thread: Executor,
     ) -> None:
         self._database = database
         self._queue = queue
         self._pool = pool
-        self._scheduler = scheduler
+        self._hold_back = hold_back
         self._thread = thread
         self._clock = pool.context.clock
         self._alarm = Alarm()
@@ -77,7 +76,7 @@ class Budgets:
         before = self._limits
         self._limits = {n: u.monthly_budget for n, u in users if u.monthly_budget is not None}
         for user in before.keys() - self._limits.keys():
-            self._scheduler.hold(user, None)
+            self._hold_back(user, None)
         self._review()
         self._alarm.ring()
 
@@ -158,7 +157,7 @@ class Budgets:
             self._tally = None
         resumes = date_of(int(Month.of(now).end // DAY_S))
         for status in self.standings():
-            self._scheduler.hold(status.user, _why_held(status, resumes))
+            self._hold_back(status.user, _why_held(status, resumes))
         return self._tally is not None
 
     def _sums(self, tally: Tally) -> StoredSpending:

@@ -36,11 +36,6 @@ def copies(count: int, bound: Cores, centi_cpus: int) -> int:
     return min(by_whole, sum(left // rest for left in free) // (1 + whole * (CENTI // rest)))
 
 
-def union(one: Cores, other: Cores) -> Cores:
-    """Enough for either."""
-    return tuple(dict(sorted(one + other)).items())
-
-
 def _free(count: int, bound: Cores) -> list[int]:
     free = [CENTI] * count
     for number, pieces in bound:

@@ -1,16 +1,7 @@
 """A running container's change of size: the intent is stored first, and then its outcome."""
 
-from typing import Protocol, runtime_checkable
-
 from dispatcher.model.container import Attempt, Container, Resize, Span
 from dispatcher.model.copies import changed
-
-
-@runtime_checkable
-class ResizingQueue(Protocol):
-    async def begin_resize(self, uuid: str, attempt_id: str, resize: Resize) -> None: ...
-
-    async def end_resize(self, uuid: str, resize: Resize, applied: bool) -> None: ...
 
 
 def begin(container: Container, attempt_id: str, resize: Resize) -> Container:

@@ -11,7 +11,6 @@ from dispatcher.scheduler.policy.plain import Plain
 from dispatcher.scheduler.policy.protocol import Policy
 from dispatcher.scheduler.policy.runtimes import Family, Runtimes, family_of
 from dispatcher.scheduler.policy.thrifty import Thrifty
-from dispatcher.worker.fleet import Fleet
 from dispatcher.worker.run import Run
 from dispatcher.worker.timing import now
 from dispatcher.worker.worker import Worker
@@ -22,16 +21,18 @@ SHORTEST_BILL_S = 60.0
 
 
 class Forecast:
+    """Learns runtimes, idle times and preemptions, and makes the policy that goes by them."""
+
     def __init__(self) -> None:
         self._runtimes = Runtimes()
         self._idle_times = IdleTimes()
         self._spot = SpotRisk()
-        self.horizons = Horizons(self._runtimes)
+        self._horizons = Horizons(self._runtimes)
 
     def policy(self, config: Config) -> Policy:
         if config.dispatch.policy == "plain":
             return Plain()
-        return Thrifty(self._runtimes, self.horizons, self._spot, config.dispatch.patience)
+        return Thrifty(self._runtimes, self._horizons, self._spot, config.dispatch.patience)
 
     def recall(self, finished: Iterable[Container]) -> None:
         """Oldest first."""
@@ -43,11 +44,11 @@ class Forecast:
 
     def started(self, run: Run, family: Family, age_s: float = 0.0) -> None:
         worker = run.worker
-        self.horizons.started(worker.record.token, run.attempt_id, family, now() - age_s)
+        self._horizons.started(worker.token, run.attempt_id, family, now() - age_s)
 
     def ended(self, run: Run) -> None:
         ran_its_course = run.result is not None and run.result.outcome is Outcome.EXITED
-        self.horizons.stopped(run.worker.record.token, run.attempt_id, now(), ran_its_course)
+        self._horizons.stopped(run.worker.token, run.attempt_id, now(), ran_its_course)
 
     def wanted(self, kind: InstanceType) -> None:
         self._idle_times.wanted(kind.name, now())
@@ -60,8 +61,12 @@ class Forecast:
             life_s = now() - worker.appeared_at
             self._spot.ended(worker.instance_type, life_s, worker.was_preempted)
 
-    def count_spot(self, fleets: Iterable[Fleet]) -> None:
-        self._spot.held = sum((fleet.spot_by_type for fleet in fleets), Counter[str]())
+    def count_spot(self, by_type: Counter[str]) -> None:
+        self._spot.held = by_type
+
+    def left_s(self, worker: Worker) -> float:
+        """How long until it is expected to be empty."""
+        return self._horizons.left_s(worker.token, now())
 
     def idle_time_s(self, worker: Worker, config: Config, is_the_last: bool) -> float:
         settings = worker.settings

@@ -6,7 +6,7 @@ from functools import partial
 import structlog
 
 from dispatcher.model.container import Container, Outcome
-from dispatcher.queue.protocol import Queue
+from dispatcher.scheduler.protocols import Queue
 from dispatcher.worker.context import Context
 
 log = structlog.get_logger()
@@ -15,6 +15,8 @@ GRACE_S = 3600.0
 
 
 class Misfits:
+    """Cancels a new container that fits no type at once, and one that did fit after an hour."""
+
     def __init__(self, queue: Queue, context: Context) -> None:
         self._queue = queue
         self._context = context

@@ -1,283 +1,189 @@
-"""The scheduler's two passes, which show the pool to the policy and carry out what it says."""
+"""The two passes: place waiting containers on ready workers, then buy for the rest."""
 
 import math
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
+from dispatcher.config.schema import Config
+from dispatcher.model.instance_type import InstanceType
+from dispatcher.scheduler.claims import Claim, Claims, Purpose, Rank
 from dispatcher.scheduler.forecast import Forecast
-from dispatcher.scheduler.planned.seats import Seats
-from dispatcher.scheduler.policy.backlog import Backlog, Lane
+from dispatcher.scheduler.policy.backlog import Backlog
 from dispatcher.scheduler.policy.buy import PurchasePlan, plan
-from dispatcher.scheduler.policy.market import Allowance, Market, PriceHeadroom
-from dispatcher.scheduler.policy.place import Placement, place
-from dispatcher.scheduler.policy.plain import Plain
-from dispatcher.scheduler.policy.protocol import Policy
-from dispatcher.scheduler.policy.room import Room
-from dispatcher.scheduler.policy.starvation import STARVED_AFTER_S, first_blocked, worker_to_hold
-from dispatcher.scheduler.policy.warm import OwnRoom
-from dispatcher.scheduler.tenancy.reservations import Reservations
-from dispatcher.scheduler.tenancy.sharing import Sharing
-from dispatcher.scheduler.warm.pool import WarmPool
-from dispatcher.scheduler.warm.warmth import Warmth
-from dispatcher.worker.pool import Pool
+from dispatcher.scheduler.policy.market import Market, PriceHeadroom
+from dispatcher.scheduler.policy.place import PassedOver, Placement, place
+from dispatcher.scheduler.policy.runtimes import Family
+from dispatcher.scheduler.protocols import Workers
 from dispatcher.worker.states import IDLE
 from dispatcher.worker.timing import now
 from dispatcher.worker.worker import Worker
+
+BOOKING = Purpose("containers wait for this worker to boot", Rank.BOOKED)
 
 PLAN_GAP_S = 0.05
 """Planning looks at the whole backlog, so a stream of exits must not each set it off."""
 REST_PER_PLANNING = 4
 """A slow plan is followed by a rest this many times as long, for exits and probes."""
 LONGEST_PLAN_GAP_S = 2.0
-SECOND_THOUGHTS_IN_A_BOOT = 20
+REVIEWS_IN_A_BOOT = 20
+"""How often a choice to wait, and not to buy, is made again."""
 
 
 class Passes:
+    """Shows the backlog and the rooms to the policy, and carries out what that decides.
+
+    Placing is cheap and runs at every event. Buying weighs the whole backlog, so it is spaced
+    out. Both see rooms only through the table of claims, and know nothing of who made those.
+    """
+
     def __init__(
         self,
-        pool: Pool,
+        config: Config,
+        pool: Workers,
+        claims: Claims,
         forecast: Forecast,
-        policy: Policy,
-        begin: Callable[[Placement, Worker], None],
-        allowance: Callable[[], Allowance],
-        sharing: Sharing,
-        warmth: Warmth,
+        restrict: Callable[[Market], None],
     ) -> None:
         self.backlog = Backlog()
-        self.plan = PurchasePlan()
-        self.policy = policy
-        self.seats = Seats()
-        # After a pass nothing in the backlog wants any room. So the next one need try only the
-        # rooms that have changed, unless a new kind of container has come.
-        self.changed_rooms: dict[Worker, None] = {}
-        self.try_all_rooms = True
         self._pool = pool
+        self._claims = claims
         self._forecast = forecast
-        self._begin = begin
-        self._allowance = allowance
-        self._sharing = sharing
-        self._warmth = warmth
-        self._reservations = Reservations(sharing.shares, forecast.horizons, warmth.may_be_held)
-        self._bookings: dict[str, Room] = {}
+        self._restrict = restrict
+        self._bought_for: dict[str, Family | None] = {}
         """By token, for workers that are on their way."""
-        self._held: tuple[Lane, Worker] | None = None
-        self._declined: list[Lane] = []
+        self._passed_over = PassedOver()
+        self._placed_revision = self.backlog.revision
+        self._owes_plan = False
         self._plan_due_at = -math.inf
         self._review_at = math.inf
         self._stalled_until = -math.inf
+        self.configure(config)
 
-    def start_over(self, policy: Policy) -> None:
-        self.backlog, self.plan, self.policy = Backlog(), PurchasePlan(), policy
-        self._held, self._declined = None, []
-        self._reservations.release_all()
-        for room in self._bookings.values():
-            room.booked = []
+    def configure(self, config: Config) -> None:
+        self.policy = self._forecast.policy(config)
+        self.plan = PurchasePlan()
+        self._price_cap = config.dispatch.max_price_per_hour
 
-    def run(self) -> float:
-        """Returns how long the next run can wait if nothing happens."""
-        if not self._warmth.active:
-            return self._place_and_buy()
-        self._claim_warm_room()
-        if self._place_in_warm_room():
-            self._claim_warm_room()
-        wait_s = self._place_and_buy()
-        return min(wait_s, self._warmth.refill(self.plan, self._market))
+    def market(self, asker: Rank = Rank.NONE) -> Market:
+        """What an asker of this rank may start and buy now. Each pass uses up one of its own."""
+        pool, headroom = self._pool, self._price_headroom()
+        market = Market(now(), pool.offers(), pool.refusal, headroom, self._claims.isolates)
+        self._restrict(market)
+        return self._claims.charge(market, asker)
 
-    def _claim_warm_room(self) -> None:
-        if self._warmth.is_due():
-            rooms = self._bookings.items()
-            booked = {token for token, room in rooms if any(lane.entries for lane in room.booked)}
-            booked |= self.seats.by_worker.keys()
-            released = self._warmth.review(self.plan, self._market(), booked, self.unplanned_room)
-            self.changed_rooms |= dict.fromkeys(released)
+    def review_at(self, moment: float) -> None:
+        """Make a new plan by then, even if nothing has happened."""
+        self._review_at = min(self._review_at, moment)
 
-    def _place_in_warm_room(self) -> bool:
-        waiting = len(self.backlog)
-        claimants: dict[WarmPool, set[Lane]] = {}
-        for lane in self.backlog.lanes():
-            if pool := self._warmth.pool_for(lane):
-                claimants.setdefault(pool, set()).add(lane)
-        for pool, lanes in claimants.items():
-            rooms, policy = {}, OwnRoom(pool.name, lanes)
-            for worker, slots in self._warmth.free_slots(pool):
-                room = self.unplanned_room(worker)
-                room.free_slots, room.held_for = min(slots, room.free_slots), None
-                rooms[room] = worker
-            for placement in place(self.backlog, rooms, policy, self._market(), []):
-                self._begin(placement, rooms[placement.room])
-                self._warmth.taken(pool, rooms[placement.room])
-        return len(self.backlog) < waiting
-
-    def _place_and_buy(self) -> float:
-        if now() >= self._review_at - 1e-6:
-            self.try_all_rooms |= bool(self._declined)
-            self._review_at, self._stalled_until = math.inf, -math.inf
-        if self.try_all_rooms or not self._is_stalled():
-            self._stalled_until = -math.inf
-        self._place()
+    @property
+    def wait_s(self) -> float:
+        """How long the passes can wait if nothing happens."""
         if not self.backlog:
-            self.plan, self._held = PurchasePlan(), None
-            self._reservations.release_all()
             return math.inf
-        due_at = max(self._plan_due_at, min(self._stalled_until, self._review_at))
-        if now() < due_at - 1e-6:
-            return due_at - now()
-        began_at = now()
-        self._buy()
-        rest_s = min(REST_PER_PLANNING * (now() - began_at), LONGEST_PLAN_GAP_S)
-        self._plan_due_at = now() + max(PLAN_GAP_S, rest_s)
-        self._stalled_until = now() + LONGEST_PLAN_GAP_S if self._is_stalled() else -math.inf
-        return self._review_at - now()
+        return (self._next_plan_at if self._owes_plan else self._review_at) - now()
 
-    def _is_stalled(self) -> bool:
-        """With nothing to buy, book or give back, a new plan would only repeat the last."""
-        fleets = self._pool.fleets.values()
-        return not any(fleet.buyer.offer().headroom or fleet.not_at_work() for fleet in fleets)
+    # Placing
 
-    def unclaimed(self, lane: Lane) -> tuple[dict[Worker, Room], Market]:
-        """The workers of the lane's types, with the room that no waiting work has a right to."""
-        market, rooms = self._market(), {}
-        waiting = [other for other in self.backlog.lanes() if market.allowance.left(other)]
-        for worker in self._pool.workers():
-            usable = worker.takes_work or worker.will_take_work
-            if usable and worker.instance_type.name in lane.type_names:
-                room = rooms[worker] = self._room(worker, self._warmth.pool_for(lane))
-                booking = self._bookings.get(room.worker)
-                booked = booking and any(other.entries for other in booking.booked)
-                unoffered = self.try_all_rooms or worker in self.changed_rooms
-                if booked or room.held_for or (unoffered and any(map(room.holds, waiting))):
-                    room.free_slots = 0
-        return rooms, market
-
-    def land(self, planned: Backlog, worker: Worker) -> None:
-        room = self._whole_room(worker)
-        room.held_for = None
-        for placement in place(planned, [room], Plain(), self.whole_market(), []):
-            self._begin(placement._replace(reason="its submission's strategy chose it"), worker)
-
-    def _market(self) -> Market:
-        return self.seats.withhold_limits(self.whole_market())
-
-    def whole_market(self) -> Market:
-        fleets = self._pool.fleets
-        offers = {name: fleet.buyer.offer() for name, fleet in fleets.items()}
-        allowance = self._allowance()
-        allowance.quota_of = self._sharing.quota
-        return Market(
-            now(),
-            offers,
-            lambda kind: fleets[kind.cloud].buyer.refusal(kind),
-            allowance,
-            price_headroom=self._price_headroom(),
-            standing=self._sharing.standing,
-            isolates=self._sharing.isolates,
-        )
-
-    def _price_headroom(self) -> PriceHeadroom:
-        return PriceHeadroom.of(self._pool.price_per_hour, self._pool.max_price_per_hour)
-
-    def _place(self) -> None:
-        candidates: Iterable[Worker] = self.changed_rooms
-        if self.try_all_rooms:
-            candidates, self._declined = self._pool.workers(), []
-        self.changed_rooms, self.try_all_rooms = {}, False
-        if not self.backlog:
-            return
-        workers = {w.record.token: w for w in candidates if w.has_room and w.takes_work}
+    def place(self) -> Iterator[tuple[Placement, Worker]]:
+        """The caller must begin each placement before it asks for the next."""
+        workers = {w.token: w for w in self._workers_to_try() if w.has_room and w.takes_work}
         if not workers:
             return
-        rooms = [self._room(worker) for worker in workers.values()]
+        rooms = [self._claims.room(worker) for worker in workers.values()]
         for room in rooms:
-            if booking := self._bookings.pop(room.worker, None):
-                room.booked = booking.booked
-        declined: list[Lane] = []
-        market = self._market()
-        for placement in place(self.backlog, rooms, self.policy, market, declined):
+            self._bought_for.pop(room.worker, None)
+            if room.booked:
+                self._claims.replace(BOOKING, (), on=room.worker)
+        for placement in place(self.backlog, rooms, self.policy, self.market(), self._passed_over):
             worker = workers[placement.room.worker]
             if worker.state is IDLE and worker.has_worked:
                 self._forecast.wanted(worker.instance_type)
-            self._begin(placement, worker)
-            if placement.room.held_for and self._reservations.used(worker, placement.lane):
-                self.changed_rooms[worker], self._review_at = None, now()
-        self._declined = self._declined or declined
-        # Rooms that were passed over for a limit will not change when that gives way.
-        self.try_all_rooms |= market.allowance.used_up
+            yield placement, worker
 
-    def _buy(self) -> None:
-        fleets, market = self._pool.fleets, self._market()
-        self._forecast.count_spot(fleets.values())
-        workers = (worker for fleet in fleets.values() for worker in fleet.not_at_work())
-        coming = sorted((w for w in workers if w.will_take_work), key=lambda w: w.appeared_at)
-        earlier, self._bookings = self._bookings, {w.record.token: self._room(w) for w in coming}
-        for token, room in self._bookings.items():
-            room.bought_for = earlier[token].bought_for if token in earlier else None
-        self.plan = plan(self.backlog.lanes(), self._bookings.values(), self.policy, market)
+    def unoffered(self) -> Callable[[Worker], bool]:
+        """Tells the workers whose room the backlog has yet to be offered."""
+        return (lambda worker: True) if self._has_new_demand() else self._claims.has_changed
+
+    def _workers_to_try(self) -> Iterable[Worker]:
+        """Those whose room has changed; or all, if some lane may now want what it passed by."""
+        changed, everywhere = self._claims.take_changed(), self._has_new_demand()
+        if now() >= self._review_at - 1e-6:
+            everywhere |= bool(self._passed_over.declined)
+            self._review_at, self._stalled_until = math.inf, -math.inf
+        if everywhere:
+            self._passed_over, self._placed_revision = PassedOver(), self.backlog.revision
+            self._stalled_until = -math.inf
+        if not self.backlog:
+            return ()
+        return self._pool.workers() if everywhere else changed
+
+    def _has_new_demand(self) -> bool:
+        """A lane is new, or has new types, or the limit that it was passed over for has eased."""
+        if self.backlog.revision != self._placed_revision:
+            return True
+        if limited := self._passed_over.limited:
+            allowance = self.market().allowance
+            for lane in filter(limited.__contains__, self.backlog.lanes()):
+                if allowance.left(lane):
+                    return True
+                allowance.hold_back(lane)
+        return False
+
+    # Buying
+
+    def buy(self) -> PurchasePlan | None:
+        """Returns the new plan, or None if it is too soon for one."""
+        if self._stalled_until > -math.inf and not self._is_stalled():
+            self._stalled_until = -math.inf
+        self._owes_plan = now() < self._next_plan_at - 1e-6
+        if not self.backlog:
+            self.plan = PurchasePlan()
+        elif self._owes_plan:
+            return None
+        else:
+            began_at = now()
+            self._plan_and_buy()
+            rest_s = min(REST_PER_PLANNING * (now() - began_at), LONGEST_PLAN_GAP_S)
+            self._plan_due_at = now() + max(PLAN_GAP_S, rest_s)
+            self._stalled_until = now() + LONGEST_PLAN_GAP_S if self._is_stalled() else -math.inf
+        return self.plan
+
+    def order(self, kind: InstanceType, reason: str, user: str | None, secret: str = "") -> Worker:
+        worker = self._pool.buy(kind, reason, secret)
+        self._claims.dedicate(worker, user)
+        return worker
+
+    @property
+    def _next_plan_at(self) -> float:
+        return max(self._plan_due_at, min(self._stalled_until, self._review_at))
+
+    def _is_stalled(self) -> bool:
+        """With nothing to buy, book or give back, a new plan would only repeat the last."""
+        offers = self._pool.offers().values()
+        return not (any(offer.headroom for offer in offers) or self._pool.not_at_work())
+
+    def _plan_and_buy(self) -> None:
+        market = self.market()
+        self._forecast.count_spot(self._pool.spot_counts())
+        coming = [worker for worker in self._pool.not_at_work() if worker.will_take_work]
+        coming.sort(key=lambda worker: worker.appeared_at)
+        rooms = {worker.token: self._claims.room(worker, Rank.BOOKED) for worker in coming}
+        for token, room in rooms.items():
+            room.bought_for = self._bought_for.get(token)
+        self.plan = plan(self.backlog.lanes(), rooms.values(), self.policy, market)
         for room, reason in self.plan.purchases:
-            kind = room.instance_type
-            worker = fleets[kind.cloud].buyer.buy(kind, reason)
-            self._sharing.assign(worker, room.user)
-            self._bookings[worker.record.token] = room
-            self._forecast.wanted(kind)
-        for name, fleet in fleets.items():
-            if wanted := {t: n for t, n in self.plan.crowded_out.items() if t.cloud == name}:
-                fleet.buyer.make_way(wanted)
+            rooms[self.order(room.instance_type, reason, room.user).token] = room
+            self._forecast.wanted(room.instance_type)
+        self._bought_for = {token: room.bought_for for token, room in rooms.items()}
+        booked = ((token, lane) for token, room in rooms.items() for lane in room.booked)
+        self._claims.replace(BOOKING, (Claim(token, lane=lane) for token, lane in booked))
+        self._pool.make_way(self.plan.crowded_out)
         if self.plan.priced_out:
             self._pool.give_back(self.plan.priced_out - self._price_headroom().left)
-        if self._sharing.shares.users:
-            self._reserve()
-        else:
-            self._hold_room()
         for lane, prospect in self.plan.prospects.items():
-            if prospect.covered < len(lane.entries) and (self._declined or not prospect.obstacle):
-                gap_s = self.policy.patience_s(lane, market) / SECOND_THOUGHTS_IN_A_BOOT
-                self._review_at = min(self._review_at, now() + max(gap_s, PLAN_GAP_S))
+            by_choice = self._passed_over.declined or not prospect.obstacle
+            if by_choice and prospect.covered < len(lane.entries):
+                gap_s = self.policy.patience_s(lane, market) / REVIEWS_IN_A_BOOT
+                self.review_at(now() + max(gap_s, PLAN_GAP_S))
 
-    def _reserve(self) -> None:
-        workers = list(self._pool.workers())
-        released, due_at = self._reservations.review(self.plan, workers, self._sharing.isolates)
-        self.changed_rooms |= dict.fromkeys(released)
-        self._review_at = min(self._review_at, now() if released else due_at)
-
-    def _hold_room(self) -> None:
-        lane = first_blocked(self.plan)
-        if self._held:
-            if self._held[0] is lane and self._held[1].takes_work:
-                return
-            self.changed_rooms[self._held[1]] = None
-            self._held, self._review_at = None, now()
-        if lane is None:
-            return
-        if now() < lane.waiting_since + STARVED_AFTER_S - 1e-6:
-            self._review_at = min(self._review_at, lane.waiting_since + STARVED_AFTER_S)
-            return
-        workers = (w for w in self._pool.workers() if self._warmth.may_be_held(lane, w))
-        ready = {w.record.token: w for w in workers if w.takes_work}
-        kinds = {token: worker.instance_type for token, worker in ready.items()}
-        left_s, moment = self._forecast.horizons.left_s, now()
-        if token := worker_to_hold(lane, kinds, lambda token: left_s(token, moment)):
-            self._held = lane, ready[token]
-
-    def _held_for(self, worker: Worker) -> Lane | None:
-        held = self._held[0] if self._held and self._held[1] is worker else None
-        return held or self._reservations.lane_for(worker)
-
-    def _room(self, worker: Worker, own: WarmPool | None = None) -> Room:
-        return self._warmth.withhold(self.unplanned_room(worker), but=own)
-
-    def unplanned_room(self, worker: Worker) -> Room:
-        """Warm room included: a pool can find that elsewhere, but a plan was promised."""
-        return self.seats.withhold_room(self._whole_room(worker))
-
-    def _whole_room(self, worker: Worker) -> Room:
-        slots = worker.settings.max_running_containers_per_instance or sys.maxsize
-        return Room(
-            worker=worker.record.token,
-            instance_type=worker.instance_type,
-            free=worker.instance_type.size.minus(worker.used),
-            free_slots=slots - worker.slots_used,
-            containers=worker.slots_used,
-            bound=worker.bound,
-            held_for=self._held_for(worker),
-            user=self._sharing.user_of(worker),
-            isolates=self._sharing.isolates,
-        )
+    def _price_headroom(self) -> PriceHeadroom:
+        return PriceHeadroom.of(self._pool.price_per_hour, self._price_cap)

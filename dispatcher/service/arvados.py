@@ -11,6 +11,7 @@ from dispatcher.queue.arvados.client import ArvadosClient, HttpTransport
 from dispatcher.queue.arvados.poller import PollSettings
 from dispatcher.queue.arvados.queue import ArvadosQueue
 from dispatcher.queue.sql.database import Database
+from dispatcher.scheduler.assembly import SharedQueueScheduling
 from dispatcher.service import startup_checks
 from dispatcher.service.base import BaseService
 from dispatcher.service.leadership import Lead, lead_arvados
@@ -23,6 +24,7 @@ from dispatcher.worker.tags import ArvadosTags
 
 class ArvadosService(BaseService):
     queue: ArvadosQueue
+    scheduling: SharedQueueScheduling
 
     async def _start(self, stack: AsyncExitStack) -> None:
         config = self.config
@@ -37,23 +39,26 @@ class ArvadosService(BaseService):
         startup_checks.claim_directory(config, name, records.instance_set_id, just_restored=False)
         await startup_checks.claim_key(config, database)
         self.queue = await self._open_queue(stack, lead)
-        self._assemble(
+        self._make_pool(
             stack,
-            self.queue,
             records,
             lambda key: ArvadosConnector(key, lambda: self.config, runner, lead.require_lead),
             lead,
         )
         context = self.pool.context
         context.tag_scheme = ArvadosTags
+        self.scheduling = SharedQueueScheduling(
+            config, queue=self.queue, pool=self.pool, logs=self._logs
+        )
+        stack.push_async_callback(self.scheduling.stop)
         self.app = make_management_app(
             config=lambda: self.config,
             queue=self.queue,
-            scheduler=self.scheduler,
+            scheduling=self.scheduling,
             pool=self.pool,
             token=lambda: self.token,
         )
-        await self.scheduler.start()
+        await self.scheduling.start()
         context.tasks.spawn(self.queue.run())
         context.tasks.spawn(self._forget_old_instances(database))
 

@@ -12,6 +12,7 @@ from dispatcher.model.container import State
 from dispatcher.model.errors import Occupied
 from dispatcher.queue.protocol import Restoration
 from dispatcher.queue.sql.queue import SqlQueue
+from dispatcher.scheduler.assembly import OwnQueueScheduling
 from dispatcher.service import startup_checks
 from dispatcher.service.base import BaseService
 from dispatcher.service.leadership import may_have_standby
@@ -22,6 +23,7 @@ from dispatcher.worker.ssh.connector import SshConnector
 
 class Service(BaseService):
     queue: SqlQueue
+    scheduling: OwnQueueScheduling
 
     def reconfigure(self, config: Config) -> None:
         super().reconfigure(config)
@@ -58,28 +60,32 @@ class Service(BaseService):
         )
         await startup_checks.claim_key(config, database)
         thread = stack.enter_context(ThreadPoolExecutor(1, "budgets"))
-        self._assemble(
+        self._make_pool(
             stack,
-            self.queue,
             records,
             lambda key: SshConnector(key, lambda: self.config, self.epoch, database.require_lead),
             database,
         )
-        self.queue.fits = lambda container: bool(self.scheduler.eligible(container))
+        self.scheduling = OwnQueueScheduling(
+            config, queue=self.queue, pool=self.pool, logs=self._logs
+        )
+        stack.push_async_callback(self.scheduling.stop)
+        self.queue.fits = lambda container: bool(self.scheduling.view.eligible(container))
         self.app = make_app(
             config=lambda: self.config,
             queue=self.queue,
-            scheduler=self.scheduler,
+            scheduling=self.scheduling,
             pool=self.pool,
             logs=self._logs,
             token=lambda: self.token,
         )
-        budgets = Budgets(config, database, self.queue, self.pool, self.scheduler, thread)
+        hold_back = self.scheduling.sharing.hold_back
+        budgets = Budgets(config, database, self.queue, self.pool, hold_back, thread)
         self.app[BUDGETS] = budgets
         history = await self.queue.reader.search(
             states=[State.COMPLETE], limit=1000, newest_first=True
         )
-        await self.scheduler.start(reversed(history.items))
+        await self.scheduling.start(reversed(history.items))
         self.pool.context.tasks.spawn(budgets.run())
         self._retention = Retention(
             database,

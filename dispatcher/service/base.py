@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
-from typing import Self
+from typing import Any, Self
 
 import asyncssh
 from aiohttp import web
@@ -17,8 +17,7 @@ from dispatcher.config.schema import Config
 from dispatcher.drivers.protocol import Driver
 from dispatcher.drivers.registry import open_driver
 from dispatcher.model.errors import Deposed, DispatchError
-from dispatcher.queue.protocol import Queue
-from dispatcher.scheduler.scheduler import Scheduler
+from dispatcher.scheduler.assembly import Scheduling
 from dispatcher.service import startup_checks, state_dir
 from dispatcher.service.leadership import Lead, may_have_standby
 from dispatcher.service.listener import listen
@@ -42,7 +41,7 @@ class BaseService(ABC):
     epoch: int
     app: web.Application
     pool: Pool
-    scheduler: Scheduler
+    scheduling: Scheduling[Any]
 
     def __init__(
         self,
@@ -81,7 +80,7 @@ class BaseService(ABC):
 
     async def __aexit__(self, *exception: object) -> None:
         async with self._stack:
-            if self.scheduler.failure.done():
+            if self.scheduling.failure.done():
                 # Not only after the listener, which gives its clients time.
                 await self.pool.stop()
 
@@ -89,7 +88,7 @@ class BaseService(ABC):
         """All or nothing: raises InvalidInput if it changes what only a restart can."""
         check_change(self.config, config)
         self.config = config
-        self.scheduler.reconfigure(config)
+        self.scheduling.reconfigure(config)
         self.app[AUTHENTICATOR].disconnect_revoked()
 
     async def destroy_instances(self) -> None:
@@ -105,12 +104,11 @@ class BaseService(ABC):
 
     @abstractmethod
     async def _start(self, stack: AsyncExitStack) -> None:
-        """Take the lead, open the queue, `_assemble`, make the app, and start the scheduler."""
+        """Take the lead, open the queue, make the pool, the scheduler and the app, and start."""
 
-    def _assemble(
+    def _make_pool(
         self,
         stack: AsyncExitStack,
-        queue: Queue,
         records: Records,
         connector: Callable[[asyncssh.SSHKey], Connect],
         lead: Lead,
@@ -134,13 +132,11 @@ class BaseService(ABC):
         )
         self.pool.context.require_lead = lead.require_lead
         lead.when_deposed(lambda: self.pool.context.tasks.call(lead.require_lead))
-        self.scheduler = Scheduler(config, queue=queue, pool=self.pool, logs=self._logs)
         stack.callback(self._free_the_directory_if_empty, records.instance_set_id)
-        stack.push_async_callback(self.scheduler.stop)
 
     def _free_the_directory_if_empty(self, set_id: str) -> None:
         fleets = self.pool.fleets.values()
-        if self.scheduler.failure.done() or not fleets:
+        if self.scheduling.failure.done() or not fleets:
             return
         if all(fleet.lister.has_listed and not fleet.workers for fleet in fleets):
             with suppress(Deposed):

@@ -95,7 +95,7 @@ class _Daemon:
             if service.config is not self._config:
                 service.reconfigure(self._config)
             self._has_started = True
-            failure, directory = service.scheduler.failure, self._config.dispatch.state_dir
+            failure, directory = service.scheduling.failure, self._config.dispatch.state_dir
             log.info("listening", url=service.url, state_dir=str(directory), epoch=service.epoch)
             systemd.notify("READY=1\nSTATUS=")
             if not await self._obey_signals_until(failure, service):

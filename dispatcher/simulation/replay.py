@@ -23,7 +23,7 @@ from dispatcher.model.resources import Resources
 from dispatcher.model.units import format_duration
 from dispatcher.queue.sql.database import Database
 from dispatcher.queue.sql.queue import SqlQueue
-from dispatcher.scheduler.scheduler import Scheduler
+from dispatcher.scheduler.assembly import OwnQueueScheduling
 from dispatcher.simulation.cloud import ModelCloud
 from dispatcher.simulation.ground_truth import GroundTruth
 from dispatcher.simulation.link import after, now
@@ -203,23 +203,23 @@ class _Replay:
             rng=self._rng,
             clock=now,
         )
-        scheduler = Scheduler(config, queue=queue, pool=pool, logs=MemoryLogs())
-        await scheduler.start()
-        work = asyncio.create_task(self._submit_and_wait(tasks, queue, pool, scheduler))
+        scheduling = OwnQueueScheduling(config, queue=queue, pool=pool, logs=MemoryLogs())
+        await scheduling.start()
+        work = asyncio.create_task(self._submit_and_wait(tasks, queue, pool, scheduling))
         try:
-            done, _ = await asyncio.wait([work, scheduler.failure], return_when="FIRST_COMPLETED")
+            done, _ = await asyncio.wait([work, scheduling.failure], return_when="FIRST_COMPLETED")
             for finished in done:
                 finished.result()
         finally:
             work.cancel()
-            await scheduler.stop()
+            await scheduling.stop()
             await queue.close()
             await database.close()
         self._truth.check()
         return self._schedule()
 
     async def _submit_and_wait(
-        self, tasks: Sequence[Task], queue: SqlQueue, pool: Pool, scheduler: Scheduler
+        self, tasks: Sequence[Task], queue: SqlQueue, pool: Pool, scheduling: OwnQueueScheduling
     ) -> None:
         changed = asyncio.Event()
 
@@ -247,7 +247,7 @@ class _Replay:
             with suppress(TimeoutError):
                 await asyncio.wait_for(changed.wait(), STALL_S)
         for container in list(queue.unfinished.values()):
-            self._endings[container.uuid] = f"never started: {scheduler.status(container)}"
+            self._endings[container.uuid] = f"never started: {scheduling.view.status(container)}"
         pool.watch(lambda *_: changed.set())
         while not queue.unfinished and any(not w.record.owned for w in pool.workers()):
             changed.clear()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 
 from dispatcher.config.schema import Config
+from dispatcher.config.sections.cloud import LOOPBACK, STATIC
 from dispatcher.drivers.protocol import Driver, location_of
 from dispatcher.model.container import Attempt
 from dispatcher.model.errors import InvalidInput, NotFound
@@ -204,6 +205,11 @@ class Pool:
 
     def has_listed(self, cloud: str) -> bool:
         return self.fleets[cloud].lister.has_listed
+
+    def lagging_clouds(self) -> list[str]:
+        """Those whose listings may leave out a new instance for a while."""
+        clouds = self._config.clouds.items()
+        return [name for name, cloud in clouds if cloud.driver not in (LOOPBACK, STATIC)]
 
     async def list_now(self, cloud: str) -> None:
         await self.fleets[cloud].lister.list_now()

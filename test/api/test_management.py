@@ -4,7 +4,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from dispatcher.api.monitoring.exposition import as_json, as_text
 from dispatcher.model.stats import Family, Samples
-from dispatcher.scheduler.scheduler import Scheduler
+from dispatcher.scheduler.view import SchedulerView
 from test.api.conftest import CONTAINERS, DISPATCH, HELD, gated
 from test.support.polling import eventually
 
@@ -78,7 +78,7 @@ async def test_neighbours_in_the_listing_keep_what_is_their_own(api):
 
 async def test_health_reports_the_schedulers_problems(api, monkeypatch):
     assert await api.json("/_health/ping") == {"health": "OK"}
-    monkeypatch.setattr(Scheduler, "problems", lambda self: ["one", "two"])
+    monkeypatch.setattr(SchedulerView, "problems", lambda self: ["one", "two"])
     assert await api.json("/_health/ping") == {"health": "ERROR", "error": "one; two"}
 
 

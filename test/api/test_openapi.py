@@ -18,7 +18,7 @@ async def test_the_document_describes_every_route(api):
         for method, operation in operations.items()
     }
     assert [route for route, operation in described.items() if not operation["summary"]] == []
-    parts = {name: MagicMock() for name in ("config", "queue", "scheduler", "pool", "logs")}
+    parts = {name: MagicMock() for name in ("config", "queue", "scheduling", "pool", "logs")}
     routes = [r for r in make_app(**parts, token=str).router.routes() if r.method != "HEAD"]
     routes = [r for r in routes if not is_tes(r.resource.canonical)]  # TES has a specification.
     routes = [r for r in routes if not r.resource.canonical.startswith("/dashboard/")]

@@ -13,8 +13,8 @@ from dispatcher.api.intake import requests
 from dispatcher.api.native import check, cost
 from dispatcher.cost.sizing import Advice, Use
 from dispatcher.model.resources import Resources
-from dispatcher.scheduler.audit import Difference, Kind
 from dispatcher.storage.transfers.landing import packed
+from dispatcher.worker.audit import Difference, Kind
 from test.api.conftest import (
     CONTAINERS,
     DISPATCH,

@@ -97,7 +97,7 @@ async def test_the_fleet_is_the_admins(api):
         ]
     await api.errors(403, "GET", "/metrics", token=None, params={"api_token": ANN})
     await api.errors(404, "GET", "/nowhere", token=ANN)
-    api.service.scheduler.problems = lambda: [Problem(Trouble.CREATE_FAILED, "quota", "x")]
+    api.service.scheduling.view.problems = lambda: [Problem(Trouble.CREATE_FAILED, "quota", "x")]
     assert (await api.json("/_health/ping"))["error"] == "cloud x: quota"
     assert "quota" not in (await api.json("/_health/ping", token=ANN))["error"]
 

@@ -56,9 +56,9 @@ class StubService(ArvadosService):
 
     async def until(self, condition):
         def holds():
-            if self.scheduler.failure.done():
-                self.scheduler.failure.result()
-            self.scheduler.check()
+            if self.scheduling.failure.done():
+                self.scheduling.failure.result()
+            self.scheduling.check()
             self._cloud.truth.check()
             return condition()
 

@@ -16,7 +16,7 @@ DISPATCH = "/arvados/v1/dispatch"
 class Site:
     def __init__(self, api, service, session):
         self.api, self._session = api, session
-        self.scheduler, self.until = service.scheduler, service.until
+        self.scheduler, self.until = service.scheduling.scheduler, service.until
 
     async def ask(self, method, path, **params):
         async with self._session.request(method, path, params=params) as reply:

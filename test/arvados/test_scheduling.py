@@ -57,12 +57,12 @@ def test_a_503_holds_back_new_work_for_a_while(world):
     world.api.overload()
     more = [world.add(9000) for _ in range(6)]
     world.advance(50)
-    assert world.scheduler.max_concurrent == 3
+    assert world.scheduler.max_concurrent() == 3
     assert (count(world, "Queued", more), len(world.bought())) == (6, 4)
     assert "overloaded" in world.status(more[0])
     world.until(lambda: count(world, "Running", more) == 6, within_s=300)
     world.advance(600)
-    assert world.scheduler.max_concurrent == 0
+    assert world.scheduler.max_concurrent() == 0
 
 
 def test_gpu_containers_share_no_vm_since_the_runner_picks_no_devices(world):

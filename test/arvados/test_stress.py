@@ -35,7 +35,7 @@ async def test_every_container_runs_once_and_no_vm_is_left(seed, tmp_path, fair_
             async with StubService(tmp_path, url, cloud, **SETTINGS) as service:
                 await service.until(lambda mark=mark: left() <= mark + 20)
                 api.overload()
-                await service.until(lambda: service.scheduler.max_concurrent)
+                await service.until(lambda: service.scheduling.view.max_concurrent())
                 await service.until(lambda mark=mark: left() <= mark and in_state(api, "Locked"))
             inherited += len(in_state(api, "Locked", "Running"))
         async with StubService(tmp_path, url, cloud, **SETTINGS) as service:

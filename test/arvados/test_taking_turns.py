@@ -58,7 +58,7 @@ async def test_a_start_among_anothers_vms_and_locks_disturbs_no_running_containe
         silent.silent = False
         await service.until(lambda: in_state(api, "Running") == [*running, awaits_a_boot, new])
         assert in_state(api, "Cancelled") == [dead]
-        assert all(service.scheduler.run_of(uuid) for uuid in running)
+        assert all(service.scheduling.view.run_of(uuid) for uuid in running)
         for uuid in running:
             let_finish(cloud, uuid)
         await service.until(lambda: cloud.live[:3] == [sound, silent, held])

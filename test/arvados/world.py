@@ -10,7 +10,7 @@ from dispatcher.queue.arvados.client import ArvadosClient
 from dispatcher.queue.arvados.poller import PollSettings
 from dispatcher.queue.arvados.queue import ArvadosQueue
 from dispatcher.queue.sql.instances import SqlRecords
-from dispatcher.scheduler.scheduler import Scheduler
+from dispatcher.scheduler.assembly import SharedQueueScheduling
 from dispatcher.simulation.link import after
 from dispatcher.simulation.machine import Behaviour
 from dispatcher.worker.pool import Pool
@@ -76,8 +76,8 @@ class ArvadosWorld(World):
         super().finish(within_s)
 
     def crash(self):
-        scheduler, self.scheduler = self.scheduler, None
-        self.run(scheduler.stop())
+        scheduling, self.scheduling = self.scheduling, None
+        self.run(scheduling.stop())
 
     def _prepare(self, machine):
         machine.program = lambda job: self._behaviours[job.container_uuid]
@@ -112,7 +112,9 @@ class ArvadosWorld(World):
             clock=clock,
         )
         self.pool.context.tag_scheme = ArvadosTags
-        scheduler = Scheduler(self.config, queue=self.queue, pool=self.pool, logs=self.logs)
-        await scheduler.start()
+        scheduling = SharedQueueScheduling(
+            self.config, queue=self.queue, pool=self.pool, logs=self.logs
+        )
+        await scheduling.start()
         self.pool.context.tasks.spawn(self.queue.run())
-        self.scheduler = scheduler
+        self.scheduling = scheduling

@@ -34,7 +34,12 @@ class Lab(World):
     async def _start(self):
         await super()._start()
         self.budgets = Budgets(
-            self.config, self._database, self.queue, self.pool, self.scheduler, InlineExecutor()
+            self.config,
+            self._database,
+            self.queue,
+            self.pool,
+            self.scheduling.sharing.hold_back,
+            InlineExecutor(),
         )
         self.pool.context.tasks.spawn(self.budgets.run())
 
@@ -212,7 +217,7 @@ def test_a_resized_container_pays_for_each_size(lab):
     lab.advance(44)
     container = lab.container(uuid)
     wanted = container.spec.resources._replace(centi_cpus=400)
-    lab.run(lab.scheduler.resize(container, wanted, False))
+    lab.run(lab.scheduling.resizes.resize(container, wanted, False))
     lab.advance(30)
     assert lab.spent()["ann"] > 0.03
     lab.finish()

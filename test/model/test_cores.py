@@ -6,7 +6,7 @@ import pytest
 from crunch_run.state.bindings import left_over, weight
 from dispatcher.api.intake.requests import parse
 from dispatcher.api.intake.specs import NewContainer
-from dispatcher.model.cores import copies, plan, union
+from dispatcher.model.cores import copies, plan
 
 
 def test_a_fraction_takes_whole_cores_and_a_part_of_one_more():
@@ -51,7 +51,7 @@ def test_no_run_of_binds_resizes_and_releases_overcommits_a_core(seed):
             assert sum(pieces for _, pieces in chosen) == amount
             assert sum(pieces < 100 for _, pieces in chosen) <= 1
             taken = Counter()
-            for number, pieces in bound + union(own, chosen):
+            for number, pieces in bound + tuple(dict(sorted(own + chosen)).items()):
                 taken[number] += pieces
             assert max(taken.values()) <= 100 and set(taken) <= set(range(count))
             held.append(chosen)

@@ -22,7 +22,7 @@ class Watched(World):
     def start(self, **settings):
         super().start(**settings)
         self.core = Core(
-            lambda: self.config, self.queue, self.scheduler, self.pool, self.queue.cancel
+            lambda: self.config, self.queue, self.scheduler, self.pool, self.queue.cancel, None
         )
         self.monitor = StatusMonitor(self.core, QueueCounts(self.queue), list)
 
@@ -149,7 +149,7 @@ def test_silent_instances_make_one_entry(world):
 
 def test_a_pause_and_work_that_no_longer_fits(world):
     world.start(dispatch={"Users": USERS})
-    world.run(world.scheduler.set_mode(Mode.PAUSED, "new disks"))
+    world.run(world.scheduling.set_mode(Mode.PAUSED, "new disks"))
     world.submit_as("ann", [sleeper(1), sleeper(1, vcpus=3)])
     world.advance(1)
     assert (world.waiting(), world.kinds("bob")) == ({"paused": 2}, ["paused"])
@@ -157,7 +157,7 @@ def test_a_pause_and_work_that_no_longer_fits(world):
     assert world.waiting("ann") == {"paused": 1, "misfit": 1}
     assert (world.kinds("ann"), world.kinds("bob")) == (["no_type_fits", "paused"], ["paused"])
     world.reconfigure(dispatch={"Users": USERS})
-    world.run(world.scheduler.set_mode(Mode.RUNNING, ""))
+    world.run(world.scheduling.set_mode(Mode.RUNNING, ""))
     assert world.kinds() == []
 
 
@@ -190,7 +190,7 @@ def test_the_state_directorys_disk_is_measured(monkeypatch, tmp_path, total, fre
 
 def test_the_screen_is_bounded_and_spells_out_escape_codes(world):
     world.start()
-    world.run(world.scheduler.set_mode(Mode.PAUSED, "\x1b]0;title\x07\nERROR forged"))
+    world.run(world.scheduling.set_mode(Mode.PAUSED, "\x1b]0;title\x07\nERROR forged"))
     world.submit(1)
     reply = world.reply()
     text = "\n".join(screen(reply, 200))

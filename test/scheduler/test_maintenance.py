@@ -10,7 +10,7 @@ from test.support.world import SMALL
 
 
 def set_mode(world, mode, reason=""):
-    world.run(world.scheduler.set_mode(mode, reason))
+    world.run(world.scheduling.set_mode(mode, reason))
 
 
 def state(world):

@@ -20,7 +20,7 @@ COPY = sleeper(900, name="copy")
 
 async def planning(world, strategy, copies, limit=0, spec=COPY, owner="admin", key=None):
     ask = Ask(Strategy(strategy), copies, limit)
-    with world.scheduler.plans.promising(spec, owner, ask) as make:
+    with world.scheduling.plans.promising(spec, owner, ask) as make:
         stored = await world.queue.submit(
             [spec], owner=owner, idempotency_key=key, planned=Planned(ask, make)
         )
@@ -32,7 +32,7 @@ def plan(world, *arguments, **options):
 
 
 def capacity(world, spec=COPY, owner="admin"):
-    return world.do(world.scheduler.plans.capacity, spec, owner)
+    return world.do(world.scheduling.plans.capacity, spec, owner)
 
 
 def free(world, spec=COPY, owner="admin"):

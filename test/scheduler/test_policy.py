@@ -6,6 +6,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from dispatcher.model.container import Container
 from dispatcher.model.instance_type import DEFAULT_CLOUD, Gpu, InstanceType
 from dispatcher.model.resources import Resources
 from dispatcher.scheduler.policy.backlog import Backlog
@@ -43,13 +44,8 @@ def backlog_of(*requests):
     for number, request in enumerate(requests):
         wanted = shape(**request)
         types = eligible_types(wanted, TYPES, None)
-        backlog.add(
-            (number, str(number)),
-            request.get("priority", 1),
-            Family("work"),
-            options_for(wanted, types),
-            0,
-        )
+        container = Container(str(number), number, sleeper(1, **request), 0, "")
+        backlog.add(container, Family("work"), options_for(wanted, types), 0)
     return backlog
 
 

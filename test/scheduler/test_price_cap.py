@@ -166,9 +166,9 @@ def test_tiny_prices_are_told_without_an_exponent(world):
     assert "(0.00001)" in world.status(uuid) and "costs 0.000027" in world.status(uuid)
 
 
-def test_a_tiny_rent_is_told_without_an_exponent(world):
+def test_a_tiny_cost_is_told_without_an_exponent(world):
     world.start(types={"large": LARGE | {"Price": 0.000027}})
     world.running(9000)
     uuid, _ = world.running(60)
     reason = world.container(uuid).attempts[0].reason
-    assert "against 0.0000" in reason and "e-0" not in reason
+    assert "and 0.0000" in reason and "e-0" not in reason

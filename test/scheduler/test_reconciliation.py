@@ -13,9 +13,9 @@ from dispatcher.model.errors import StorageError
 from dispatcher.model.instance import Intent
 from dispatcher.model.resources import Resources
 from dispatcher.queue.sql.instances import SqlRecords
-from dispatcher.scheduler import audit
 from dispatcher.simulation.link import NEVER, Trip
 from dispatcher.simulation.machine import Behaviour
+from dispatcher.worker import audit
 from test.support.world import CLOUD_VMS, LARGE, SMALL, sleeper
 
 QUIET = {"ProbeInterval": "1h", "SyncInterval": "1h", "TimeoutIdle": "10h", "TimeoutProbe": "10h"}
@@ -42,7 +42,7 @@ def saved(monkeypatch):
 def check(world, fix=False):
     if fix:
         world.run(audit.reconcile(world.pool))
-    found = world.run(audit.differences(world.queue, world.pool))
+    found = world.run(audit.differences(world.queue.unfinished, world.pool))
     return sorted((difference.kind, difference.instance) for difference in found)
 
 
@@ -228,7 +228,7 @@ def test_a_container_is_collected_and_removed_across_two_restarts(world):
 def test_gauges_are_right_after_a_restart_before_any_change(world):
     def gauges():
         core = Core(
-            lambda: world.config, world.queue, world.scheduler, world.pool, world.queue.cancel
+            lambda: world.config, world.queue, world.scheduler, world.pool, world.queue.cancel, None
         )
         families = world.run(metrics.dispatch_metrics(core, QueueCounts(world.queue)))
         wanted = ("containers_running", "queue_entries", "instances_total", "instances_price")
@@ -292,7 +292,7 @@ def test_check_shows_a_gap_in_usage_and_fix_closes_it(world):
     _, machine = world.running(1000)
     [worker] = world.pool.workers()
     used = worker.used
-    world.scheduler.check = lambda: None
+    world.scheduling.check = lambda: None
     worker.used = used.plus(used)
     assert check(world) == [("usage", machine.id)]
     assert (check(world, fix=True), worker.used) == ([], used)

@@ -20,7 +20,7 @@ def resizing(world, uuid, vcpus=None, ram=None, bind=None):
         centi_cpus=round(vcpus * 100) if vcpus else had.centi_cpus, ram_bytes=ram or had.ram_bytes
     )
     bind = container.spec.cpu_bind if bind is None else bind
-    return world.scheduler.resize(container, wanted, bind)
+    return world.scheduling.resizes.resize(container, wanted, bind)
 
 
 def resize(world, uuid, **changes):
@@ -138,10 +138,13 @@ def test_a_silent_node_holds_both_sizes_until_it_answers(world):
         resize(world, uuid, vcpus=3)
     with pytest.raises(Conflict, match="an earlier request"):
         resize(world, uuid, vcpus=2)
-    assert world.view(machine).used.centi_cpus == 300
     assert world.container(uuid).spec.resources.centi_cpus == 100
+    fits_beside_the_old_size = world.submit(1, vcpus=2)
     machine.silent = False
     world.until(lambda: world.queue.unfinished[uuid].spec.resources.centi_cpus == 300)
+    world.advance(60)
+    assert not world.runs(fits_beside_the_old_size)
+    assert world.view(machine).used.centi_cpus == 300
 
 
 def test_an_exit_in_the_middle_frees_both_sizes(world):

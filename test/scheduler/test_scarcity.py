@@ -31,8 +31,8 @@ def test_a_family_that_waits_at_the_limit_is_not_polled_for(world, monkeypatch):
     work = [*[sleeper(10, name="job")] * 70, sleeper(10, name="job", ram=2 * GIB)]
     *_, last = world.submit_all(work)
     world.advance(1)
-    passes, real = [], Passes.run
-    monkeypatch.setattr(Passes, "run", lambda self: passes.append(world.now) or real(self))
+    passes, real = [], Passes.place
+    monkeypatch.setattr(Passes, "place", lambda self: passes.append(world.now) or real(self))
     world.advance(60)
     assert len(passes) < 10
     assert "MaxInstances (1) is reached" in world.status(last)

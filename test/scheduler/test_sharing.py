@@ -86,10 +86,10 @@ def test_shares_of_two_and_one_split_the_time(world, kind, instances, anns, bobs
 
 def test_purchases_are_shared_too(world):
     world.start(**settings({"Share": 2}, instances=30, Policy="plain"))
-    world.do(world.scheduler.hold, "ann", "not yet")
-    world.do(world.scheduler.hold, "bob", "not yet")
+    world.do(world.scheduling.sharing.hold_back, "ann", "not yet")
+    world.do(world.scheduling.sharing.hold_back, "bob", "not yet")
     ann, bob = (submit(world, user, [sleeper(1000)] * 50) for user in ("ann", "bob"))
-    world.do(lambda: [world.scheduler.hold(user, None) for user in ("ann", "bob")])
+    world.do(lambda: [world.scheduling.sharing.hold_back(user, None) for user in ("ann", "bob")])
     world.advance(300)
     assert (len(running(world, ann)), len(running(world, bob))) == (20, 10)
 
@@ -107,10 +107,10 @@ def test_a_long_time_alone_on_the_fleet_leaves_no_debt(world):
 
 def test_a_user_who_was_held_back_does_not_then_take_everything_for_as_long(world):
     world.start(**settings())
-    world.do(world.scheduler.hold, "bob", "spent")
+    world.do(world.scheduling.sharing.hold_back, "bob", "spent")
     ann, _ = submit(world, "ann", varied(300, 100)), submit(world, "bob", varied(300, 100))
     world.advance(3000)
-    world.do(world.scheduler.hold, "bob", None)
+    world.do(world.scheduling.sharing.hold_back, "bob", None)
     world.advance(1500)
     assert vcpu_s(world, ann, world.now - 700) > 0.3 * 700 * 400
 
@@ -155,11 +155,11 @@ def test_a_pass_costs_steps_for_lanes_and_not_for_containers(world, monkeypatch)
 
 def test_a_hold_starts_and_buys_nothing_and_says_why(world):
     world.start(**settings())
-    world.do(world.scheduler.hold, "ann", "the till is empty")
+    world.do(world.scheduling.sharing.hold_back, "ann", "the till is empty")
     (uuid,) = submit(world, "ann", [sleeper(10)])
     world.advance(600)
     assert (world.status(uuid), world.bought()) == ("held back: the till is empty", [])
-    world.do(world.scheduler.hold, "ann", None)
+    world.do(world.scheduling.sharing.hold_back, "ann", None)
     world.finish()
 
 

@@ -18,7 +18,7 @@ def settings(warm=2, types=None, quick=None, dispatch=None, **cloud):
 
 
 def pool(world):
-    return world.scheduler.warmth.pools["quick"]
+    return world.scheduler.warm_pools["quick"]
 
 
 def warm_up(world, **given):

@@ -9,8 +9,7 @@ from collections import Counter
 import pytest
 
 from dispatcher.cost.budgets import Budgets
-from dispatcher.scheduler.resizes import Resizes
-from dispatcher.scheduler.tenancy.sharing import Sharing
+from dispatcher.scheduler.claims import Claims, Rank
 from dispatcher.simulation.faults import __main__ as command
 from dispatcher.simulation.faults.history import Fault
 from dispatcher.simulation.faults.trial import TrialResult, play
@@ -112,17 +111,23 @@ def test_the_command_fails_on_a_dead_fault_or_a_broken_promise(
 
 @pytest.mark.parametrize(
     ("method", "words"),
-    [("quota", "above MaxVCPUs"), ("quota", "above MaxGPUs"), ("user_of", "against Isolation")],
+    [
+        ("features.sharing.Sharing._quota", "above MaxVCPUs"),
+        ("features.sharing.Sharing._quota", "above MaxGPUs"),
+        ("claims.user_of", "against Isolation"),
+    ],
 )
 def test_a_users_limit_that_is_not_kept_is_caught(monkeypatch, method, words):
-    monkeypatch.setattr(Sharing, method, lambda *given: None)
+    monkeypatch.setattr(f"dispatcher.scheduler.{method}", lambda *given: None)
     assert first_failure(words)
 
 
 def test_a_resize_that_ignores_the_other_containers_is_caught(monkeypatch):
-    def plan(resizes, run, container, wanted, bind, room, plan=Resizes._plan):
-        room.free = room.instance_type.size
-        return plan(resizes, run, container, wanted, bind, room)
+    def room(claims, worker, asker=Rank.NONE, lane=None, real=Claims.room):
+        found = real(claims, worker, asker, lane)
+        if sys._getframe(1).f_globals["__name__"].endswith("resizes"):
+            found.free = found.instance_type.size
+        return found
 
-    monkeypatch.setattr(Resizes, "_plan", plan)
+    monkeypatch.setattr(Claims, "room", room)
     assert first_failure("overfilled")

@@ -13,7 +13,7 @@ from dispatcher.model.resources import Resources
 from dispatcher.queue.sql.database import Database
 from dispatcher.queue.sql.instances import SqlRecords
 from dispatcher.queue.sql.queue import SqlQueue
-from dispatcher.scheduler.scheduler import Scheduler
+from dispatcher.scheduler.assembly import OwnQueueScheduling
 from dispatcher.simulation.cloud import ModelCloud
 from dispatcher.simulation.loop import InlineExecutor, VirtualLoop
 from dispatcher.simulation.store import MemoryLogs
@@ -62,7 +62,7 @@ class World:
         self.clouds = {DEFAULT_CLOUD: self.cloud}
         self.logs = MemoryLogs()
         self.config = make_config()
-        self.scheduler = None
+        self.scheduling = None
         self._runner = asyncio.Runner(loop_factory=VirtualLoop)
         self._loop = self._runner.get_loop()
         self._loop.set_exception_handler(lambda loop, context: self._stray_errors.append(context))
@@ -73,14 +73,19 @@ class World:
 
     # The dispatcher
 
+    @property
+    def scheduler(self):
+        """As the API sees it."""
+        return self.scheduling.view
+
     def start(self, **settings):
         if settings:
             self.config = make_config(**settings)
         self.run(self._start())
 
     def crash(self):
-        scheduler, self.scheduler = self.scheduler, None
-        self.run(scheduler.stop())
+        scheduling, self.scheduling = self.scheduling, None
+        self.run(scheduling.stop())
         self.run(self.queue.close())
 
     def restart(self, down_s=0, **settings):
@@ -90,7 +95,7 @@ class World:
 
     def reconfigure(self, **settings):
         self.config = make_config(**settings)
-        self.do(self.scheduler.reconfigure, self.config)
+        self.do(self.scheduling.reconfigure, self.config)
 
     def add_cloud(self, name, kind=ModelCloud):
         self.clouds[name] = kind(self.rng, name, self.cloud.truth)
@@ -212,7 +217,7 @@ class World:
 
     def __exit__(self, *error):
         self._loop.between_steps = lambda: None
-        if self.scheduler:
+        if self.scheduling:
             self.crash()
         self.run(self._database.close())
         self._runner.close()
@@ -234,18 +239,20 @@ class World:
             public_key="ssh-ed25519 unused",
             **common,
         )
-        scheduler = Scheduler(self.config, queue=self.queue, pool=self.pool, logs=self.logs)
-        await scheduler.start()
-        self.scheduler = scheduler
+        scheduling = OwnQueueScheduling(
+            self.config, queue=self.queue, pool=self.pool, logs=self.logs
+        )
+        await scheduling.start()
+        self.scheduling = scheduling
 
     def _check(self):
         assert not self._stray_errors
         self.cloud.truth.check()
-        if self.scheduler:
-            if self.scheduler.failure.done():
-                self.scheduler.failure.result()
+        if self.scheduling:
+            if self.scheduling.failure.done():
+                self.scheduling.failure.result()
             if self.thorough:
-                self.scheduler.check()
+                self.scheduling.check()
         if self._watch:
             self._watch()
 

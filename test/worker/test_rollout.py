@@ -102,7 +102,7 @@ def test_a_trial_that_the_cap_can_never_allow_says_so(world):
 
 def test_a_paused_dispatcher_buys_no_trial(world):
     busy_fleet(world)
-    world.run(world.scheduler.set_mode(Mode.PAUSED))
+    world.run(world.scheduling.set_mode(Mode.PAUSED))
     world.reconfigure(**settings(CHANGES[0]))
     world.advance(100)
     assert len(world.bought()) == 3

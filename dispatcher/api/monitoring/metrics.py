@@ -107,7 +107,7 @@ def _scheduling(core: Core) -> Iterator[Family]:
     yield _gauge("at_quota", "1 while a quota stops new instances.", int(core.pool.at_quota))
     at = core.cluster.last_503_at if core.cluster else None
     last_503 = 0 if at is None else round(core.pool.context.clock() - (now() - at))
-    limit = core.scheduler.max_concurrent
+    limit = core.scheduler.max_concurrent()
     yield _gauge("last_503_time", "Unix time of Arvados's last 503; 0 for never.", last_503)
     yield _gauge("max_concurrent_containers", "The limit that 503s have set; 0 for none.", limit)
     yield _summary(

@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 from dispatcher.api.core import PARTS, Parts
 from dispatcher.api.routing import Route
 from dispatcher.model.errors import StorageError
-from dispatcher.scheduler import audit
+from dispatcher.worker import audit
 
 KEEP_ALIVE_S = 5.0
 
@@ -76,7 +76,7 @@ async def _findings(parts: Parts, fix: bool) -> FindingsJson:
     else:
         if fix:
             await audit.reconcile(parts.pool)
-        found = await audit.differences(parts.queue, parts.pool)
+        found = await audit.differences(parts.queue.unfinished, parts.pool)
     return {"ok": not found, "items": list(map(_reply, found))}
 
 

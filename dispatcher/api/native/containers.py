@@ -133,7 +133,7 @@ async def update(request: web.Request, body: requests.Change) -> ContainerJson:
     old, bind = parts.queue.unfinished.get(uuid), body.cpu_bind
     if old and old.open_attempt and (amounts or bind is not None):
         wanted = old.spec.resources._replace(**amounts)
-        await parts.scheduler.resize(old, wanted, old.spec.cpu_bind if bind is None else bind)
+        await parts.resizes.resize(old, wanted, old.spec.cpu_bind if bind is None else bind)
         if body.priority is None:
             return _reply(request, await request.app[LOOKUPS].get(uuid))
         amounts, bind = {}, None

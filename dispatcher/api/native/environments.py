@@ -9,7 +9,7 @@ from dispatcher.api.core import CORE, Core
 from dispatcher.api.replies import vcpus
 from dispatcher.api.routing import Route, any_user
 from dispatcher.model.stats import Family
-from dispatcher.scheduler.scheduler import Scheduler
+from dispatcher.scheduler.view import SchedulerView
 
 
 class EnvironmentJson(TypedDict):
@@ -43,7 +43,7 @@ async def list_environments(request: web.Request) -> EnvironmentsJson:
 
 def _reply(name: str, core: Core) -> EnvironmentJson:
     scheduler, settings = core.scheduler, core.config().dispatch.environments[name]
-    pool = scheduler.warmth.pools.get(name)
+    pool = scheduler.warm_pools.get(name)
     return {
         "name": name,
         "vcpus": vcpus(settings.resources.centi_cpus),
@@ -57,13 +57,13 @@ def _reply(name: str, core: Core) -> EnvironmentJson:
         "pinned_image": pool.image.pinned if pool and pool.image else None,
         "ready": pool.ready if pool else 0,
         "coming": pool.coming if pool else 0,
-        "healthy": not (pool and scheduler.warmth.problem(pool)),
+        "healthy": not (pool and scheduler.warm_pool_problem(pool)),
         "shortfall": pool.shortfall if pool else None,
     }
 
 
-def families(scheduler: Scheduler) -> Iterator[Family]:
-    if not (pools := scheduler.warmth.pools):
+def families(scheduler: SchedulerView) -> Iterator[Family]:
+    if not (pools := scheduler.warm_pools):
         return
     for name, text, values in (
         ("wanted", "Warm, as the config has it.", [p.settings.warm for p in pools.values()]),

@@ -15,7 +15,7 @@ from dispatcher.api.replies import ContainerJson, InstanceEventJson, container_r
 from dispatcher.api.routing import EVENTS, Route, any_user
 from dispatcher.api.streams import STREAMS, cut, paced
 from dispatcher.model.container import Container
-from dispatcher.scheduler.scheduler import Scheduler
+from dispatcher.scheduler.view import SchedulerView
 from dispatcher.worker.views import WorkerView
 
 BACKLOG_MAX = 250_000
@@ -86,7 +86,7 @@ async def stream_events(request: web.Request, query: EventQuery) -> web.StreamRe
     return response
 
 
-async def _send(outbox: _Outbox, response: web.StreamResponse, scheduler: Scheduler) -> None:
+async def _send(outbox: _Outbox, response: web.StreamResponse, scheduler: SchedulerView) -> None:
     while True:
         try:
             async with asyncio.timeout(KEEPALIVE_S):
@@ -97,7 +97,7 @@ async def _send(outbox: _Outbox, response: web.StreamResponse, scheduler: Schedu
             await response.write(_event(change, scheduler))
 
 
-def _event(change: Change, scheduler: Scheduler) -> bytes:
+def _event(change: Change, scheduler: SchedulerView) -> bytes:
     data: ContainerJson | InstanceEventJson
     if isinstance(change, Container):
         kind = "container"

@@ -42,7 +42,7 @@ async def change(request: web.Request, body: ModeChange) -> MaintenanceJson:
     core = request.app[CORE]
     request[DETAILS] = {"mode": body.mode.value, "reason": body.reason[:200]}
     # What is stored must take effect, even if the client hangs up.
-    await asyncio.shield(core.scheduler.set_mode(body.mode, body.reason))
+    await asyncio.shield(core.set_mode(body.mode, body.reason))
     return reply(core)
 
 

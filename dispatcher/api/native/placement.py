@@ -18,7 +18,7 @@ from dispatcher.model.container import Container, Spec
 from dispatcher.model.errors import InvalidInput
 from dispatcher.model.plan import CONTAINERS_MAX, Ask, Planned, Strategy
 from dispatcher.model.submission import SubmissionLimits
-from dispatcher.scheduler.planned.capacity import Capacity, Share
+from dispatcher.scheduler.features.capacity import Allotment, Capacity
 from dispatcher.scheduler.policy import bulk
 from dispatcher.worker.worker import Worker
 
@@ -96,7 +96,7 @@ async def submit_planned(
     limits: SubmissionLimits,
 ) -> list[Container]:
     async def store() -> list[Container]:
-        with parts.scheduler.plans.promising(specs[0], owner, ask) as plan:
+        with parts.plans.promising(specs[0], owner, ask) as plan:
             return await parts.queue.submit(
                 specs, owner=owner, idempotency_key=key, limits=limits, planned=Planned(ask, plan)
             )
@@ -158,7 +158,7 @@ async def capacity(request: web.Request, query: CapacityQuery) -> CapacityJson:
     given = {key: getattr(query, key) for key in query.model_fields_set & _OF_THE_CONTAINER}
     sample = NewContainer.model_construct(command=("",), **given)
     spec = spec_in(sample, dispatch.environments)
-    ask, found = query.ask(), parts.scheduler.plans.capacity(spec, user)
+    ask, found = query.ask(), parts.plans.capacity(spec, user)
     plan = [_share_reply(share) for share in found.plan(ask)] if ask else None
     workers: list[WorkerCapacityJson] = [
         {**_place_reply(worker, host.capacity), "present": host.present}
@@ -183,7 +183,7 @@ def _place_reply(worker: Worker, copies: int) -> PlaceJson:
     }
 
 
-def _share_reply(share: Share) -> PlanShareJson:
+def _share_reply(share: Allotment) -> PlanShareJson:
     if share.worker:
         return {**_place_reply(share.worker, share.copies), "added_price": 0}
     return {

@@ -10,7 +10,7 @@ from aiohttp import web
 from dispatcher.model.container import Container, Outcome, State
 from dispatcher.model.instance_type import GpuRequest
 from dispatcher.model.resources import Resources
-from dispatcher.queue.protocol import Queue
+from dispatcher.scheduler.protocols import Queue
 
 _FitKey = tuple[State, Resources, bool, int, GpuRequest | None, tuple[tuple[str, str], ...]]
 

@@ -9,8 +9,8 @@ from dispatcher.cost.budgets import BudgetStatus
 from dispatcher.model.container import Container, Outcome
 from dispatcher.model.problem import Problem, Trouble
 from dispatcher.model.units import format_price
-from dispatcher.queue.protocol import Queue
-from dispatcher.scheduler.waits import Wait, Why
+from dispatcher.scheduler.protocols import Queue
+from dispatcher.scheduler.view import Wait, Why
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.states import BOOTING, SHUTDOWN
 from dispatcher.worker.timing import now

@@ -20,7 +20,7 @@ from dispatcher.model.container import Container
 from dispatcher.model.problem import Problem, Trouble
 from dispatcher.model.resources import Resources
 from dispatcher.model.stats import Family
-from dispatcher.scheduler.waits import Wait, Why
+from dispatcher.scheduler.view import Wait, Why
 
 GROUPS_MAX = 50
 INSTANCES_MAX = 10

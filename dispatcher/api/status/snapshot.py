@@ -14,8 +14,7 @@ from dispatcher.api.status.counts import Phase, QueueCounts
 from dispatcher.cost.budgets import BudgetStatus
 from dispatcher.model.problem import Problem, Trouble
 from dispatcher.model.resources import Resources
-from dispatcher.scheduler.scheduler import Scheduler
-from dispatcher.scheduler.waits import Wait, Why
+from dispatcher.scheduler.view import SchedulerView, Wait, Why
 from dispatcher.worker.timing import now
 
 REST_FACTOR = 100
@@ -104,7 +103,7 @@ class StatusMonitor:
 MONITOR = web.AppKey("monitor", StatusMonitor)
 
 
-def _all_waits(scheduler: Scheduler, counts: QueueCounts) -> list[Wait]:
+def _all_waits(scheduler: SchedulerView, counts: QueueCounts) -> list[Wait]:
     """Gives every container that does not run yet a reason, a group at a time."""
     standstill = scheduler.standstill
     found = [] if standstill else list(scheduler.waits())

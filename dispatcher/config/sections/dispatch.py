@@ -254,3 +254,9 @@ class DispatchSettings(Section):
         description="[More clouds](clouds/README.md#several-clouds), by a name of up to 63 "
         "letters, digits, `-` and `_`.",
     )
+
+    @property
+    def effective_aging_s(self) -> float:
+        if self.aging_s is not None:
+            return self.aging_s
+        return 3600.0 if self.users else 0.0

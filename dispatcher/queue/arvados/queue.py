@@ -12,7 +12,7 @@ from dispatcher.queue.arvados.cache import Cache, CachedContainer
 from dispatcher.queue.arvados.client import ApiError, ApiRefused, ArvadosClient, Json
 from dispatcher.queue.arvados.containers import ContainerApi
 from dispatcher.queue.arvados.poller import Poller, PollSettings
-from dispatcher.queue.protocol import Listener, Restoration
+from dispatcher.queue.protocol import Listener
 
 log = structlog.get_logger()
 
@@ -23,8 +23,6 @@ class ArvadosQueue:
     Attempts exist only in memory, since Arvados stores none. A write that raises may have reached
     the server, and each is safe to repeat all the same.
     """
-
-    restoration = Restoration.NEVER
 
     def __init__(
         self,
@@ -85,14 +83,8 @@ class ArvadosQueue:
                 self._cache.learn(entry, record)
             return record.state if record else None
 
-    async def has(self, uuid: str) -> bool:
-        return await self.state_of(uuid) is not None
-
     def will_retry(self, container: Container, result: Result) -> bool:
         return False
-
-    async def note_surveyed(self) -> None:
-        """It is never restored, so there is nothing to note."""
 
     # Attempts
 
@@ -132,8 +124,6 @@ class ArvadosQueue:
             if entry and entry.attempt and entry.attempt.id == attempt.id:
                 await self._settle(entry, proven=True)
                 entry.attempt = None
-
-    supersede = finish
 
     async def release(self, uuid: str, *, proven: bool) -> None:
         async with self._cache.working_on(uuid) as entry:

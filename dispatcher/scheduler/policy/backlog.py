@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 from sortedcontainers import SortedList
 
-from dispatcher.model.container import ADMIN
+from dispatcher.model.container import Container
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.scheduler.policy.fit import Options, Shape
 from dispatcher.scheduler.policy.runtimes import Family
 
-Entry = tuple[int, str]
+Waiter = tuple[int, str]
 """A container's sequence number and uuid."""
-Rank = tuple[float, int]
+Order = tuple[float, int]
 """The lowest goes first."""
 
 
@@ -32,8 +32,8 @@ class Lane:
     type_names: frozenset[str]
     worthwhile_types: tuple[InstanceType, ...]
     backlog: "Backlog"
-    entries: "SortedList[Entry]" = field(default_factory=SortedList)
-    rank: Rank = (0, 0)
+    entries: "SortedList[Waiter]" = field(default_factory=SortedList)
+    order: Order = (0, 0)
     """Its head's, among its owner's lanes."""
     overtaken: bool = False
     """Its head has had its turn, and the room went to another."""
@@ -57,16 +57,20 @@ class Lane:
 
     def keeps_out(self, other: "Lane") -> bool:
         """Of a room that is held for this lane."""
-        return bool(self.entries) and (self.owner != other.owner or self.rank < other.rank)
+        return bool(self.entries) and (self.owner != other.owner or self.order < other.order)
 
 
 class Backlog:
+    """The containers that wait for room, in lanes. A lane lives for as long as it has one."""
+
     def __init__(self) -> None:
+        self.revision = 0
+        """Rises when a lane opens or gets new types, and so may want room that others did not."""
         self.family_sizes: Counter[Family] = Counter()
         self._lanes: dict[tuple[str, int, Shape, Family], Lane] = {}
         # Sequence numbers are unique, so lanes themselves are never ordered.
-        self._orders: dict[str, SortedList[tuple[Rank, Lane]]] = {}
-        self._places: dict[str, tuple[Lane, Entry, float, float]] = {}
+        self._orders: dict[str, SortedList[tuple[Order, Lane]]] = {}
+        self._places: dict[str, tuple[Lane, Waiter, float, float]] = {}
 
     def __len__(self) -> int:
         return len(self._places)
@@ -98,37 +102,42 @@ class Backlog:
 
     def add(
         self,
-        entry: Entry,
-        priority: int,
+        container: Container,
         family: Family,
         options: Options,
-        now: float,
-        owner: str = ADMIN,
-        aging_offset: float = 0.0,
-    ) -> bool:
-        """Returns whether this opened a new lane.
-
-        `aging_offset` is taken off its priority. All containers age at the same rate, so an offset
-        that grows with the time of submission orders them as their waits would, and never changes.
-        """
-        self.discard(entry[1])
-        key = owner, priority, options.shape, family
+        since: float,
+        aging_s: float = 0,
+    ) -> Lane:
+        """Put it in its lane, or bring it up to date there. Each `aging_s` adds 1 to a priority."""
+        uuid, owner = container.uuid, container.owner
+        entry, key = (
+            (container.sequence, uuid),
+            (owner, container.spec.priority, options.shape, family),
+        )
         lane = self._lanes.get(key)
-        opened = lane is None
+        if uuid in self._places and self._places[uuid][0] is not lane:
+            self.discard(uuid)
         if lane is None:
-            _, types, names, worthwhile = options
-            lane = self._lanes[key] = Lane(*key, types, names, worthwhile, self)
+            lane = self._lanes[key] = Lane(*key, *options[1:], self)
             if owner not in self._orders:
                 self._orders[owner] = SortedList()
-        self.family_sizes[family] += 1
-        leads = opened or entry < lane.entries[0]
-        if leads and not opened:
-            self._orders[owner].remove((lane.rank, lane))
-        lane.entries.add(entry)
-        self._places[entry[1]] = lane, entry, now, aging_offset
+            self.revision += 1
+        elif lane.type_names is not options.type_names:
+            _, lane.types, lane.type_names, lane.worthwhile_types = options
+            self.revision += 1
+        leads = not lane.entries or entry <= lane.entries[0]
+        if leads and lane.entries:
+            self._orders[owner].remove((lane.order, lane))
+        if uuid not in self._places:
+            self.family_sizes[family] += 1
+            lane.entries.add(entry)
+        # All containers age at one rate, so an offset that grows with the time of submission
+        # orders them as their waits would, and never changes.
+        aging_offset = container.created_at / aging_s if aging_s else 0.0
+        self._places[uuid] = lane, entry, since, aging_offset
         if leads:
-            self._rank(lane)
-        return opened
+            self._sort_in(lane)
+        return lane
 
     def discard(self, uuid: str) -> None:
         if uuid not in self._places:
@@ -139,7 +148,7 @@ class Backlog:
             del self.family_sizes[lane.family]
         led = entry == lane.entries[0]
         if led:
-            self._orders[lane.owner].remove((lane.rank, lane))
+            self._orders[lane.owner].remove((lane.order, lane))
             lane.overtaken = False
         lane.entries.remove(entry)
         if not lane.entries:
@@ -147,9 +156,9 @@ class Backlog:
             if not self._orders[lane.owner]:
                 del self._orders[lane.owner]
         elif led:
-            self._rank(lane)
+            self._sort_in(lane)
 
-    def _rank(self, lane: Lane) -> None:
+    def _sort_in(self, lane: Lane) -> None:
         sequence, uuid = lane.entries[0]
-        lane.rank = self._places[uuid][3] - lane.priority, sequence
-        self._orders[lane.owner].add((lane.rank, lane))
+        lane.order = self._places[uuid][3] - lane.priority, sequence
+        self._orders[lane.owner].add((lane.order, lane))

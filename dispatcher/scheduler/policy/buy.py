@@ -7,10 +7,13 @@ from dataclasses import dataclass, field, replace
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.scheduler.policy.backlog import Lane
 from dispatcher.scheduler.policy.fairness import Turns
-from dispatcher.scheduler.policy.market import SAVES_UP_AFTER_S, Market
+from dispatcher.scheduler.policy.market import Market
 from dispatcher.scheduler.policy.protocol import Demand, Policy
 from dispatcher.scheduler.policy.room import Room
 from dispatcher.scheduler.policy.runtimes import Family
+
+STARVED_AFTER_S = 300.0
+"""Once a limit has kept a container waiting this long, what comes free is saved up for it."""
 
 
 @dataclass(slots=True)
@@ -39,6 +42,13 @@ class PurchasePlan:
     priced_out: float = 0.0
     """The price of the instances that we would buy but for `MaxPricePerHour`."""
     prospects: dict[Lane, Prospect] = field(default_factory=dict)
+
+    def blocked(self) -> Iterator[Lane]:
+        """The lanes of which some or all can be helped only by the end of our own work."""
+        for lane, prospect in self.prospects.items():
+            can_buy_none = prospect.at_limit or lane.types[0].owned
+            if prospect.obstacle and can_buy_none and not prospect.held_back:
+                yield lane
 
 
 def plan(
@@ -157,7 +167,7 @@ class _Planner:
     def _price_out(self, lane: Lane, kind: InstanceType, prospect: Prospect, wanted: int) -> None:
         prospect.at_limit = lane.priced_out = True
         self.plan.priced_out += kind.price * self._needed(lane, kind, wanted - prospect.covered)
-        if not prospect.covered and self._market.now - lane.waiting_since >= SAVES_UP_AFTER_S:
+        if not prospect.covered and self._market.now - lane.waiting_since >= STARVED_AFTER_S:
             self._market = replace(
                 self._market, price_headroom=self._market.price_headroom.set_aside()
             )

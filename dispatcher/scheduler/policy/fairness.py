@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from dispatcher.config.sections.users import UserSettings
 from dispatcher.model.resources import CENTI, Resources
-from dispatcher.scheduler.policy.backlog import Lane, Rank
+from dispatcher.scheduler.policy.backlog import Lane, Order
 
 HEAD_START = 8
 """So many containers of a user who joins the queue, and owes nothing, go before all others."""
@@ -45,6 +45,8 @@ class _Account:
 
 
 class Shares:
+    """Accounts of the CPU time that each user has had while others waited. The least goes next."""
+
     def __init__(self) -> None:
         self.users: Mapping[str, UserSettings] = {}
         self._accounts: defaultdict[str, _Account] = defaultdict(_Account)
@@ -92,15 +94,13 @@ class Shares:
         self._running[attempt_id] = user, need, since
         self._add(user, need.minus(before), now)
 
-    def ended(self, attempt_id: str, now: float) -> str | None:
-        """Returns whose it was."""
+    def ended(self, attempt_id: str, now: float) -> None:
         if attempt_id not in self._running:
-            return None
+            return
         user, need, since = self._running.pop(attempt_id)
         self._add(user, Resources().minus(need), now)
         self._time = self._time * FADING + (now - since)
         self._time_squared = self._time_squared * FADING + (now - since) ** 2
-        return user
 
     @property
     def _turn_s(self) -> float:
@@ -148,7 +148,7 @@ class _Limit:
 
 
 class Quota:
-    """A pass uses it up."""
+    """What is left under one user's MaxVCPUs and MaxGPUs. A pass uses it up."""
 
     def __init__(self, user: str, shares: Shares, holds: Mapping[str, str]) -> None:
         self._user, self._hold = user, holds.get(user)
@@ -183,9 +183,11 @@ class Quota:
 
 
 class Turns:
+    """Whose turn it is within one pass."""
+
     def __init__(self, first: Mapping[str, Lane], standing: Callable[[str], Standing]) -> None:
-        """`first` has each waiting user's first lane, whose rank settles a tie."""
-        self._line = [_place(standing(user), lane.rank, user) for user, lane in first.items()]
+        """`first` has each waiting user's first lane, whose order settles a tie."""
+        self._line = [_place(standing(user), lane.order, user) for user, lane in first.items()]
         heapq.heapify(self._line)
 
     @property
@@ -193,12 +195,12 @@ class Turns:
         return self._line[0][2] if self._line else None
 
     def took(self, lane: Lane, count: int) -> None:
-        _, rank, user, standing = self._line[0]
-        heapq.heapreplace(self._line, _place(standing.after(count, lane.shape.need), rank, user))
+        _, order, user, standing = self._line[0]
+        heapq.heapreplace(self._line, _place(standing.after(count, lane.shape.need), order, user))
 
     def has_no_more(self) -> None:
         heapq.heappop(self._line)
 
 
-def _place(standing: Standing, rank: Rank, user: str) -> tuple[object, Rank, str, Standing]:
-    return standing.order, rank, user, standing
+def _place(standing: Standing, order: Order, user: str) -> tuple[object, Order, str, Standing]:
+    return standing.order, order, user, standing

@@ -157,7 +157,7 @@ def _explain_labels(shape: Shape, types: Sequence[InstanceType]) -> str:
 
 
 class EligibleTypes:
-    """Fixed once made: news makes a new one."""
+    """The types that each container may use. It never changes: news makes a new one."""
 
     def __init__(
         self, config: Config, types: Sequence[InstanceType], out_of_capacity: frozenset[str]

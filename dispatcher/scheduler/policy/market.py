@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from dispatcher.model.instance_type import InstanceType
+from dispatcher.model.resources import Resources
 from dispatcher.model.units import format_price
 from dispatcher.scheduler.policy.backlog import Lane
 from dispatcher.scheduler.policy.fairness import Quota, Standing
@@ -15,32 +16,35 @@ from dispatcher.worker.supply import Block
 
 @dataclass(slots=True)
 class Allowance:
+    """How many more containers may start, whatever room there is. A pass uses it up."""
+
     containers: int = sys.maxsize
     supervisors: int = sys.maxsize
     quota_of: Callable[[str], Quota | None] = lambda user: None
     _quotas: dict[str, Quota | None] = field(default_factory=dict)
 
-    @property
-    def used_up(self) -> bool:
-        return min(self.containers, self.supervisors) <= 0
-
     def left(self, lane: Lane) -> int:
         left = min(self.containers, self.supervisors) if lane.shape.supervisor else self.containers
-        quota = self._quota(lane)
+        quota = self.quota(lane.owner)
         return max(0, min(left, quota.left(lane.shape.need)) if quota else left)
 
     def take(self, lane: Lane, count: int) -> None:
         self.containers -= count
         self.supervisors -= count * lane.shape.supervisor
-        if quota := self._quota(lane):
+        if quota := self.quota(lane.owner):
             quota.take(lane.shape.need, count)
 
+    def charge(self, user: str, resources: Resources, containers: int) -> None:
+        self.containers -= containers
+        if quota := self.quota(user):
+            quota.take(resources, 1)
+
     def is_by_owner(self, lane: Lane) -> bool:
-        return self._quota(lane) is not None
+        return self.quota(lane.owner) is not None
 
     def hold_back(self, lane: Lane) -> str | None:
         """For a lane that has none `left`. Returns the reason, if it lies with its owner."""
-        if not (quota := self._quota(lane)):
+        if not (quota := self.quota(lane.owner)):
             return None
         reason = quota.refusal(lane.shape.need)
         quota.wait_for(lane.shape.need)
@@ -51,20 +55,20 @@ class Allowance:
             return "the limit on workflow supervisors (SupervisorFraction) is reached"
         return "the queue's server was overloaded, so fewer containers run at once"
 
-    def _quota(self, lane: Lane) -> Quota | None:
-        if lane.owner not in self._quotas:
-            self._quotas[lane.owner] = self.quota_of(lane.owner)
-        return self._quotas[lane.owner]
+    def quota(self, user: str) -> Quota | None:
+        if user not in self._quotas:
+            self._quotas[user] = self.quota_of(user)
+        return self._quotas[user]
 
 
 SLACK = 1e-10
 """Three instances at 0.1 fit under 0.3."""
-SAVES_UP_AFTER_S = 300.0
-"""A container that the cap has kept waiting so long lets none behind it spend what comes free."""
 
 
 @dataclass(frozen=True, slots=True)
 class PriceHeadroom:
+    """What the fleet may still add to its price under `MaxPricePerHour`."""
+
     cap: float = math.inf
     left: float = math.inf
 
@@ -100,18 +104,19 @@ class PriceHeadroom:
 NO_CAP = PriceHeadroom()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Market:
+    """What the clouds would sell at one moment, and the limits on one pass."""
+
     now: float
     offers: Mapping[str, Offer]
     """By cloud."""
     refusal: Callable[[InstanceType], Block | None]
     """Why a type cannot be had just now."""
-    allowance: Allowance = field(default_factory=Allowance)
-    """A pass uses it up."""
     price_headroom: PriceHeadroom = NO_CAP
-    standing: Callable[[str], Standing] = lambda user: Standing()
     isolates: bool = False
+    allowance: Allowance = field(default_factory=Allowance)
+    standing: Callable[[str], Standing] = lambda user: Standing()
 
     def sells(self, kind: InstanceType) -> bool:
         return self.why_not(kind) is None

@@ -1,6 +1,7 @@
 """Puts waiting containers on workers that have room."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dispatcher.model.cores import Cores
@@ -19,13 +20,28 @@ class Placement(NamedTuple):
     cores: Cores = ()
 
 
+@dataclass(slots=True)
+class PassedOver:
+    """The lanes that may want a room later, though that room does not change."""
+
+    declined: bool = False
+    """The policy would rather buy for some lane, or have it wait."""
+    limited: set[Lane] = field(default_factory=set)
+    """These were at a limit."""
+
+
 def place(
-    backlog: Backlog, rooms: Iterable[Room], policy: Policy, market: Market, declined: list[Lane]
+    backlog: Backlog,
+    rooms: Iterable[Room],
+    policy: Policy,
+    market: Market,
+    passed: PassedOver | None = None,
 ) -> Iterator[Placement]:
     """Take from the backlog, by turns, each container that the policy has a room for.
 
-    Others are passed over. Lanes that would have fitted somewhere are added to `declined`.
+    A lane that gets no room is passed over, and holds up no other.
     """
+    passed = passed or PassedOver()
     rooms, allowance = list(rooms), market.allowance
     # Otherwise a small container could take the room of a large one, which is then bought again.
     for room in rooms:
@@ -37,15 +53,16 @@ def place(
     # Rooms only shrink during a pass, so no lane need try the same one twice.
     untried: dict[Lane, list[Room]] = {}
     turns = Turns(backlog.first_lanes(), market.standing)
-    passed_over = dict.fromkeys(backlog.owners, 0)
+    next_lane = dict.fromkeys(backlog.owners, 0)
     roomless: list[Lane] = []
     while open_rooms and (user := turns.user) is not None:
-        if not (head := backlog.lane_at(user, passed_over[user])):
+        if not (head := backlog.lane_at(user, next_lane[user])):
             turns.has_no_more()
             continue
         if not allowance.left(head):
             allowance.hold_back(head)
-            passed_over[user] += 1
+            passed.limited.add(head)
+            next_lane[user] += 1
             continue
         if head not in untried:
             fitting = [room for room in rooms if room.holds(head)]
@@ -61,8 +78,11 @@ def place(
             yield _take(backlog, head, choices[-1], reason)
             open_rooms -= choices[-1].full
         else:
-            (declined if choices else roomless).append(head)
-            passed_over[user] += 1
+            if choices:
+                passed.declined = True
+            else:
+                roomless.append(head)
+            next_lane[user] += 1
 
 
 def _take(backlog: Backlog, lane: Lane, room: Room, reason: str) -> Placement:

@@ -49,12 +49,15 @@ class Room:
     def take(self, lane: Lane, at_most: int) -> int:
         count = min(at_most, self.copies(lane))
         self.free = self.free.minus(lane.shape.need, count)
-        if lane.shape.cpu_bind:
-            cpus, centi_cpus = self.instance_type.vcpus, lane.shape.need.centi_cpus
-            for _ in range(count):
-                self.bound += cores.plan(cpus, self.bound, centi_cpus) or ()
+        self.bind_cores(lane, count)
         self.free_slots -= count
         self.containers += count
         if self.isolates:
             self.user = lane.owner
         return count
+
+    def bind_cores(self, lane: Lane, count: int) -> None:
+        if lane.shape.cpu_bind:
+            cpus, centi_cpus = self.instance_type.vcpus, lane.shape.need.centi_cpus
+            for _ in range(count):
+                self.bound += cores.plan(cpus, self.bound, centi_cpus) or ()

@@ -34,7 +34,7 @@ class Site:
 
 
 @dataclass(slots=True)
-class Claims:
+class Slots:
     """One pool's slots, by worker."""
 
     free: dict[str, int] = field(default_factory=dict)
@@ -49,7 +49,9 @@ class Claims:
 
 
 @dataclass(frozen=True, slots=True)
-class Want:
+class WarmTarget:
+    """What a pool is to keep: `warm` slots of this size, on these types."""
+
     need: Resources
     warm: int
     types: Sequence[InstanceType]
@@ -81,14 +83,14 @@ class Want:
         return min(kinds, key=rank)
 
 
-def claim(
-    want: Want,
+def allocate(
+    want: WarmTarget,
     count: int,
     sites: Iterable[Site],
-    before: Claims,
+    before: Slots,
     has_image: Callable[[str], bool],
     market: Market,
-) -> Claims:
+) -> Slots:
     """Take `count` slots out of the sites: ready soonest, and then on the fewest workers."""
     need, names = want.need, {kind.name for kind in want.types}
     economical = {kind.name for kind in want.economical(market)}
@@ -109,9 +111,9 @@ def claim(
     vacancies = {site: slots for site in usable if (slots := vacant(site)) > 0}
     ranked = {site: vacancies[site] for site in sorted(vacancies, key=rank)}
     homes = _first(count, {site: slots for site, slots in ranked.items() if is_home(site)})
-    claims = Claims(homes={site.worker: slots for site, slots in homes.items()})
+    found = Slots(homes={site.worker: slots for site, slots in homes.items()})
     for site, slots in _first(count, ranked).items():
-        (claims.free if site.booted else claims.booting)[site.worker] = slots
+        (found.free if site.booted else found.booting)[site.worker] = slots
         _take(site, need, slots)
         count -= slots
     if count:
@@ -119,9 +121,9 @@ def claim(
         busy.sort(key=lambda site: (not before.on(site.worker), -site.free.centi_cpus))
         later = {site: min(need.copies_in(site.size), site.slots) for site in busy}
         for site, slots in _first(count, later).items():
-            claims.occupied[site.worker] = slots
+            found.occupied[site.worker] = slots
             _take(site, need, slots)
-    return claims
+    return found
 
 
 def _first(count: int, offered: Mapping[Site, int]) -> dict[Site, int]:
@@ -140,7 +142,7 @@ def _take(site: Site, need: Resources, slots: int) -> None:
     site.shared = True
 
 
-class OwnRoom(Plain):
+class OwnSlots(Plain):
     """Places one environment's containers, and no others, in that environment's room."""
 
     def __init__(self, environment: str, lanes: Collection[Lane]) -> None:

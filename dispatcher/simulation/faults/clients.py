@@ -90,7 +90,7 @@ class Clients:
 
         async def request(parts: Parts) -> None:
             try:
-                with parts.scheduler.plans.promising(specs[0], owner, ask) as plan:
+                with parts.scheduling.plans.promising(specs[0], owner, ask) as plan:
                     containers = await parts.queue.submit(
                         specs, owner=owner, idempotency_key=key, planned=Planned(ask, plan)
                     )
@@ -117,7 +117,7 @@ class Clients:
             self._history.fault(Fault.RESIZE, f"{container.uuid} to {centi_cpus}")
             wanted = container.spec.resources._replace(centi_cpus=centi_cpus)
             with suppress(DispatchError):
-                await parts.scheduler.resize(container, wanted, bind)
+                await parts.scheduling.resizes.resize(container, wanted, bind)
 
         if self._process.parts:
             self._process.spawn(request(self._process.parts))
@@ -168,7 +168,7 @@ class Clients:
     def reload(self) -> None:
         if parts := self._process.parts:
             self._history.fault(Fault.RELOAD)
-            parts.scheduler.reconfigure(self._process.config)
+            parts.scheduling.reconfigure(self._process.config)
             parts.budgets.reconfigure(self._process.config)
 
     def lift_holds(self, parts: Parts) -> None:

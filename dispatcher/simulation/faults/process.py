@@ -12,7 +12,7 @@ from dispatcher.model.container import Container
 from dispatcher.model.errors import StorageError
 from dispatcher.queue.sql.instances import SqlRecords
 from dispatcher.queue.sql.queue import SqlQueue
-from dispatcher.scheduler.scheduler import Scheduler
+from dispatcher.scheduler.assembly import OwnQueueScheduling
 from dispatcher.simulation.cloud import ModelCloud
 from dispatcher.simulation.faults.disk import Disk
 from dispatcher.simulation.faults.history import Fault, History
@@ -28,7 +28,7 @@ from dispatcher.worker.views import Move, WorkerView
 class Parts:
     queue: SqlQueue
     pool: Pool
-    scheduler: Scheduler
+    scheduling: OwnQueueScheduling
     budgets: Budgets
 
 
@@ -59,7 +59,7 @@ class Process:
         self._storage = store.connect()
         self._rng = rng
         self._history = history
-        self._scheduler: Scheduler | None = None
+        self._scheduling: OwnQueueScheduling | None = None
         self._tasks: dict[asyncio.Future[Any], None] = {}
         self._last_moves: dict[str, Move] = {}
         self._loop = asyncio.get_running_loop()
@@ -81,14 +81,14 @@ class Process:
 
     def kill(self) -> None:
         """Like `kill -9`: its tasks do unwind, but by then they can reach nothing."""
-        scheduler, self._scheduler = self._scheduler, None
+        scheduling, self._scheduling = self._scheduling, None
         self.alive, self.parts = False, None
         self._disk.lose_power()
         self._storage.close()
         for task in list(self._tasks):
             task.cancel()
-        if scheduler:
-            asyncio.Task(scheduler.stop(), loop=self._loop)
+        if scheduling:
+            asyncio.Task(scheduling.stop(), loop=self._loop)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._loop.create_task(work).add_done_callback(lambda t: t.cancelled() or t.result())
@@ -132,14 +132,16 @@ class Process:
         )
         queue.subscribe(self._containers_changed)
         pool.watch(self._worker_changed)
-        self._scheduler = scheduler = Scheduler(
+        self._scheduling = scheduling = OwnQueueScheduling(
             config, queue=queue, pool=pool, logs=self._disk.logs, storage=self._storage
         )
-        scheduler.failure.add_done_callback(lambda failure: failure.result())
-        budgets = Budgets(config, database, queue, pool, scheduler, InlineExecutor())
-        await scheduler.start()
+        scheduling.failure.add_done_callback(lambda failure: failure.result())
+        budgets = Budgets(
+            config, database, queue, pool, scheduling.sharing.hold_back, InlineExecutor()
+        )
+        await scheduling.start()
         pool.context.tasks.spawn(budgets.run())
-        return Parts(queue, pool, scheduler, budgets)
+        return Parts(queue, pool, scheduling, budgets)
 
     def _containers_changed(self, containers: Sequence[Container]) -> None:
         for container in containers:

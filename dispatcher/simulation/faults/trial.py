@@ -145,7 +145,7 @@ class _Trial:
         if self._steps > _STEPS_MAX:
             raise BrokenPromise(f"busy without end: {self._remains()}")
         if self._steps % _STEPS_BETWEEN_SELF_CHECKS == 0 and self.process.parts:
-            self.process.parts.scheduler.check()
+            self.process.parts.scheduling.check()
         self._injector.step()
         self._transfer_faults.step()
 
@@ -165,16 +165,18 @@ class _Trial:
         if not (parts := self.process.parts):
             return
         for uuid, container in parts.queue.unfinished.items():
-            run = parts.scheduler.run_of(uuid)
-            explained = parts.scheduler.status(container) or (run and run.stage is Stage.RUNNING)
+            run = parts.scheduling.view.run_of(uuid)
+            explained = parts.scheduling.view.status(container) or (
+                run and run.stage is Stage.RUNNING
+            )
             self.checker.truth.require(explained, f"{uuid} waits without a reason")
         if now() > FAULTS_FOR_S:
             self._clients.lift_holds(parts)
-            if parts.scheduler.config is not self.process.config:
+            if parts.scheduling.config is not self.process.config:
                 self._clients.reload()
-            if parts.scheduler.config.dispatch.environments and not parts.queue.unfinished:
+            if parts.scheduling.config.dispatch.environments and not parts.queue.unfinished:
                 self.process.config = with_environments(self.process.config, {})
-                parts.scheduler.reconfigure(self.process.config)
+                parts.scheduling.reconfigure(self.process.config)
         # Until then, a late create may still be on its way.
         settled = now() > FAULTS_FOR_S + self._clouds[DEFAULT_CLOUD].link.late_s
         if settled and self._is_empty(parts):
@@ -190,7 +192,7 @@ class _Trial:
     def _remains(self) -> str:
         if not (parts := self.process.parts):
             return "the dispatcher does not start"
-        status = parts.scheduler.status
+        status = parts.scheduling.view.status
         remains = [f"{u} is {c.state} ({status(c)})" for u, c in parts.queue.unfinished.items()]
         remains += [f"{name} is still billed" for name in self._billed()]
         remains += [f"worker {view.instance_id} is {view.state}" for view in parts.pool.views()]

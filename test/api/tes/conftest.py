@@ -52,14 +52,14 @@ class Tes(Api):
 async def tes(tmp_path):
     (data := tmp_path / "data").mkdir()
     dispatch = {"StateDir": "state", "StorageRoots": [str(data)], "TES": {"Rules": RULES}}
-    config, scheduler = parse_config({"Dispatch": dispatch}, tmp_path), MagicMock()
-    scheduler.status.return_value = "waiting for an instance"
+    config, scheduling = parse_config({"Dispatch": dispatch}, tmp_path), MagicMock()
+    scheduling.view.status.return_value = "waiting for an instance"
     store = await Store(None).open()
     logs = FileLogs(tmp_path / "logs", store.executor)
     app = make_app(
         config=lambda: config,
         queue=store.queue,
-        scheduler=scheduler,
+        scheduling=scheduling,
         pool=MagicMock(),
         logs=logs,
         token=lambda: TOKEN,

@@ -18,7 +18,7 @@ from dispatcher.scheduler.policy.strategies import DoesNotFit, Host, share_out, 
 from dispatcher.worker.worker import Worker
 
 
-class Share(NamedTuple):
+class Allotment(NamedTuple):
     kind: InstanceType
     worker: Worker | None
     """None for one to buy."""
@@ -46,7 +46,7 @@ class Capacity:
     def buying_limit(self) -> str:
         return self.closed or bulk.limits(self.holds, self.market)
 
-    def plan(self, ask: Ask) -> list[Share]:
+    def plan(self, ask: Ask) -> list[Allotment]:
         """The whole plan, or a Conflict. It buys only for what the workers cannot take."""
         hosts, need = list(self.hosts.values()), self.lane.shape.need
         allowed = sys.maxsize if self.allowed is None else self.allowed
@@ -67,9 +67,11 @@ class Capacity:
         added = share_out(ask, hosts, need)
         if added.total() > allowed:
             raise DoesNotFit(ask, self._most_allowed(ask, allowed), self._owners_limit())
-        shares = [Share(w.instance_type, w, added[host.name]) for w, host in self.hosts.items()]
-        shares += [Share(kind, None, added[name]) for name, kind in new.items()]
-        return [share for share in shares if share.copies]
+        allotments = [
+            Allotment(w.instance_type, w, added[host.name]) for w, host in self.hosts.items()
+        ]
+        allotments += [Allotment(kind, None, added[name]) for name, kind in new.items()]
+        return [allotment for allotment in allotments if allotment.copies]
 
     def _most_allowed(self, ask: Ask, allowed: int) -> int:
         """The highest number for each worker that adds no more than so many in all."""

@@ -1,15 +1,10 @@
-"""Changes a running container's CPU, RAM and binding, on the node where it is.
-
-From the request until its outcome is stored, the worker holds room for both sizes. So whichever
-the node has when we crash, nothing is overcommitted, and the next dispatcher asks it again.
-"""
+"""Changes a running container's CPU, RAM and binding, on the node where it is."""
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import cast
+from typing import NamedTuple, Protocol
 
 import structlog
 
@@ -18,15 +13,16 @@ from dispatcher.model.container import Container, Resize, State
 from dispatcher.model.errors import Conflict, DispatchError
 from dispatcher.model.resources import CENTI, Resources
 from dispatcher.model.units import format_size
-from dispatcher.queue.protocol import Queue
-from dispatcher.queue.resizing import ResizingQueue
-from dispatcher.scheduler.policy.fairness import Quota
-from dispatcher.scheduler.policy.room import Room
+from dispatcher.scheduler.attempts import Attempts
+from dispatcher.scheduler.claims import Claim, Purpose, Rank
+from dispatcher.scheduler.protocols import Feature, Queue, Workers
+from dispatcher.scheduler.scheduler import Scheduler
 from dispatcher.worker.context import Context
 from dispatcher.worker.node import NodeError, Verdict
 from dispatcher.worker.run import Run, Stage
 from dispatcher.worker.timing import backoff_s
-from dispatcher.worker.worker import Worker
+
+GROWTH = Purpose("a running container is being resized", Rank.IN_USE)
 
 PATIENCE_S = 20.0
 RESIZES_MAX = 1000
@@ -35,45 +31,60 @@ RESIZES_MAX = 1000
 log = structlog.get_logger()
 
 
-class Resizes:
+class ResizingQueue(Queue, Protocol):
+    async def begin_resize(self, uuid: str, attempt_id: str, resize: Resize) -> None: ...
+
+    async def end_resize(self, uuid: str, resize: Resize, applied: bool) -> None: ...
+
+
+class _UnderWay(NamedTuple):
+    resize: Resize
+    growth: Claim
+    outcome: asyncio.Future[Verdict]
+
+
+class Resizes(Feature):
+    """Stores a resize, asks the node for it, and stores the answer.
+
+    Until then it claims what the new size has beyond the old. So whichever of the two the node
+    has when we crash, nothing is overcommitted, and the next dispatcher asks it again.
+    """
+
     def __init__(
         self,
-        queue: Queue,
+        scheduler: Scheduler,
+        attempts: Attempts,
+        queue: ResizingQueue,
+        pool: Workers,
         context: Context,
-        need: Callable[[Container], Resources],
-        quota: Callable[[str], Quota | None],
-        on_change: Callable[[Run, str], None],
     ) -> None:
+        self._scheduler = scheduler
+        self._claims = scheduler.claims
+        self._passes = scheduler.passes
+        self._runs = attempts.by_container
         self._queue = queue
+        self._pool = pool
         self._context = context
-        self._need = need
-        self._quota = quota
-        self._on_change = on_change
-        self._under_way: dict[str, tuple[Resize, asyncio.Future[Verdict]]] = {}
-        """By attempt."""
+        self._under_way: dict[Run, _UnderWay] = {}
 
-    def resume(self, run: Run, container: Container) -> None:
-        """Take on what an earlier dispatcher had bound, or had begun to change."""
-        attempt = container.attempts[-1]
-        if attempt.cores:
-            run.allot(run.need, attempt.cores)
-        if attempt.resizing:
-            self._begin(run, container, attempt.resizing)
+    def start(self) -> None:
+        for uuid, run in self._runs.items():
+            container = self._queue.unfinished[uuid]
+            if resize := container.attempts[-1].resizing:
+                self._begin(run, container, resize)
 
-    async def resize(
-        self,
-        run: Run | None,
-        container: Container,
-        wanted: Resources,
-        bind: bool,
-        room_of: Callable[[Worker], Room],
-    ) -> None:
+    def ended(self, run: Run) -> None:
+        if run in self._under_way:
+            self._claim()
+
+    async def resize(self, container: Container, wanted: Resources, bind: bool) -> None:
         """Raise Conflict, having changed nothing, if it does not fit or the node refuses."""
         subject, spec = f"container {container.uuid}", container.spec
+        run = self._runs.get(container.uuid)
         if wanted[2:] != spec.resources[2:]:
             raise Conflict(f"{subject} has started; scratch and gpus change only while Queued")
-        if run and run.attempt_id in self._under_way:
-            resize, outcome = self._under_way[run.attempt_id]
+        if run and run in self._under_way:
+            resize, _, outcome = self._under_way[run]
             if (resize.centi_cpus, resize.ram_bytes, bool(resize.cores)) != (*wanted[:2], bind):
                 raise Conflict(f"{subject} is still being resized by an earlier request")
         elif (wanted, bind) == (spec.resources, spec.cpu_bind):
@@ -83,7 +94,7 @@ class Resizes:
         elif container.state is not State.RUNNING or run.pulling:
             raise Conflict(f"{subject} is starting; it can be resized once its command runs")
         else:
-            resize = self._plan(run, container, wanted, bind, room_of(cast(Worker, run.worker)))
+            resize = self._plan(run, container, wanted, bind)
             outcome = self._begin(run, container, resize)
         await asyncio.wait([outcome], timeout=PATIENCE_S)
         if not outcome.done():
@@ -93,10 +104,14 @@ class Resizes:
         if (refusal := outcome.result().refusal) is not None:
             raise Conflict(f"{subject} keeps its size: {refusal}")
 
-    def _plan(
-        self, run: Run, container: Container, wanted: Resources, bind: bool, room: Room
-    ) -> Resize:
-        worker, need = run.worker, self._need_of(container, *wanted[:2])
+    def _plan(self, run: Run, container: Container, wanted: Resources, bind: bool) -> Resize:
+        worker, need = (
+            self._pool.worker_by_token(run.worker.token),
+            self._need_of(container, *wanted[:2]),
+        )
+        assert worker, "the runs of a worker that is gone are over"
+        # It may take standby room, which can be found elsewhere, but not what was promised.
+        room = self._claims.room(worker, Rank.STANDBY)
         size = worker.instance_type.size
         refusal = f"container {container.uuid} keeps its size"
         instance = f"instance {worker.record.instance_id}"
@@ -113,11 +128,12 @@ class Resizes:
                 f"{refusal}: it needs {format_size(more.ram_bytes)} more RAM, "
                 f"and {instance} has {format_size(spare)} free"
             )
-        growth, quota = Resources(*(max(0, n) for n in more)), self._quota(container.owner)
+        growth, allowance = _growth(run, need), self._passes.market(Rank.STANDBY).allowance
+        quota = allowance.quota(container.owner)
         if any(growth) and quota and (limit := quota.refusal(growth)):
             raise Conflict(f"{refusal}: {limit}")
-        held = room.held_for
-        awaited = held and held.entries and room.user in (None, held.owner) and held.shape.need
+        held = self._claims.waiting_lane(worker.token, Rank.HELD)
+        awaited = held and room.user in (None, held.owner) and held.shape.need
         # What must wait for this container's end anyway loses nothing by its growth.
         if any(growth) and awaited and awaited.fits_in(size.minus(run.need)):
             raise Conflict(f"{refusal}: room on {instance} is kept for a container that has waited")
@@ -133,30 +149,38 @@ class Resizes:
 
     def _need_of(self, container: Container, centi_cpus: int, ram_bytes: int) -> Resources:
         resources = container.spec.resources._replace(centi_cpus=centi_cpus, ram_bytes=ram_bytes)
-        return self._need(replace(container, spec=replace(container.spec, resources=resources)))
+        return self._scheduler.need(
+            replace(container, spec=replace(container.spec, resources=resources))
+        )
 
     def _begin(self, run: Run, container: Container, resize: Resize) -> asyncio.Future[Verdict]:
-        before = run.need, run.cores
-        after = self._need_of(container, resize.centi_cpus, resize.ram_bytes), resize.cores
-        both = Resources(*map(max, run.need, after[0]))
-        run.allot(both, cores.union(run.cores, resize.cores))
-        self._on_change(run, container.owner)
+        need = self._need_of(container, resize.centi_cpus, resize.ram_bytes)
+        had = dict(run.cores)
+        more = tuple((n, pieces - had.get(n, 0)) for n, pieces in resize.cores)
+        more_cores = tuple((n, pieces) for n, pieces in more if pieces > 0)
+        growth = Claim(run.worker.token, _growth(run, need), 0, more_cores, container.owner)
         outcome: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
-        self._under_way[run.attempt_id] = resize, outcome
+        self._under_way[run] = _UnderWay(resize, growth, outcome)
+        self._claim()
 
         async def see_through() -> None:
             verdict = await self._carry_out(run, resize)
-            run.allot(*(after if verdict.refusal is None else before))
-            self._on_change(run, container.owner)
-            del self._under_way[run.attempt_id]
+            if verdict.refusal is None:
+                run.allot(need, resize.cores)
+            del self._under_way[run]
+            self._claim()
+            self._scheduler.reconsider(container.uuid)
             outcome.set_result(verdict)
 
         self._context.tasks.spawn(see_through())
         return outcome
 
+    def _claim(self) -> None:
+        active = (each for run, each in self._under_way.items() if run.stage is not Stage.OVER)
+        self._claims.replace(GROWTH, (each.growth for each in active))
+
     async def _carry_out(self, run: Run, resize: Resize) -> Verdict:
         queue, uuid, until_stored = self._queue, run.container_uuid, self._context.until_stored
-        assert isinstance(queue, ResizingQueue)
         await until_stored(partial(queue.begin_resize, uuid, run.attempt_id, resize))
         verdict = await _ask(run, resize)
         await until_stored(partial(queue.end_resize, uuid, resize, verdict.refusal is None))
@@ -169,6 +193,10 @@ class Resizes:
             refusal=verdict.refusal,
         )
         return verdict
+
+
+def _growth(run: Run, need: Resources) -> Resources:
+    return Resources(*(max(0, amount) for amount in need.minus(run.need)))
 
 
 async def _ask(run: Run, resize: Resize) -> Verdict:

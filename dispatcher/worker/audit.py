@@ -1,14 +1,14 @@
 """Compares what is stored with a fresh listing of each cloud and a fresh report of each node."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import partial
 
 from dispatcher.drivers.protocol import CloudError, Instance, Status
+from dispatcher.model.container import Container
 from dispatcher.model.instance import InstanceRecord, Intent
-from dispatcher.queue.protocol import Queue
 from dispatcher.worker.fleet import Fleet
 from dispatcher.worker.node import NodeError, Phase
 from dispatcher.worker.pool import Pool
@@ -20,6 +20,9 @@ from dispatcher.worker.worker import Worker
 DEADLINE_S = 60.0
 SECOND_LOOK_S = 1.0
 LOOK_GAP_S = 0.1
+
+Unfinished = Mapping[str, Container]
+"""The queue's, by uuid."""
 
 
 class Kind(StrEnum):
@@ -46,9 +49,9 @@ class Difference:
     detail: str = field(default="", compare=False)
 
 
-async def differences(queue: Queue, pool: Pool) -> list[Difference]:
+async def differences(unfinished: Unfinished, pool: Pool) -> list[Difference]:
     """Changes nothing. One cloud's trouble hides nothing of another's."""
-    found = await asyncio.gather(*(_lasting(queue, fleet) for fleet in pool.fleets.values()))
+    found = await asyncio.gather(*(_lasting(unfinished, fleet) for fleet in pool.fleets.values()))
     return [difference for some in found for difference in some]
 
 
@@ -74,17 +77,17 @@ async def _reconcile(fleet: Fleet) -> None:
         await asyncio.sleep(LOOK_GAP_S)
 
 
-async def _lasting(queue: Queue, fleet: Fleet) -> list[Difference]:
+async def _lasting(unfinished: Unfinished, fleet: Fleet) -> list[Difference]:
     """Work goes on while we look, so only what two looks agree on is a difference."""
-    first = set(await _look(queue, fleet))
+    first = set(await _look(unfinished, fleet))
     if not first:
         return []
     await asyncio.sleep(SECOND_LOOK_S)
-    return [difference for difference in await _look(queue, fleet) if difference in first]
+    return [difference for difference in await _look(unfinished, fleet) if difference in first]
 
 
-async def _look(queue: Queue, fleet: Fleet) -> list[Difference]:
-    nodes = [_on_node(queue, worker) for worker in fleet.workers.values() if _has_node(worker)]
+async def _look(unfinished: Unfinished, fleet: Fleet) -> list[Difference]:
+    nodes = [_on_node(unfinished, worker) for worker in fleet.workers.values() if _has_node(worker)]
     found = await asyncio.gather(_in_cloud(fleet), *nodes)
     return [difference for some in found for difference in some]
 
@@ -136,7 +139,7 @@ def _compare_instances(
             yield Kind.TAGS, id_, "; ".join(wrong)
 
 
-async def _on_node(queue: Queue, worker: Worker) -> list[Difference]:
+async def _on_node(unfinished: Unfinished, worker: Worker) -> list[Difference]:
     difference = partial(Difference, cloud=worker.record.cloud, instance=worker.record.instance_id)
     found = []
     if (recorded := (worker.used, worker.slots_used)) != (summed := worker.sum_of_runs()):
@@ -149,7 +152,7 @@ async def _on_node(queue: Queue, worker: Worker) -> list[Difference]:
         return [*found, difference(Kind.NODE_SILENT, detail=str(error))]
     statuses = {status.attempt_id: status for status in report.attempts}
     for status in statuses.values():
-        container = queue.unfinished.get(status.container_uuid)
+        container = unfinished.get(status.container_uuid)
         attempt = container.open_attempt if container else None
         run = worker.runs.get(status.attempt_id)
         about = partial(difference, container=status.container_uuid, attempt=status.attempt_id)

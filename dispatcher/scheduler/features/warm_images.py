@@ -19,6 +19,8 @@ RECHECK_S = 300.0
 
 
 class WarmImage:
+    """One pool's image. A task for each of the pool's workers pulls it, and checks it again."""
+
     def __init__(self, name: str, context: Context, on_change: Callable[[], None]) -> None:
         self.name = name
         self.pinned: str | None = None
@@ -51,7 +53,7 @@ class WarmImage:
             task.cancel()
 
     async def _keep(self, worker: Worker) -> None:
-        token, failures = worker.record.token, 0
+        token, failures = worker.token, 0
         while worker in self._wanted:
             try:
                 await self._pull(worker)

@@ -1,0 +1,141 @@
+"""Puts a scheduler together from its core, its features and its view, for each kind of queue."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Generic, Protocol, TypeVar
+
+from dispatcher.config.schema import Config
+from dispatcher.model.container import Container
+from dispatcher.queue.protocol import Restoration
+from dispatcher.scheduler.adoption import Adopter, Callbacks
+from dispatcher.scheduler.attempts import Attempts
+from dispatcher.scheduler.features.holds import Holds
+from dispatcher.scheduler.features.plans import Plans
+from dispatcher.scheduler.features.resizes import Resizes, ResizingQueue
+from dispatcher.scheduler.features.sharing import Sharing
+from dispatcher.scheduler.features.warm_pools import WarmPools
+from dispatcher.scheduler.policy.fairness import Shares
+from dispatcher.scheduler.protocols import Queue
+from dispatcher.scheduler.recovery import Recovery, RestorableQueue
+from dispatcher.scheduler.scheduler import Scheduler
+from dispatcher.scheduler.shared_queue import OrphanAdopter, ServerLimits, SharedQueue
+from dispatcher.scheduler.staging.stager import Stager
+from dispatcher.scheduler.view import SchedulerView
+from dispatcher.storage.logs import Logs
+from dispatcher.storage.protocol import Storage
+from dispatcher.storage.stores import Stores
+from dispatcher.worker.pool import Pool
+
+Q = TypeVar("Q", bound=Queue)
+
+
+class Scheduling(ABC, Generic[Q]):
+    """A scheduler with all its parts, which start, reload and stop together with the pool."""
+
+    def __init__(
+        self, config: Config, *, queue: Q, pool: Pool, logs: Logs, storage: Storage | None = None
+    ) -> None:
+        context = pool.context
+        self.config = config
+        self.failure = context.tasks.failure
+        self._queue = queue
+        self._pool = pool
+        self._logs = logs
+        self._unsubscribe: Callable[[], None] = lambda: None
+        self._storage = storage or Stores(lambda: self.config, context.require_lead)
+        # These parts call back into the scheduler, which is made from them.
+        callbacks = Callbacks(
+            need=lambda container: self.scheduler.need(container),
+            reconsider=lambda uuid: self.scheduler.reconsider(uuid),
+            types_changed=lambda: self.scheduler.types_changed(),
+        )
+        stager = Stager(self._storage, lambda: self.config)
+        attempts = self._attempts = Attempts(queue, logs, stager, context, callbacks.reconsider)
+        adopter = self._adopter = self._make_adopter(callbacks)
+        self.scheduler: Scheduler = Scheduler(config, queue, pool, context, attempts, adopter)
+        scheduler, shares = self.scheduler, Shares()
+        self.set_mode = scheduler.set_mode
+        self.sharing = Sharing(scheduler, attempts, shares)
+        self.plans = Plans(scheduler, queue, pool, context)
+        warm = WarmPools(scheduler, pool)
+        scheduler.features += [self.sharing, self.plans, warm, Holds(scheduler, pool, shares)]
+        self.view = SchedulerView(
+            scheduler, attempts, adopter, self.plans, warm, pool, self._max_concurrent
+        )
+        self._add_features()
+
+    async def start(self, history: Iterable[Container] = ()) -> None:
+        """`history` has finished containers to learn runtimes from, oldest first."""
+        attempts = (container.open_attempt for container in self._queue.unfinished.values())
+        await self._pool.load(self.scheduler, busy={a.instance for a in attempts if a})
+        self.scheduler.start(history)
+        self._unsubscribe = self._queue.subscribe(self.scheduler.stored)
+        self._pool.start()
+        self._adopter.start()
+        self._pool.context.tasks.spawn(self.scheduler.run())
+
+    async def stop(self) -> None:
+        unsubscribe, self._unsubscribe = self._unsubscribe, lambda: None
+        unsubscribe()
+        await self._pool.stop()
+        self._storage.close()
+
+    def reconfigure(self, config: Config) -> None:
+        self.config = config
+        self.scheduler.reconfigure(config)
+        self._pool.reconfigure(config)
+        self.scheduler.types_changed()
+
+    def check(self) -> None:
+        """Assert what must hold between any two steps of the event loop. Tests call it."""
+        self._pool.check()
+        backlog, adopter = self.scheduler.passes.backlog, self._adopter
+        for uuid, container in self._queue.unfinished.items():
+            run = self.view.run_of(uuid)
+            if attempt := container.open_attempt:
+                assert run and run.attempt_id == attempt.id, f"nobody follows {container}"
+            assert not (run and uuid in backlog), f"placed, yet still waiting: {container}"
+            if container.runnable and self.view.eligible(container) and not adopter.standstill:
+                known = run or uuid in backlog or uuid in adopter.unknown
+                assert known or container in self.plans, f"runnable, yet overlooked: {container}"
+
+    @abstractmethod
+    def _make_adopter(self, callbacks: Callbacks) -> Adopter: ...
+
+    @abstractmethod
+    def _add_features(self) -> None:
+        """Those that only this kind of queue has."""
+
+    def _max_concurrent(self) -> int:
+        return 0
+
+
+class OwnQueue(RestorableQueue, ResizingQueue, Protocol):
+    """A queue that only we write to."""
+
+
+class OwnQueueScheduling(Scheduling[OwnQueue]):
+    def _make_adopter(self, callbacks: Callbacks) -> Adopter:
+        if self._queue.restoration is Restoration.NEVER:
+            return Adopter(self._queue, self._pool.context, self._attempts, callbacks)
+        return Recovery(self._queue, self._pool, self._logs, self._attempts, callbacks)
+
+    def _add_features(self) -> None:
+        self.resizes = Resizes(
+            self.scheduler, self._attempts, self._queue, self._pool, self._pool.context
+        )
+        self.scheduler.features.append(self.resizes)
+
+
+class SharedQueueScheduling(Scheduling[SharedQueue]):
+    def _make_adopter(self, callbacks: Callbacks) -> Adopter:
+        return OrphanAdopter(
+            self._queue, self._pool, self._attempts, callbacks, lambda: self.config
+        )
+
+    def _add_features(self) -> None:
+        self._limits = ServerLimits(self._queue, self._pool, self._attempts, self._adopter)
+        self.scheduler.features.append(self._limits)
+
+    def _max_concurrent(self) -> int:
+        return self._limits.containers

@@ -1,1 +1,0 @@
-"""Submissions that name a strategy, and are placed all at once."""

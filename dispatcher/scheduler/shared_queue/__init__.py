@@ -1,1 +1,0 @@
-"""What only a queue that others write to needs, such as Arvados's."""

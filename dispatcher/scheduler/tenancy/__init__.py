@@ -1,1 +1,0 @@
-"""Several users on one fleet."""

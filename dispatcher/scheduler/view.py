@@ -1,0 +1,238 @@
+"""What the API reads of the scheduler, and the words in which it says why work waits."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+from dispatcher.model.container import Container, State, Stream
+from dispatcher.model.instance_type import InstanceType
+from dispatcher.model.maintenance import Maintenance
+from dispatcher.model.problem import Problem, Trouble
+from dispatcher.model.resources import Resources
+from dispatcher.scheduler.adoption import Adopter
+from dispatcher.scheduler.attempts import Attempts
+from dispatcher.scheduler.features.plans import Plans
+from dispatcher.scheduler.features.warm_pools import WarmPool, WarmPools
+from dispatcher.scheduler.log_collection import read_live
+from dispatcher.scheduler.policy.backlog import Lane
+from dispatcher.scheduler.policy.buy import Prospect
+from dispatcher.scheduler.scheduler import Scheduler
+from dispatcher.worker.node import NodeError
+from dispatcher.worker.pool import Pool
+from dispatcher.worker.run import Run, Stage
+from dispatcher.worker.states import SHUTDOWN
+
+
+class Why(StrEnum):
+    """These names are public."""
+
+    STARTING = "starting"
+    PLACING = "placing"
+    BOOT = "boot"
+    SLOT = "slot"
+    INSTANCE = "instance"
+    HELD_BACK = "held_back"
+    MISFIT = "misfit"
+    PAUSED = "paused"
+    RESTORE = "restore"
+    DEPENDENCIES = "dependencies"
+    THROTTLED = "throttled"
+    HELD = "held"
+
+
+class Wait(NamedTuple):
+    why: Why
+    reason: str
+    owner: str
+    size: int
+    first: str | None = None
+    """The uuid of the first in line."""
+
+
+class SchedulerView:
+    """Changes nothing, and keeps nothing: each answer is worked out when it is asked for."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        attempts: Attempts,
+        adopter: Adopter,
+        plans: Plans,
+        warm: WarmPools,
+        pool: Pool,
+        max_concurrent: Callable[[], int],
+    ) -> None:
+        self.time_to_start_s = attempts.time_to_start_s
+        self.max_concurrent = max_concurrent
+        """Gives the limit on containers that a 503 has set. 0 is none."""
+        self._scheduler = scheduler
+        self._passes = scheduler.passes
+        self._backlog = self._passes.backlog
+        self._misfits = scheduler.misfits
+        self._attempts = attempts
+        self._adopter = adopter
+        self._plans = plans
+        self._warm = warm
+        self._pool = pool
+
+    # The whole
+
+    @property
+    def maintenance(self) -> Maintenance:
+        return self._scheduler.maintenance
+
+    @property
+    def standstill(self) -> str | None:
+        return self._scheduler.standstill
+
+    @property
+    def has_misfits(self) -> bool:
+        return bool(self._misfits)
+
+    @property
+    def warm_pools(self) -> Mapping[str, WarmPool]:
+        return self._warm.pools
+
+    def warm_pool_problem(self, pool: WarmPool) -> str | None:
+        return self._warm.problem(pool)
+
+    def has_orphans(self) -> bool:
+        return self._scheduler.has_orphans()
+
+    def problems(self) -> list[Problem]:
+        causes = filter(None, map(self._warm.problem, self._warm.pools.values()))
+        return self._pool.problems() + [Problem(Trouble.WARM_POOL_SHORT, c) for c in causes]
+
+    def waits(self) -> Iterator[Wait]:
+        """Why the runnable containers wait, a lane at a time."""
+        for lane in self._backlog.lanes():
+            yield from _in_lane(lane, self._prospects.get(lane))
+        for lane in self._plans.lanes():
+            yield _rest(lane, 0, Why.BOOT, "the instances that their strategy chose are not ready")
+
+    def waiting_counts(self) -> tuple[int, int]:
+        """Containers that wait for a boot, and those that a limit keeps us from buying for."""
+        for_boot, at_limit = sum(len(lane.entries) for lane in self._plans.lanes()), 0
+        for lane, prospect in self._prospects.items():
+            covered = min(prospect.covered, len(lane.entries))
+            for_boot += covered
+            at_limit += len(lane.entries) - covered if prospect.at_limit else 0
+        return for_boot, at_limit
+
+    @property
+    def _prospects(self) -> Mapping[Lane, Prospect]:
+        return self._passes.plan.prospects
+
+    # One container
+
+    def need(self, container: Container) -> Resources:
+        return self._scheduler.need(container)
+
+    def eligible(self, container: Container) -> Sequence[InstanceType]:
+        types = self._scheduler.types
+        return types.eligible(types.shape(container))
+
+    def misfit(self, container: Container) -> str | None:
+        types = self._scheduler.types
+        return None if self.eligible(container) else types.explain_misfit(types.shape(container))
+
+    def run_of(self, uuid: str) -> Run | None:
+        return self._attempts.by_container.get(uuid)
+
+    def status(self, container: Container) -> str:
+        uuid = container.uuid
+        if container.state.final:
+            return ""
+        run, restoring = self.run_of(uuid), self._adopter.standstill
+        if restoring and (run.stage is Stage.OVER if run else container.runnable):
+            return restoring
+        if run:
+            return _on_a_worker(container, run)
+        if earlier := self._adopter.status(uuid):
+            return earlier
+        if (paused := self.maintenance.status) and container.runnable and self.eligible(container):
+            return paused
+        if uuid in self._backlog:
+            lane, ahead = self._backlog.position(uuid)
+            return _in_the_backlog(self._prospects.get(lane), ahead)
+        if container in self._plans:
+            return "waiting for the instance that its strategy chose to be ready"
+        if misfit := self._misfits.status(uuid):
+            return misfit
+        if container.state is State.QUEUED and not container.runnable:
+            return _not_runnable(container)
+        return "about to be placed" if self.eligible(container) else "it fits no instance type"
+
+    async def read_live_log(self, attempt_id: str, stream: Stream, offset: int) -> bytes:
+        run = self._attempts.by_id.get(attempt_id)
+        if run is None or run.stage not in (Stage.RUNNING, Stage.OVER) or not run.worker.answers:
+            return b""
+        try:
+            return await read_live(run, stream, offset, run.worker.max_log_bytes)
+        except NodeError:
+            return b""
+
+
+def _on_a_worker(container: Container, run: Run) -> str:
+    worker = run.worker
+    instance = f"instance {worker.record.instance_id}"
+    if run.activity and worker.answers:
+        return run.activity
+    if run.stage is Stage.OVER:
+        return f"collecting its result from {instance}"
+    if worker.state is SHUTDOWN:
+        return f"waiting for the cloud to confirm that {instance} is gone"
+    if not worker.answers:
+        return f"waiting for {instance} to answer: {worker.problem or 'not probed yet'}"
+    if run.stuck:
+        return f"out of control on {instance}, which must be destroyed first"
+    if container.cancel_reason is not None:
+        return "being cancelled"
+    if run.pulling:
+        return f"pulling its image on {instance}"
+    return "" if container.state is State.RUNNING else f"starting on {instance}"
+
+
+def _not_runnable(container: Container) -> str:
+    if container.spec.priority <= 0:
+        return "held: its priority is 0"
+    if container.ready:
+        return f"waiting for its turn: its submission has max_running of {container.throttle}"
+    count = container.unmet_dependencies
+    return f"waiting for {count} earlier container{'' if count == 1 else 's'} to finish"
+
+
+def _in_the_backlog(prospect: Prospect | None, ahead: int) -> str:
+    if prospect is not None:
+        for covered, type_name in prospect.coming:
+            if ahead < covered:
+                return f"waiting for an instance of type {type_name} to boot"
+        if prospect.held_back:
+            return f"held back: {prospect.obstacle}"
+        if prospect.obstacle:
+            return f"waiting for an instance, with {ahead} like it ahead: {prospect.obstacle}"
+        return "waiting for a running container's slot, which is cheaper than a new instance"
+    return "about to be placed"
+
+
+def _in_lane(lane: Lane, prospect: Prospect | None) -> Iterator[Wait]:
+    if prospect is None:
+        return
+    ahead = 0
+    for covered, type_name in prospect.coming:
+        if (size := min(covered, len(lane.entries)) - ahead) > 0:
+            reason = f"instances of type {type_name} are booting"
+            yield Wait(Why.BOOT, reason, lane.owner, size, lane.entries[ahead][1])
+            ahead += size
+    if ahead == len(lane.entries):
+        return
+    if prospect.obstacle:
+        why = Why.HELD_BACK if prospect.held_back else Why.INSTANCE
+        yield _rest(lane, ahead, why, prospect.obstacle)
+    else:
+        reason = "a running container's slot is cheaper than a new instance"
+        yield _rest(lane, ahead, Why.SLOT, reason)
+
+
+def _rest(lane: Lane, ahead: int, why: Why, reason: str) -> Wait:
+    return Wait(why, reason, lane.owner, len(lane.entries) - ahead, lane.entries[ahead][1])

@@ -1,1 +1,0 @@
-"""Warm pools: room that is kept ready for an environment."""
