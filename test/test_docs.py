@@ -1,3 +1,4 @@
+import ast
 import os
 import re
 import subprocess
@@ -102,3 +103,18 @@ def test_links_lead_to_a_file_and_a_heading():
 def test_the_index_has_every_page():
     listed = {target for target, _ in links(DOCS / "README.md")}
     assert set(PAGES) - listed == {ROOT / "README.md", DOCS / "README.md"}
+
+
+def test_the_tour_names_code_that_exists_and_is_as_long_as_it_says():
+    page, lines = (DOCS / "architecture.md").read_text(), set()
+    assert "about 2,500 lines" in page
+    for path, names in re.findall(r"^ +- \[`\S+`\]\((\S+\.py)\)(.*)", page, re.MULTILINE):
+        text = (DOCS / path).read_text()
+        spans = {
+            node.name: range(node.lineno, node.end_lineno + 2)
+            for node in ast.walk(ast.parse(text))
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
+        }
+        named = [spans[name] for name in re.findall(r"`(\w+)`", names)]
+        lines |= {(path, line) for span in named or [range(text.count("\n"))] for line in span}
+    assert 2000 < len(lines) < 2800

@@ -80,7 +80,7 @@ class Budgets:
         self._review()
         self._alarm.ring()
 
-    def standings(self) -> list[BudgetStatus]:
+    def statuses(self) -> list[BudgetStatus]:
         tally = self._tally
         return [
             BudgetStatus(user, budget, max(0, tally.spent[user]) / NANO if tally else None)
@@ -156,7 +156,7 @@ class Budgets:
         else:
             self._tally = None
         resumes = date_of(int(Month.of(now).end // DAY_S))
-        for status in self.standings():
+        for status in self.statuses():
             self._hold_back(status.user, _why_held(status, resumes))
         return self._tally is not None
 

@@ -108,7 +108,7 @@ class Fleet:
         """These fail the health check."""
         found = self.buyer.problems() + self.lister.problems() + self._reaper.problems()
         for worker in self.workers.values():
-            # Nothing replaces it, so its trouble is the admin's to mend.
+            # Nothing replaces it, so its trouble is the admin's to fix.
             if worker.permanent and worker.record.intent is Intent.RUN and worker.probe_failures:
                 name = worker.record.instance_id or ""
                 cause = f"{name} does not answer: {worker.problem}"

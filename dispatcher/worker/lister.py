@@ -139,7 +139,7 @@ class Lister:
             if self.outage:
                 for token in self._unanswered_since:
                     self._doubt(fleet.workers[token])
-            # Workers that we know of need not wait for the listing to mend.
+            # Workers that we know of need not wait for the listing to recover.
             self._note_missing([w for w in known if w.instance is None])
             fleet.supply_changed()
             return

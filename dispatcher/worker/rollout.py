@@ -100,7 +100,7 @@ class Rollout:
         del failures[: -self._cloud.config.dispatch.max_boot_failures]
 
     def begin(self) -> None:
-        """At a start or a reload. The admin may have mended what stopped it."""
+        """At a start or a reload. The admin may have fixed what stopped it."""
         self._proven -= self._failures.keys()
         self._failures.clear()
         self._tried.clear()

@@ -172,7 +172,7 @@ class ImageHealth:
         return pause_s
 
     def end_pauses(self) -> None:
-        """The admin may have mended the cause, so one instance may try each paused image now."""
+        """The admin may have fixed the cause, so one instance may try each paused image now."""
         self._pauses = {i: replace(pause, until=-math.inf) for i, pause in self._pauses.items()}
 
     def doubt(self, image_id: str) -> str | None:

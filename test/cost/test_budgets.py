@@ -51,7 +51,7 @@ class Lab(World):
         return self.run(self.queue.submit([sleeper(seconds, **fields)], owner=user))[0].uuid
 
     def spent(self):
-        return {standing.user: standing.spent for standing in self.budgets.standings()}
+        return {standing.user: standing.spent for standing in self.budgets.statuses()}
 
     def reported(self):
         async def read():
@@ -82,7 +82,7 @@ def test_a_spent_budget_holds_its_users_new_work_says_so_and_stops_nothing(lab):
     lab.start(**settings(ann=0.025))
     first = lab.work("ann", 100)
     lab.until(lambda: lab.runs(first))
-    assert lab.until(lambda: lab.budgets.standings()[0].exhausted) == pytest.approx(25, abs=0.2)
+    assert lab.until(lambda: lab.budgets.statuses()[0].exhausted) == pytest.approx(25, abs=0.2)
     held, others = lab.work("ann", 1), lab.work("bob", 1)
     lab.advance(300)
     assert lab.outcomes(first) == lab.outcomes(others) == ["exited"]

@@ -62,7 +62,7 @@ def families(app: web.Application) -> Iterator[Family]:
 
 
 def budget_statuses(app: web.Application) -> list[BudgetStatus]:
-    return app[BUDGETS].standings() if BUDGETS in app else []
+    return app[BUDGETS].statuses() if BUDGETS in app else []
 
 
 def _gauge(name: str, text: str, values: dict[tuple[str, ...], float], *labels: str) -> Family:
