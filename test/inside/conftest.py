@@ -71,7 +71,8 @@ class Site(Daemon):
 
     def work(self, uuid):
         attempt = self.client.get(uuid)["attempts"][-1]["id"]
-        [path] = (self.folder / "state").glob(f"**/attempts/{attempt}/work")
+        # Not `**`, which fails if the runner deletes a directory as it is being searched.
+        [path] = self.folder.glob(f"state/loopback/*/*/runner/attempts/{attempt}/work")
         return path
 
     def background(self, command, *args, **options):

@@ -62,7 +62,7 @@ def test_the_unbound_move_aside_at_each_bind_and_back_at_each_release(site):
     end(site, bound)
     until(lambda: cpus(site, early) == cpus(site, late) == CPUS)
     end(site, early, late)
-    assert not list(site.folder.glob("state/**/bindings"))
+    assert not list(site.folder.glob("state/loopback/*/*/runner/bindings"))
 
 
 @pytest.mark.real

@@ -98,7 +98,7 @@ def test_a_frozen_leader_is_replaced_and_starts_nothing_when_woken(pair, tmp_pat
     later.touch()
     all_succeed(pair.client, containers)
     assert noted(starts) == list(range(10))
-    [stored] = leader.config.parent.glob("state/loopback/**/epoch")
+    [stored] = leader.config.parent.glob("state/loopback/*/*/runner/epoch")
     epochs = [json.loads(line).get("epoch", 0) for line in standby.log.read_text().splitlines()]
     assert int(stored.read_text()) >= max(epochs) > 0
 
