@@ -162,12 +162,16 @@ class Listing:
     """Directories and regular files, each directory before what it holds.
 
     `follow` gives a symlink's real target. What is left out is in `skipped`, with the reason.
+    `leave_out` takes an entry's name and whether it is a directory, and passes over it in silence.
     """
 
-    def __init__(self, follow: Callable[[str], str]) -> None:
+    def __init__(
+        self, follow: Callable[[str], str], leave_out: Callable[[str, bool], bool] | None = None
+    ) -> None:
         self.items: list[TreeEntry] = []
         self.skipped: list[tuple[str, str]] = []
         self._follow = follow
+        self._leave_out = leave_out
         self._count = 0
 
     def add(self, top: TreeEntry, glob: Glob | None = None) -> None:
@@ -202,6 +206,8 @@ class Listing:
             item = top or walker.look()
         except FileNotFoundError:
             raise Changed(walker.above[-1]) from None
+        if self._leave_out and not top and self._leave_out(item.name, item.is_directory):
+            return None
         is_link = stat.S_ISLNK(item.mode)
         try:
             item = self._target(item, walker.above) if is_link else item

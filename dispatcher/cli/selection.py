@@ -1,7 +1,6 @@
 """From what a user names to containers, in few requests even for thousands."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -10,10 +9,10 @@ import click
 from dispatcher.client.api import ApiClient
 from dispatcher.client.following import require_running
 from dispatcher.client.replies import Json, is_final
+from dispatcher.client.watch import WORTH_A_LISTING
 from dispatcher.model.errors import InvalidInput, NotFound
 
 UNFINISHED = "Queued,Locked,Running"
-WORTH_A_LISTING = 50
 CANCELS_AT_ONCE = 8
 
 
@@ -68,20 +67,6 @@ def _find_all(client: ApiClient, references: Sequence[str]) -> list[Json]:
             siblings = client.containers(submission=container["submission"])
             listed.update((sibling["uuid"], sibling) for sibling in siblings)
     return list(found.values())
-
-
-def refresh(client: ApiClient, containers: Iterable[Json]) -> list[Json]:
-    by_submission: defaultdict[str, list[str]] = defaultdict(list)
-    for container in containers:
-        by_submission[container["submission"]].append(container["uuid"])
-    fresh: list[Json] = []
-    for submission, uuids in by_submission.items():
-        if len(uuids) > WORTH_A_LISTING:
-            wanted = set(uuids)
-            fresh += (c for c in client.containers(submission=submission) if c["uuid"] in wanted)
-        else:
-            fresh += map(client.get, uuids)
-    return fresh
 
 
 def cancel_all(client: ApiClient, containers: Sequence[Json]) -> list[Json]:

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 import pytest
 
-from dispatcher.cli.following.watch import ContainerWatch
 from dispatcher.client.api import ApiClient
 from dispatcher.client.errors import Denied, Unreachable
 from dispatcher.client.transport import ServerAddress
+from dispatcher.client.watch import ContainerWatch
 from dispatcher.model.errors import DispatchError
 
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"

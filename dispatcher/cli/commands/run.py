@@ -15,16 +15,18 @@ from dispatcher.cli import describe, exit_codes, options
 from dispatcher.cli.batch.copies import make_copies, refuse_shared_outputs
 from dispatcher.cli.commands.submissions import announce
 from dispatcher.cli.following import failures, output
-from dispatcher.cli.following.watch import ContainerWatch, showing_progress
+from dispatcher.cli.following.progress import showing_progress
 from dispatcher.cli.local import local_dispatcher
 from dispatcher.cli.signals import Interrupted, first_signal_deferred
-from dispatcher.cli.submitting.file_urls import has_own_files, with_files
+from dispatcher.cli.submitting.file_urls import with_files
 from dispatcher.cli.submitting.jobs import JobRequest, read_job
 from dispatcher.cli.terminal import complain, print_json, tell
 from dispatcher.client.api import ApiClient
 from dispatcher.client.background import Background
 from dispatcher.client.errors import Unreachable
+from dispatcher.client.own_files.paths import has_own_files
 from dispatcher.client.replies import succeeded
+from dispatcher.client.watch import ContainerWatch
 from dispatcher.model.errors import DispatchError, InvalidInput
 
 LAST_OUTPUT_WAIT_S = 15
@@ -164,7 +166,7 @@ def _prepared(
 def _with_its_files(
     client: ApiClient, job: JobRequest, local: bool
 ) -> AbstractContextManager[JobRequest]:
-    if local or not has_own_files(job):
+    if local or not has_own_files(job.entries):
         return nullcontext(job)
     from dispatcher.cli.submitting.uploads import uploaded
 

@@ -5,12 +5,13 @@ from pathlib import Path
 
 from dispatcher.cli import describe, exit_codes
 from dispatcher.cli.following import failures
-from dispatcher.cli.following.watch import ContainerWatch, showing_progress
+from dispatcher.cli.following.progress import showing_progress
 from dispatcher.cli.selection import UNFINISHED
 from dispatcher.cli.terminal import complain, print_json, print_lines
 from dispatcher.client.api import ApiClient
 from dispatcher.client.background import Background
 from dispatcher.client.replies import Json, is_final, succeeded
+from dispatcher.client.watch import ContainerWatch
 
 RECENT_SUBMISSIONS = 100
 

@@ -9,6 +9,7 @@ import signal
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -16,11 +17,11 @@ from crunch_run.protocol import Refused
 from crunch_run.staging import patterns
 from crunch_run.staging.listing import Listing, TreeEntry, look_at
 from dispatcher.cli.signals import Interrupted
-from dispatcher.cli.submitting.file_urls import OwnPath, inputs_of, own_files, with_urls
 from dispatcher.cli.submitting.jobs import JobRequest
 from dispatcher.cli.terminal import complain
 from dispatcher.client.api import ApiClient
 from dispatcher.client.errors import Unreachable
+from dispatcher.client.own_files.paths import OwnPath, own_files, with_urls
 from dispatcher.model.errors import DispatchError, InvalidInput, NotFound
 from dispatcher.model.files import with_own_paths
 from dispatcher.storage.transfers.landing import Expected, Landing, packed, shared_mark
@@ -64,7 +65,10 @@ class FileUploader:
         self._client = client
         self._id = secrets.token_hex(16)
         self._route = f"{TRANSFERS}/{self._id}"
-        inputs, outputs = list(own_files(job, "inputs")), list(own_files(job, "outputs"))
+        inputs, outputs = (
+            [(i["url"], str(i.get("path"))) for *_, i in own_files(job.entries, field)]
+            for field in ("inputs", "outputs")
+        )
         self._shared = _shared_roots(client, [url for url, _ in outputs])
         self._inputs = {url for url, _ in inputs if self._needs_transfer(url)}
         self._outputs: dict[str, set[str]] = defaultdict(set)
@@ -73,8 +77,11 @@ class FileUploader:
                 self._outputs[url].add(path)
         if missing := list(self._missing_inputs(job)):
             raise job.located(InvalidInput(*missing))
-        self.job = with_urls(
-            job, lambda url: self._on_server(url) if self._needs_transfer(url) else url
+        self.job = replace(
+            job,
+            entries=with_urls(
+                job.entries, lambda url: self._on_server(url) if self._needs_transfer(url) else url
+            ),
         )
 
     def upload(self) -> None:
@@ -133,7 +140,7 @@ class FileUploader:
         }
         written = set(map(Path, self._outputs))
         above = {folder for path in written for folder in path.parents}
-        for index, number, item in inputs_of(job):
+        for index, number, item in own_files(job.entries, "inputs"):
             if item["url"] in absent and item.get("optional") in (None, False, "false"):
                 path = Path(item["url"])
                 if path not in above and written.isdisjoint([path, *path.parents]):

@@ -1,21 +1,20 @@
-"""Follows containers to their ends, and shows their progress at the bottom of a terminal."""
+"""Shows the progress of containers at the bottom of a terminal."""
 
 import os
 import re
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from dispatcher.cli import describe
 from dispatcher.cli.describe import expired
-from dispatcher.cli.selection import refresh
 from dispatcher.cli.terminal import STDERR, safe, status_area
-from dispatcher.client.api import ApiClient
 from dispatcher.client.background import Background
 from dispatcher.client.replies import Json, is_final, succeeded
+from dispatcher.client.watch import ContainerWatch
 from dispatcher.model.errors import DispatchError
 
 if TYPE_CHECKING:
@@ -37,55 +36,8 @@ COLOURS = {
 }
 
 
-class ContainerWatch:
-    """The latest state of some containers, from one stream of events.
-
-    One thread iterates over `endings`, and others may read meanwhile.
-    """
-
-    def __init__(self, client: ApiClient, containers: Sequence[Json]) -> None:
-        self.client = client
-        self._latest = {container["uuid"]: container for container in containers}
-        submissions = {container["submission"] for container in containers}
-        self.submission: str | None = submissions.pop() if len(submissions) == 1 else None
-
-    def __contains__(self, uuid: str) -> bool:
-        return uuid in self._latest
-
-    @property
-    def containers(self) -> list[Json]:
-        return list(self._latest.values())
-
-    @property
-    def unfinished(self) -> list[Json]:
-        return [container for container in self.containers if not is_final(container)]
-
-    def counts(self) -> Counter[str]:
-        return Counter(map(_stage, self.containers))
-
-    def wait(self) -> None:
-        for _ in self.endings():
-            pass
-
-    def endings(self) -> Iterator[Json]:
-        """Yield each container once, when it is final."""
-        yield from filter(is_final, self.containers)
-        left = {container["uuid"] for container in self.unfinished}
-        if not left:
-            return
-        for container in self.client.container_events(self.submission, self._catch_up):
-            if container["uuid"] not in left:
-                continue
-            self._latest[container["uuid"]] = container
-            if is_final(container):
-                left.remove(container["uuid"])
-                yield container
-                if not left:
-                    return
-
-    def _catch_up(self) -> list[Json]:
-        fresh = refresh(self.client, self.unfinished)
-        return sorted(fresh, key=lambda container: container["finished_at"] or "")
+def _counts(watch: ContainerWatch) -> Counter[str]:
+    return Counter(map(_stage, watch.containers))
 
 
 def _stage(container: Json) -> str:
@@ -130,7 +82,7 @@ class _Display:
     def keep_drawing(self) -> None:
         self._closed.wait(FIRST_DRAW_S)
         while not self._closed.is_set():
-            counts = self._watch.counts()
+            counts = _counts(self._watch)
             if self._while_running or counts["queued"] or counts["starting"]:
                 self._draw(self._render(counts))
             else:
@@ -143,7 +95,7 @@ class _Display:
         pause_s = FIRST_DRAW_S / 2
         while not self._closed.wait(pause_s):
             pause_s = SAMPLE_EVERY_S
-            if self._watch.counts()["queued"]:
+            if _counts(self._watch)["queued"]:
                 with suppress(DispatchError):
                     self._reasons = self._sample_reasons()
 
