@@ -14,7 +14,7 @@ from typing import Annotated, Literal, NotRequired, overload
 from pydantic import Field, WithJsonSchema
 from typing_extensions import TypedDict
 
-from dispatcher.model.container import Attempt, Container, Hook, Hooks, Outcome, State
+from dispatcher.model.container import Attempt, Container, Hook, Hooks, Original, Outcome, State
 from dispatcher.model.files import Input
 from dispatcher.model.instance import Intent
 from dispatcher.model.resources import CENTI
@@ -99,6 +99,16 @@ class AttemptJson(TypedDict):
     finished_at: Timestamp | None
 
 
+class OriginalJson(TypedDict):
+    """The run that a container reuses. A log's size is null if `run --local` did not keep it."""
+
+    stdout_bytes: int | None
+    stderr_bytes: int | None
+    image_digest: str | None
+    finished_at: Timestamp
+    on_trust: Annotated[Sequence[str], Field(description="What could not be checked.")]
+
+
 class ContainerJson(TypedDict):
     """Sizes are in bytes, and durations in seconds."""
 
@@ -121,6 +131,10 @@ class ContainerJson(TypedDict):
     after_any: Sequence[str]
     row: str
     rerun_of: str | None
+    reuse: bool
+    reused_from: str | None
+    original: OriginalJson | None
+    not_reused: Annotated[str, Field(description="Why it had to run, although it has `reuse`.")]
     retries: int
     ram_max: int | None
     max_attempts: int | None
@@ -237,6 +251,10 @@ def container_reply(container: Container, scheduler: SchedulerView) -> Container
         "after_any": spec.after_any,
         "row": spec.row,
         "rerun_of": container.rerun_of,
+        "reuse": spec.reuse,
+        "reused_from": container.original.uuid if container.original else None,
+        "original": _original_reply(container.original) if container.original else None,
+        "not_reused": container.not_reused,
         "retries": spec.retries,
         "ram_max": spec.ram_max_bytes,
         "max_attempts": spec.max_attempts,
@@ -252,7 +270,7 @@ def container_reply(container: Container, scheduler: SchedulerView) -> Container
         "outputs": [{"path": o.path, "url": o.url, "optional": o.optional} for o in spec.outputs],
         "collected": [
             {"path": c.path, "url": c.url, "files": c.files, "bytes": c.size_bytes}
-            for c in (last.result.collected if last and last.result else ())
+            for c in (container.result.collected if container.result else ())
         ],
         "secrets": spec.secrets,
         "stdin": spec.stdin,
@@ -307,6 +325,19 @@ def instance_reply(view: WorkerView) -> InstanceJson:
 def _end_reason(container: Container) -> Outcome | Literal["inactivity"] | None:
     result = container.attempts[-1].result if container.attempts else None
     return "inactivity" if container.outcome and result and result.inactive else container.outcome
+
+
+def _original_reply(original: Original) -> OriginalJson:
+    def kept(size: int) -> int | None:
+        return size if original.attempt or not size else None
+
+    return {
+        "stdout_bytes": kept(original.result.stdout_bytes),
+        "stderr_bytes": kept(original.result.stderr_bytes),
+        "image_digest": original.result.image_digest,
+        "finished_at": timestamp(original.finished_at),
+        "on_trust": original.on_trust,
+    }
 
 
 def _hooks_reply(hooks: Hooks) -> HooksJson:

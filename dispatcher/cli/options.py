@@ -172,6 +172,7 @@ container_options = stacked(
     click.option("--timeout", metavar="DURATION", help="End the command after this long."),
     click.option("--after", multiple=True, metavar="CONTAINER", help="Wait for its success."),
     click.option("--after-any", multiple=True, metavar="CONTAINER", help="Wait for its end."),
+    click.option("--reuse/--no-reuse", default=None, help="Skip work that is already done."),
     click.option("--retries", metavar="N", help="Further attempts after a non-zero exit."),
     click.option("--ram-max", metavar="SIZE", help="Out of memory, double --ram up to this."),
     click.option("--max-attempts", metavar="N", help="Caps all attempts; 1 forbids any retry."),

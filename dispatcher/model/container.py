@@ -138,6 +138,8 @@ class Spec:
     """Labels that its instance type must have, sorted."""
     environment: str | None = None
     """Its settings were copied into the other fields at submission."""
+    reuse: bool = False
+    """An earlier success may stand in for it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -241,6 +243,20 @@ class Attempt:
 
 
 @dataclass(frozen=True, slots=True)
+class Original:
+    """A successful run, as a container that reuses it keeps it. It may outlive that run's row."""
+
+    uuid: str
+    attempt: str | None
+    """The id under which its logs were stored. None if another dispatcher had them."""
+    locked_at: float
+    finished_at: float
+    result: Result
+    on_trust: tuple[str, ...] = ()
+    """What could not be checked when it was reused."""
+
+
+@dataclass(frozen=True, slots=True)
 class Container:
     """One piece of work as the queue has it: what was asked for, its state, and its attempts.
 
@@ -269,6 +285,17 @@ class Container:
     finished_at: float | None = None
     planned_on: str = ""
     """The token of the worker that a strategy chose for its first attempt."""
+    original: Original | None = None
+    """Set if it was reused. It then has no attempts."""
+    not_reused: str = ""
+    """Why it has to run, once `reuse` has been looked into."""
+
+    @property
+    def result(self) -> Result | None:
+        """That of its last attempt, or of the run that it reuses."""
+        if self.original:
+            return self.original.result
+        return self.attempts[-1].result if self.attempts else None
 
     @property
     def open_attempt(self) -> Attempt | None:

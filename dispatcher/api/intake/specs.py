@@ -81,6 +81,7 @@ class NewContainer(requests.Request):
     ports: fields.Ports = ()
     ulimits: fields.Ulimits = Field(default_factory=dict)
     environment: fields.Name | None = None
+    reuse: fields.Flag = False
 
     @field_validator("command")
     @classmethod
@@ -141,6 +142,7 @@ class NewContainer(requests.Request):
             outputs=tuple(entry.value() for entry in self.outputs),
             secrets=self.secrets,
             stdin=self.stdin,
+            reuse=self.reuse,
             hooks=self.hooks.value() if self.hooks else None,
         )
 
