@@ -140,6 +140,8 @@ class Spec:
     """Its settings were copied into the other fields at submission."""
     reuse: bool = False
     """An earlier success may stand in for it."""
+    rows: tuple[str, ...] = ()
+    """For a copy that stands for a group, the `row` of each member. Empty once stored."""
 
 
 @dataclass(frozen=True, slots=True)

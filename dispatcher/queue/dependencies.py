@@ -30,15 +30,14 @@ class _Names:
         self.members: dict[_Group, list[int]] = {}
         for index, spec in enumerate(specs):
             if spec.name:
-                for group in _Group(spec.name), _Group(spec.name, spec.row):
-                    self.members.setdefault(group, []).append(index)
+                for row in None, *(spec.rows or [spec.row]):
+                    self.members.setdefault(_Group(spec.name, row), []).append(index)
 
     def meant_by(self, reference: str, spec: Spec) -> list[_Group]:
-        """Empty if it is no name. A copy means the copies of its own row, if there are any."""
-        if spec.row and _Group(reference, spec.row) in self.members:
-            groups = [_Group(reference, spec.row), _Group(reference, "")]
-        else:
-            groups = [_Group(reference)]
+        """Empty if it is no name. A copy means those that share a row with it, if any do."""
+        own = (_Group(reference, row) for row in spec.rows or [spec.row] if row)
+        shared = [group for group in own if group in self.members]
+        groups = [*shared, _Group(reference, "")] if shared else [_Group(reference)]
         return [group for group in groups if group in self.members]
 
 
@@ -52,7 +51,7 @@ def resolve(
     specs: Sequence[Spec], uuids: Sequence[str], is_stored: Callable[[str], bool]
 ) -> list[Spec]:
     """Return the specs with uuids in place of names, or raise InvalidInput."""
-    if not any(spec.after or spec.after_any for spec in specs):
+    if not any(spec.after or spec.after_any or spec.rows for spec in specs):
         return list(specs)
     names = _Names(specs)
     _limit_edges(specs, names)
@@ -62,9 +61,11 @@ def resolve(
 
     def meant(reference: str, spec: Spec) -> list[str]:
         groups = names.meant_by(reference, spec)
-        return [uuids[index] for group in groups for index in names.members[group]] or [reference]
+        indexes = dict.fromkeys(index for group in groups for index in names.members[group])
+        return [uuids[index] for index in indexes] or [reference]
 
-    return [rewired(spec, meant) for spec in specs]
+    resolved = (rewired(spec, meant) for spec in specs)
+    return [replace(spec, rows=()) if spec.rows else spec for spec in resolved]
 
 
 def rewired(spec: Spec, meant: Callable[[str, Spec], Sequence[str]]) -> Spec:
@@ -100,7 +101,8 @@ def _references(specs: Sequence[Spec]) -> Iterator[tuple[int, str, str]]:
 def _limit_edges(specs: Sequence[Spec], names: _Names) -> None:
     edges = 0
     for index, field, ref in _references(specs):
-        edges += sum(len(names.members[group]) for group in names.meant_by(ref, specs[index])) or 1
+        meant = sum(len(names.members[group]) for group in names.meant_by(ref, specs[index]))
+        edges += max(meant, len(specs[index].rows), 1)
         if edges > EDGES_MAX:
             raise InvalidInput(
                 f"[{index}].{field}: a request may have at most {EDGES_MAX:,} dependencies, and a "

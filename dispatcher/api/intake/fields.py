@@ -177,6 +177,10 @@ def _references(value: object) -> tuple[str, ...]:
     return _list_of(_name, value, '["fetch"]')
 
 
+def _rows(value: object) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(_list_of(_name, value, '["lane=1", "lane=2"]')))
+
+
 def _secret_names(value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(_list_of(_name, value, '["DB_PASSWORD"]')))
 
@@ -257,6 +261,7 @@ Command = Annotated[
     tuple[str, ...], PlainValidator(_command, Annotated[list[str], Field(min_length=1)])
 ]
 References = Annotated[tuple[str, ...], PlainValidator(_references, list[str])]
+Rows = Annotated[tuple[str, ...], PlainValidator(_rows, list[str])]
 SecretNames = Annotated[tuple[str, ...], PlainValidator(_secret_names, list[str])]
 Environment = Annotated[dict[str, str], _mapping(_env_name, _argument)]
 Labels = Annotated[dict[str, str], _mapping(_name, _text)]

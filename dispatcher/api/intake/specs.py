@@ -67,6 +67,7 @@ class NewContainer(requests.Request):
     after: fields.References = ()
     after_any: fields.References = ()
     row: fields.Text = ""
+    rows: fields.Rows = ()
     retries: fields.Count = 0
     ram_max: fields.RamBytes | None = None
     max_attempts: fields.Ordinal | None = None
@@ -128,6 +129,7 @@ class NewContainer(requests.Request):
             after=self.after,
             after_any=self.after_any,
             row=self.row,
+            rows=self.rows,
             retries=self.retries,
             ram_max_bytes=self.ram_max,
             max_attempts=1 if self.stdin or once else self.max_attempts,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from crunch_run.staging import patterns
-from dispatcher.cli.batch import sheet, template
+from dispatcher.cli.batch import groups, sheet, template
 from dispatcher.cli.batch.template import Row, array_rows, as_ranges, in_rows, numbers
 from dispatcher.cli.terminal import complain
 from dispatcher.client.replies import Json, succeeded
@@ -15,6 +15,7 @@ from dispatcher.model.errors import InvalidInput
 from dispatcher.model.plan import CONTAINERS_MAX
 
 REQUEST_BYTES_MAX = 64 * 2**20
+GROUP_BY = "group_by"
 
 Locate = Callable[[int, template.Path, str], str]
 """Puts the place of an entry's field before a cause."""
@@ -28,77 +29,206 @@ class Copies:
     """For each, the index of the entry that it was made from, and its row."""
     option: str
     """The one that selects rows."""
+    merges_all: bool = False
+    """An entry that is made once takes files `from` others, so it would lack those left out."""
 
     def option_for_failed(self, containers: Sequence[Json]) -> str | None:
         """What repeats the rows that did not succeed, unless that is all of them or none."""
         pairs = list(zip((row for _, row in self.origins), containers, strict=True))
-        failed = {row.number for row, container in pairs if row and not succeeded(container)}
-        if not failed or failed == {row.number for row, _ in pairs if row}:
+        copies = [row for row, _ in pairs if row]
+        failed = groups.with_whole_groups(
+            (number for row, c in pairs if row and not succeeded(c) for number in row.numbers),
+            copies,
+        )
+        if self.merges_all or not failed or failed == {n for row in copies for n in row.numbers}:
             return None
         return f"{self.option} {as_ranges(failed)}"
+
+
+@dataclass(frozen=True, slots=True)
+class _Template:
+    """An entry of the job, less its `group_by`."""
+
+    index: int
+    entry: Any
+    uses: list[tuple[str, template.Path]]
+    group_by: tuple[str, ...]
 
 
 def make_copies(
     entries: Sequence[Any], each: str | None, array: str | None, only: str | None, locate: Locate
 ) -> tuple[list[Any], Copies]:
-    if each is not None and array is not None:
-        raise InvalidInput("--each and --array cannot be combined; add a column to the sheet")
     if each is None and only is not None:
         raise InvalidInput("--rows: needs --each")
-    uses = [list(template.placeholders(entry)) for entry in entries]
-    rows = _rows(uses, each, array, locate)
-    if only is not None:
-        rows = _chosen(rows, only)
-    if not any(uses):
+    templates = [_template(index, entry, locate) for index, entry in enumerate(entries)]
+    table = _Table(templates, each, array, only, locate)
+    copied_for = list(map(table.rows_for, templates))
+    if not any(copied_for):
         complain("the job has no {{...}}, so it is made once and not for each row")
-    if (total := sum(len(rows) if used else 1 for used in uses)) > CONTAINERS_MAX:
+    _limit_count(sum(len(rows) or 1 for rows in copied_for))
+
+    made: list[Any] = []
+    origins: list[tuple[int, Row | None]] = []
+    size = 0
+    for source, rows in zip(templates, copied_for, strict=True):
+        bare_size = len(json.dumps(source.entry)) - sum(len(name) + 4 for name, _ in source.uses)
+        for row in rows or [None]:
+            size += bare_size + (_added_size(source, row) if row else 0)
+            if size > REQUEST_BYTES_MAX:
+                raise InvalidInput("the copies are larger than the limit of 64MiB; split the rows")
+            made.append(_copy(source, row, locate))
+            origins.append((source.index, row))
+    once = (source.entry for source, rows in zip(templates, copied_for, strict=True) if not rows)
+    return made, Copies(origins, "--array" if each is None else "--rows", any(map(_has_from, once)))
+
+
+def refuse_groups(entries: Sequence[Any], locate: Locate) -> None:
+    """For a job that has no rows."""
+    for index, entry in enumerate(entries):
+        if isinstance(entry, dict) and entry.get(GROUP_BY) is not None:
+            raise InvalidInput(locate(index, (GROUP_BY,), "needs a sheet; add --each SHEET"))
+
+
+def _template(index: int, entry: Any, locate: Locate) -> _Template:
+    columns = None
+    if isinstance(entry, dict) and GROUP_BY in entry:
+        entry = dict(entry)
+        columns = entry.pop(GROUP_BY)
+    if isinstance(columns, str):
+        columns = [columns]
+    if columns is not None and not (
+        isinstance(columns, list)
+        and columns
+        and all(isinstance(name, str) and name.strip() and "{{" not in name for name in columns)
+    ):
+        cause = "must list columns of the sheet, with no braces, such as [sample]"
+        raise InvalidInput(locate(index, (GROUP_BY,), cause))
+    group_by = tuple(dict.fromkeys(name.strip() for name in columns or ()))
+    return _Template(index, entry, list(template.placeholders(entry)), group_by)
+
+
+def _limit_count(count: int) -> None:
+    if count > CONTAINERS_MAX:
         raise InvalidInput(
-            f"{total:,} containers are more than the limit of {CONTAINERS_MAX:,}; "
+            f"{count:,} containers are more than the limit of {CONTAINERS_MAX:,}; "
             "submit them in parts, by --rows or a shorter --array"
         )
 
-    made: list[Any] = []
-    copies = Copies([], "--array" if each is None else "--rows")
-    size = 0
-    for index, (entry, used) in enumerate(zip(entries, uses, strict=True)):
-        bare_size = len(json.dumps(entry)) - sum(len(name) + 4 for name, _ in used)
-        for row in rows if used else [None]:
-            size += bare_size + sum(len(row.cells[name]) for name, _ in used if row)
-            if size > REQUEST_BYTES_MAX:
-                raise InvalidInput("the copies are larger than the limit of 64MiB; split the rows")
-            try:
-                copy = template.filled(entry, row.cells if row else {})
-            except KeyError as key:
-                raise InvalidInput(
-                    in_rows(locate(index, (), f"has {key} twice"), [row] if row else [])
-                ) from None
-            made.append(copy | {"row": row.label} if row and type(copy) is dict else copy)
-            copies.origins.append((index, row))
-    return made, copies
+
+def _added_size(source: _Template, row: Row) -> int:
+    cells = sum(len(row.cells[name]) for name, _ in source.uses)
+    return cells + sum(len(member.label) + 4 for member in row.members)
 
 
-def _rows(
-    uses: Sequence[Sequence[tuple[str, template.Path]]],
-    each: str | None,
-    array: str | None,
-    locate: Locate,
-) -> list[Row]:
+def _copy(source: _Template, row: Row | None, locate: Locate) -> Any:
+    try:
+        copy = template.filled(source.entry, row.cells if row else {})
+    except KeyError as key:
+        problem = locate(source.index, (), f"has {key} twice")
+        raise InvalidInput(in_rows(problem, [row] if row else [])) from None
+    if row and type(copy) is dict:
+        copy["row"] = row.label
+        if row.members:
+            copy["rows"] = [member.label for member in row.members]
+    return copy
+
+
+def _has_from(entry: Any) -> bool:
+    inputs = entry.get("inputs") if isinstance(entry, dict) else None
+    return isinstance(inputs, list) and any(isinstance(i, dict) and "from" in i for i in inputs)
+
+
+class _Table:
+    """The rows of a sheet, of an array or of their product, and what each entry is copied for."""
+
+    def __init__(
+        self,
+        templates: Sequence[_Template],
+        each: str | None,
+        array: str | None,
+        only: str | None,
+        locate: Locate,
+    ) -> None:
+        self._locate = locate
+        whole_sheet, indexes = _read(templates, each, array, locate)
+        rows = whole_sheet if only is None else _chosen(whole_sheet, only)
+        chosen = {row.number for row in rows}
+        self._left_out = [row for row in whole_sheet if row.number not in chosen]
+        self._rows = self._by_sheet = self._by_index = rows or indexes
+        if rows and indexes:
+            _limit_count(len(rows) * len(indexes))
+            self._rows = groups.product(rows, indexes)
+            self._by_sheet, self._by_index = groups.sides(rows, indexes, self._rows)
+        self._groups: dict[tuple[str, ...], list[Row]] = {}
+
+    def rows_for(self, source: _Template) -> list[Row]:
+        """Empty if it is made once. In a product, it is copied along the sides that it uses."""
+        if source.group_by:
+            return self._groups_for(source)
+        kinds = {_is_index(name) for name, _ in source.uses}
+        if len(kinds) == 1:
+            return self._by_index if kinds.pop() else self._by_sheet
+        return self._rows if kinds else []
+
+    def _groups_for(self, source: _Template) -> list[Row]:
+        if source.group_by not in self._groups:
+            self._groups[source.group_by] = self._new_groups(source)
+        found = self._groups[source.group_by]
+        for name, path in dict(reversed(source.uses)).items():
+            if difference := groups.first_difference(found, name):
+                group, other = difference
+                cause = (
+                    f"{{{{{name}}}}} varies in {group.place}: {group.members[0].place} has "
+                    f"{group.cells[name][:60]!r}, and {other.place} has {other.cells[name][:60]!r}"
+                    f"; add {name} to {GROUP_BY}, or take the rows' files with `from`"
+                )
+                raise InvalidInput(self._locate(source.index, path, cause))
+        return found
+
+    def _new_groups(self, source: _Template) -> list[Row]:
+        found = groups.grouped(self._rows, source.group_by)
+        for group in found:
+            # A spreadsheet saves merged cells in this way, and unrelated rows would form a group.
+            if not any(group.cells[name] for name in source.group_by):
+                cause = f"{source.group_by[0]!r} is empty, so the row is in no group"
+                problem = self._locate(source.index, (GROUP_BY,), cause)
+                raise InvalidInput(in_rows(problem, group.members))
+        if cut := groups.first_cut(found, source.group_by, self._left_out):
+            complain(
+                f"--rows leaves {cut[1].place} out of {cut[0].place}, which is made without it"
+            )
+        return found
+
+
+def _is_index(name: str) -> bool:
+    return sheet.key_of(name) == template.INDEX
+
+
+def _read(
+    templates: Sequence[_Template], each: str | None, array: str | None, locate: Locate
+) -> tuple[list[Row], list[Row]]:
+    """The rows of the sheet, and those of the array."""
     places: dict[str, tuple[int, template.Path]] = {}
-    for index, used in enumerate(uses):
-        for name, path in used:
-            places.setdefault(name, (index, path))
+    for source in templates:
+        for name, path in *source.uses, *((name, (GROUP_BY,)) for name in source.group_by):
+            places.setdefault(name, (source.index, path))
     if "" in places:
         cause = "a {{ has no name and }} after it; write {{{{ for a literal {{"
         raise InvalidInput(locate(*places[""], cause))
+    of_array = [name for name in places if array is not None and _is_index(name)]
+    columns = [name for name in places if name not in of_array]
     try:
-        if each is not None:
-            return sheet.read_rows(each, list(places))
-        if unknown := [name for name in places if sheet.key_of(name) != "index"]:
-            raise sheet.UnknownColumns(unknown, ["index"], "--array")
-        return array_rows(array or "", places)
+        if each is None and columns:
+            raise sheet.UnknownColumns(columns, [template.INDEX], "--array")
+        rows = [] if each is None else sheet.read_rows(each, columns, bool(of_array))
     except sheet.UnknownColumns as error:
         pairs = zip(error.names, error.problems, strict=True)
         raise InvalidInput(*(locate(*places[name], cause) for name, cause in pairs)) from None
+    indexes = [] if array is None else array_rows(array, of_array)
+    if rows and indexes and places and not (columns and of_array):
+        unused = "column of the sheet" if of_array else "{{index}}"
+        complain(f"the job uses no {unused}, so --{'each' if of_array else 'array'} adds no copies")
+    return rows, indexes
 
 
 def _chosen(rows: Sequence[Row], only: str) -> list[Row]:

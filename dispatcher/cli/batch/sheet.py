@@ -13,15 +13,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from dispatcher.cli.batch.template import Row
+from dispatcher.cli.batch.template import INDEX, Row
 from dispatcher.model.errors import InvalidInput
 from dispatcher.model.plan import CONTAINERS_MAX
 
 SHEET_BYTES_MAX = 16 * 2**20
 HEADER_WITHIN_ROWS = 50
+LABEL_LENGTH_MAX = 60
 _SEPARATORS = ",;\t|"
 _FOOTERS = ("total", "totals", "grand total")
-_LABEL_LENGTH_MAX = 60
 _COLUMNS_SHOWN = 20
 
 
@@ -65,9 +65,9 @@ def key_of(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", words)
 
 
-def read_rows(path: str, names: Sequence[str]) -> list[Row]:
+def read_rows(path: str, names: Sequence[str], with_array: bool = False) -> list[Row]:
     source = "stdin" if path == "-" else path
-    return parse_rows(read_text(path, source), source, names)
+    return parse_rows(read_text(path, source), source, names, with_array)
 
 
 def parse_table(
@@ -95,8 +95,13 @@ def parse_table(
     return separator, header, records
 
 
-def parse_rows(text: str, source: str, names: Sequence[str]) -> list[Row]:
+def parse_rows(text: str, source: str, names: Sequence[str], with_array: bool = False) -> list[Row]:
     _, header, records = parse_table(text, source, names)
+    if with_array and INDEX in header.keys:
+        raise InvalidInput(
+            f"{source}:{header.line}: column {header.keys.index(INDEX) + 1}: "
+            "{{index}} could mean this column or the number from --array; rename the column"
+        )
     columns = {name: column_of(name, header, source) for name in names}
     used = list(dict.fromkeys(columns.values()))
     return [
@@ -236,7 +241,7 @@ def _labels(records: Sequence[SheetRecord], header: SheetRecord, used: Sequence[
     """By the first of the job's columns that tells all rows apart, or else by number."""
     for column in used:
         cells = [record.cells[column] for record in records]
-        if len(set(cells)) == len(cells) and all(0 < len(c) <= _LABEL_LENGTH_MAX for c in cells):
-            key = key_of(header.cells[column])[:_LABEL_LENGTH_MAX]
+        if len(set(cells)) == len(cells) and all(0 < len(c) <= LABEL_LENGTH_MAX for c in cells):
+            key = key_of(header.cells[column])[:LABEL_LENGTH_MAX]
             return [f"{key}={cell}" for cell in cells]
     return [f"row={number}" for number in range(1, len(records) + 1)]

@@ -14,6 +14,8 @@ from dispatcher.model.plan import CONTAINERS_MAX
 
 _RANGE = re.compile(r"(\d{1,15})(?:-(\d{1,15})(?::(0*[1-9]\d{0,14}))?)?", re.ASCII)
 
+INDEX = "index"
+
 Path = tuple[str | int, ...]
 
 _LITERAL = "{{{{"
@@ -31,13 +33,19 @@ class Row:
     """Where to find it, for errors."""
     cells: Mapping[str, str]
     """By the names that the job uses."""
+    members: Sequence["Row"] = ()
+    """For a group, the rows that it stands for."""
+
+    @property
+    def numbers(self) -> list[str]:
+        return [row.number for row in self.members or [self]]
 
 
 def in_rows(problem: str, rows: Sequence[Row]) -> str:
     if not rows:
         return problem
-    others = f"; also for {as_ranges(row.number for row in rows[1:])}" if rows[1:] else ""
-    return f"{rows[0].place}{others}: {problem}"
+    others = as_ranges(number for row in rows[1:] for number in row.numbers)
+    return f"{rows[0].place}{f'; also for {others}' if others else ''}: {problem}"
 
 
 def numbers(text: str, option: str) -> list[str]:

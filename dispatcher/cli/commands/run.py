@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from dispatcher.cli import describe, exit_codes, options
-from dispatcher.cli.batch.copies import make_copies, refuse_shared_outputs
+from dispatcher.cli.batch.copies import make_copies, refuse_groups, refuse_shared_outputs
 from dispatcher.cli.commands.submissions import announce
 from dispatcher.cli.following import failures, output
 from dispatcher.cli.following.progress import showing_progress
@@ -134,6 +134,7 @@ def _job_from(file: str | None, command: Sequence[str], options: Mapping[str, An
         raise InvalidInput("--each: stdin is already in use; put the sheet in a file")
     job = replace(read_job(file, command, fields), limits=limits)
     if each is None and array is None and only is None:
+        refuse_groups(job.entries, job.locate)
         return with_files(job, file, inputs, outputs)
 
     # What a path means is known only once its cells are in, so these options are filled in as text.

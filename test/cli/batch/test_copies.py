@@ -118,7 +118,11 @@ def test_paths_are_resolved_after_their_cells_are_in(made, tmp_path):
         ({"array": "5-1", "command": ["{{index}}"]}, "ends before it starts"),
         ({"array": "1-3,2", "command": ["{{index}}"]}, "2 appears twice"),
         ({"array": "1-3:0", "command": ["{{index}}"]}, "is not a number or a range"),
-        ({"array": "1", "sheet": CLEAN}, "cannot be combined"),
+        ({"array": "1-99999", "sheet": CLEAN}, "199,998 containers are more than the limit"),
+        (
+            {"array": "1", "sheet": "a,Index\nx,ACGT\n", "command": ["{{a}}{{index}}"]},
+            "s.csv:1: column 2: {{index}} could mean this column",
+        ),
     ],
 )
 def test_what_cannot_be_meant_is_refused(made, options, problem):
