@@ -36,10 +36,10 @@ class Link:
     def __init__(self, rng: random.Random) -> None:
         self.latency_s = (0.001, 0.005)
         """The range for each direction."""
-        self.mishap_rate = 0.0
+        self.fault_rate = 0.0
         """The share of requests and of replies that are lost, or up to `late_s` late."""
         self.late_s = 60.0
-        self.on_mishap: Callable[[str], None] = lambda mishap: None
+        self.on_fault: Callable[[str], None] = lambda kind: None
         self.calls: defaultdict[str, list[float]] = defaultdict(list)
         """When each operation was sent."""
         self._rng = rng
@@ -73,9 +73,9 @@ class Link:
         return reply
 
     def delay_s(self, message: str = "reply") -> float:
-        if self._rng.random() < self.mishap_rate:
+        if self._rng.random() < self.fault_rate:
             delay_s = self._rng.choice([NEVER, self._rng.uniform(0, self.late_s)])
-            self.on_mishap(f"{message} {'lost' if delay_s == NEVER else 'late'}")
+            self.on_fault(f"{message} {'lost' if delay_s == NEVER else 'late'}")
             return delay_s
         return self._rng.uniform(*self.latency_s)
 

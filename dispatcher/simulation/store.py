@@ -84,7 +84,7 @@ class ModelStore:
         self.full = False
         self.unwritable: set[str] = set()
         """Destinations that refuse an output for good."""
-        self.on_mishap: Callable[[str, str], None] = lambda mishap, url: None
+        self.on_fault: Callable[[str, str], None] = lambda kind, url: None
         self.on_write: Callable[[str, bytes], None] = lambda url, data: None
         self._rng = rng
 
@@ -97,18 +97,18 @@ class ModelStore:
 
     def delay_s(self, url: str) -> float:
         if self._rng.random() < self.slow_rate:
-            self.on_mishap("slow call", url)
+            self.on_fault("slow call", url)
             return self._rng.uniform(1, 20)
         return self._rng.uniform(0.001, 0.005)
 
     def require_up(self, url: str) -> None:
         if self.down or self._rng.random() < self.failure_rate:
-            self.on_mishap("call during an outage" if self.down else "call fails", url)
+            self.on_fault("call during an outage" if self.down else "call fails", url)
             raise TransferFailed("the store does not answer", transient=True)
 
     def require_unchanged(self, url: str, version: str, transient: bool) -> None:
         if key_of(self.files[url]) != version:
-            self.on_mishap("input changes while it is read", url)
+            self.on_fault("input changes while it is read", url)
             raise TransferFailed("it changed while it was being read", transient)
 
 
@@ -188,7 +188,7 @@ class _FolderDraft:
         store = self._store
         await self._storage.call(self._url)
         if self._url in store.unwritable:
-            store.on_mishap("destination refuses", self._url)
+            store.on_fault("destination refuses", self._url)
             raise OSError(errno.EACCES, os.strerror(errno.EACCES))
         store.drafts[self._label] = []
         await source.archive(self._take)
@@ -198,15 +198,18 @@ class _FolderDraft:
         return len(tree)
 
     async def _take(self, frame: Frame) -> None:
+        await self._require_room()
+        self._store.drafts[self._label].append(frame)
+
+    async def _require_room(self) -> None:
         await self._storage.call(self._url)
         if self._store.full:
-            self._store.on_mishap("full disk", self._url)
+            self._store.on_fault("full disk", self._url)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        self._store.drafts[self._label].append(frame)
 
     async def publish(self) -> None:
         for name, data in unpack(self._store.drafts[self._label]).items():
-            await self._storage.call(self._url, may_fail=False)
+            await self._require_room()
             self._store.write(joined(self._url, name), data)
         del self._store.drafts[self._label]
 

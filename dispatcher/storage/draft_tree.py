@@ -38,11 +38,12 @@ class DraftTree:
         self._fd: int | None = None
         self._unpacker: Unpacker | None = None
         self._count = self._size = 0
+        self._moved = False
 
     def begin(self, count: int, size: int) -> None:
         """The node may then send this many entries and bytes, and no more."""
         self.discard()
-        self._count, self._size = count, size
+        self._count, self._size, self._moved = count, size, False
         # A directory that exists may be a root or a mount, with a parent that is not ours.
         self._home = self._destination if self._destination.is_dir() else self._destination.parent
         self._fd = open_directory(str(self._home), create=True)
@@ -79,9 +80,11 @@ class DraftTree:
             _closing(open_directory(str(self._home))) as home,
             _closing(open_directory(str(self._destination.parent))) as parent,
         ):
-            move = home, self._name, parent, self._destination.name
-            _refuse_clashes(*move, self._destination)
-            _move(*move)
+            if not self._moved:
+                move = home, self._name, parent, self._destination.name
+                _refuse_clashes(*move, self._destination)
+                _move(*move)
+                self._moved = True
             if self._home != self._destination:
                 sync_directory(parent)
         self.discard()
@@ -157,8 +160,10 @@ def _rename(source: int, name: str, target: int, new_name: str) -> None:
         return os.rename(name, new_name, src_dir_fd=source, dst_dir_fd=target)
     os.chmod(name, stat.S_IRWXU, dir_fd=source)
     with _closing(os.open(name, _DIRECTORY, dir_fd=source)) as fd:
-        os.rename(name, new_name, src_dir_fd=source, dst_dir_fd=target)
-        os.fchmod(fd, stat.S_IMODE(mode))
+        try:
+            os.rename(name, new_name, src_dir_fd=source, dst_dir_fd=target)
+        finally:
+            os.fchmod(fd, stat.S_IMODE(mode))
 
 
 def _move(source: int, name: str, target: int, new_name: str) -> None:

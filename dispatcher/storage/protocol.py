@@ -85,7 +85,10 @@ class Draft(Protocol):
         """Take the whole output durably, and return its number of files."""
 
     async def publish(self) -> None:
-        """Put it at its destination. Each file there is at all times whole, old or new."""
+        """Put it at its destination. Each file there is at all times whole, old or new.
+
+        If it fails, a second call goes on where the first broke off.
+        """
 
     async def discard(self) -> None:
         """Remove what is unpublished under this label, also if another process wrote it."""

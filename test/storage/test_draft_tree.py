@@ -1,5 +1,6 @@
 """Publishing as a user whom modes bind, which root is not."""
 
+import errno
 import os
 import stat
 import tempfile
@@ -49,3 +50,25 @@ def test_a_directory_that_cannot_be_written_stops_all_of_an_output(results):
     with pytest.raises(TransferFailed, match="db' cannot be written"):
         publish(results, {"db": FOLDER, "db/index": FILE, **dict.fromkeys("abcxyz", FILE)})
     assert os.listdir(results) == ["db"]
+
+
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize("call", ["rename", "fsync"])
+def test_a_second_publish_goes_on_where_the_first_failed(results, monkeypatch, call, exists):
+    def fail(*arguments, **options):
+        raise OSError(errno.EIO, "Input/output error")
+
+    out = results / "out"
+    if exists:
+        out.mkdir()
+    draft = DraftTree(out, "a")
+    draft.begin(3, 2)
+    entries = [["", FOLDER, 0, 0], ["db", LOCKED, 0, 0], ["db/index", FILE, 2, 0]]
+    draft.take(Frame({"entries": entries}, b"ok"))
+    draft.seal()
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Input/output"):
+        patch.setattr(os, call, fail)
+        draft.publish()
+    draft.publish()
+    assert (os.listdir(results), os.listdir(out)) == (["out"], ["db"])
+    assert ((out / "db").stat().st_mode, (out / "db/index").read_bytes()) == (LOCKED, b"ok")

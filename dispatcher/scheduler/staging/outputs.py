@@ -1,6 +1,7 @@
 """Fetches one attempt's outputs from its node, and publishes them."""
 
 import asyncio
+import bisect
 import stat
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import aclosing, suppress
@@ -50,12 +51,15 @@ class OutputCollector:
         self._outputs = outputs = spec.outputs
         self._mirrored = needs_mirror(spec)
         self._drafts: dict[int, Draft] = {}
-        self._collected: dict[int, Collected] = {}
+        self._fetched: dict[int, Collected] = {}
         self._listed = 0
         self.pending = sorted(
             range(len(outputs)), key=lambda index: not storage.hides_drafts(outputs[index].url)
         )
         """The indexes of the outputs still to fetch. Those that cannot be taken back come last."""
+        self.unpublished: list[int] = []
+        """The indexes of the outputs whose drafts are whole, in order."""
+        self.published: list[Collected] = []
         self.problems: list[str] = []
         """Each of these fails a container that had succeeded."""
         self.notes: list[str] = []
@@ -77,20 +81,21 @@ class OutputCollector:
             self.problems.append(f"{_subject(output)} is missing")
         del self.pending[0]
 
-    def give_up_next(self, error: TransferFailed) -> None:
+    def give_up_fetching_next(self, error: TransferFailed) -> None:
         self.problems.append(error.message)
         del self.pending[0]
 
-    async def publish(self) -> tuple[Collected, ...]:
-        for index in sorted(self._drafts.keys() & self._collected.keys()):
-            try:
-                with naming(_subject(self._outputs[index])):
-                    await self._drafts[index].publish()
-                del self._drafts[index]
-            except TransferFailed as error:
-                self.problems.append(error.message)
-                del self._collected[index]
-        return tuple(self._collected[index] for index in sorted(self._collected))
+    async def publish_next(self) -> None:
+        """Raises TransferFailed, and may then be called again."""
+        index = self.unpublished[0]
+        with naming(_subject(self._outputs[index])):
+            await self._drafts[index].publish()
+        self.published.append(self._fetched[index])
+        del self._drafts[index], self.unpublished[0]
+
+    def give_up_publishing_next(self, error: TransferFailed) -> None:
+        self.problems.append(error.message)
+        del self.unpublished[0]
 
     async def discard_drafts(self) -> None:
         for draft in self._drafts.values():
@@ -115,7 +120,8 @@ class OutputCollector:
             await draft.discard()
             raise
         listing = tuple(source.listing)
-        self._collected[index] = Collected(output.path, output.url, files, source.size, listing)
+        self._fetched[index] = Collected(output.path, output.url, files, source.size, listing)
+        bisect.insort(self.unpublished, index)
         self._listed += len(listing)
 
     @property

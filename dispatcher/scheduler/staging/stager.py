@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from dispatcher.storage.protocol import Storage, TransferFailed
 from dispatcher.worker.node import NodeError
 from dispatcher.worker.run import Run
 from dispatcher.worker.states import SHUTDOWN
-from dispatcher.worker.timing import backoff_s
+from dispatcher.worker.timing import backoff_s, now
 
 TRIES_MAX = 4
 PATIENCE_MIN_S = 60.0
@@ -56,9 +57,8 @@ class Stager:
             return result
         collector = OutputCollector(self._storage, run.attempt_id, container.spec, container.owner)
         try:
-            if not await _unless(run.unwanted.wait(), self._fetch_outputs(run, collector)):
-                return _noting(result, Outcome.CANCELLED, ["its outputs were not collected"])
-            collected = await collector.publish()
+            fetched = await _unless(run.unwanted.wait(), self._fetch_outputs(run, collector))
+            published = fetched and await _publish_outputs(run, collector)
         except NodeError as error:
             note = f"its outputs could not be fetched: {error}"
             if run.worker.state is SHUTDOWN and run.worker.was_preempted:
@@ -68,10 +68,12 @@ class Stager:
         finally:
             run.set_activity("")
             await collector.discard_drafts()
+        result = replace(result, collected=tuple(collector.published))
+        if not published:
+            return _noting(result, Outcome.CANCELLED, ["its outputs were not collected"])
         succeeded = result.outcome is Outcome.EXITED and result.exit_code == 0
         outcome = Outcome.STAGING_FAILED if succeeded and collector.problems else result.outcome
-        result = _noting(result, outcome, collector.problems + collector.notes)
-        return replace(result, collected=collected)
+        return _noting(result, outcome, collector.problems + collector.notes)
 
     async def discard_drafts(self, run: Run, container: Container) -> None:
         """Call it for an adopted attempt: the last dispatcher may have died while collecting."""
@@ -119,41 +121,72 @@ class Stager:
         """A silent node is waited for until it is given up, and a full disk until it has room."""
         worker, total = run.worker, len(collector.pending)
         instance = f"instance {worker.record.instance_id}"
-        clock = asyncio.get_running_loop().time
-        tries = waits = 0
-        down_since: float | None = None
+        tries, outage = 0, _Outage(run)
         while collector.pending:
             stream = None
             try:
                 stream = await self._open(run, "collect")
                 while collector.pending:
                     number = total - len(collector.pending) + 1
-                    if not waits:
+                    if not outage.waits:
                         run.set_activity(f"staging output {number} of {total} from {instance}")
                     await collector.fetch_next(stream)
-                    tries, waits, down_since = 0, 0, None
-            except NoRoom as error:
-                waits += 1
-                run.set_activity(f"waiting for room to store {error.message}")
+                    tries, outage = 0, _Outage(run)
             except (NodeError, NodeUnfit) as error:
                 tries += worker.answers
                 if worker.state is SHUTDOWN or tries >= TRIES_MAX:
                     raise NodeError(str(error)) from None
                 worker.probe_soon()
             except TransferFailed as error:
-                if error.transient and down_since is None:
-                    down_since = clock()
-                if not error.transient or clock() - (down_since or 0) >= OUTAGE_S:
-                    collector.give_up_next(error)
-                    tries = waits = 0
+                if not outage.is_waited_for(error):
+                    collector.give_up_fetching_next(error)
+                    tries = 0
                     continue
-                waits += 1
-                run.set_activity(f"waiting to try again to store {error.message}")
             finally:
                 if stream:
                     stream.close()
             if collector.pending:
-                await asyncio.sleep(backoff_s(tries + waits, 0.5, 30))
+                await asyncio.sleep(backoff_s(tries + outage.waits, 0.5, 30))
+
+
+class _Outage:
+    """Decides whether outputs wait for a store that has failed since it last took one of them."""
+
+    def __init__(self, run: Run) -> None:
+        self.waits = 0
+        self._run = run
+        self._began_at: float | None = None
+
+    def is_waited_for(self, error: TransferFailed) -> bool:
+        """If the output is to be tried again, this also tells its owner what it waits for."""
+        if error.transient and self._began_at is None:
+            self._began_at = now()
+        if isinstance(error, NoRoom):
+            self._run.set_activity(f"waiting for room to store {error.message}")
+        elif error.transient and now() - (self._began_at or 0) < OUTAGE_S:
+            self._run.set_activity(f"waiting to try again to store {error.message}")
+        else:
+            self.waits = 0
+            return False
+        self.waits += 1
+        return True
+
+
+async def _publish_outputs(run: Run, collector: OutputCollector) -> bool:
+    """Returns False after a cancel, which is heeded only while the store is waited for."""
+    outage = _Outage(run)
+    while collector.unpublished:
+        try:
+            await collector.publish_next()
+            outage = _Outage(run)
+        except TransferFailed as error:
+            if not outage.is_waited_for(error):
+                collector.give_up_publishing_next(error)
+                continue
+            with suppress(TimeoutError):
+                await asyncio.wait_for(run.unwanted.wait(), backoff_s(outage.waits, 0.5, 30))
+                return False
+    return True
 
 
 async def _unless(interruption: Coroutine[Any, Any, object], work: Awaitable[None]) -> bool:

@@ -58,14 +58,14 @@ class FaultyCloud(ModelCloud):
         self.terminate_s = rng.choice([0, 5, 40])
         self.quota = rng.choice([math.inf, math.inf, 2, 3, 4])
         self.spot_vcpu_quota = rng.choice([math.inf, 2])
-        self.link.mishap_rate = rates.api_mishap
-        self.link.on_mishap = lambda mishap: history.fault(Fault(f"cloud: {mishap}"))
+        self.link.fault_rate = rates.api_fault
+        self.link.on_fault = lambda kind: history.fault(Fault(f"cloud: {kind}"))
 
     def heal(self) -> None:
         self.sold_out.clear()
-        self.link.mishap_rate = 0
+        self.link.fault_rate = 0
         for machine in self.live:
-            machine.link.mishap_rate = 0
+            machine.link.fault_rate = 0
 
     def launch(self, order: Order) -> Machine:
         machine, rng, rates = super().launch(order), self._rng, self._rates
@@ -80,8 +80,8 @@ class FaultyCloud(ModelCloud):
         if rng.random() < rates.bad_node:
             machine.boot_s = NEVER
             self._history.fault(Fault.NEVER_BOOTS, machine.id)
-        machine.link.mishap_rate = rng.choice([0, rates.ssh_mishap, 2 * rates.ssh_mishap])
-        machine.link.on_mishap = lambda mishap: self._harm(Fault(f"ssh: {mishap}"), machine)
+        machine.link.fault_rate = rng.choice([0, rates.ssh_fault, 2 * rates.ssh_fault])
+        machine.link.on_fault = lambda kind: self._harm(Fault(f"ssh: {kind}"), machine)
         self._checker.spending.check_price()
         return machine
 

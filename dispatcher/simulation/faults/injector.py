@@ -173,10 +173,9 @@ class TransferFaultInjector:
                     *[self._crash] * 2,
                     *[self._lose_node] * 2,
                     self._crash_and_lose_node,
-                    self._cancel,
-                    self._rewrite_inputs,
-                    self._rewrite_inputs,
-                    self._disable_store,
+                    *[self._cancel] * 2,
+                    *[self._rewrite_inputs] * 3,
+                    *[self._disable_store] * 2,
                 ]
             )(*target)
 
@@ -215,7 +214,9 @@ class TransferFaultInjector:
                 self._clients.cancel(uuid)
 
     def _rewrite_inputs(self, machine: Machine, stream: ModelStream) -> None:
-        self._files.rewrite_sources()
+        """Several times in a row, so that one is likely to fall between a listing and its read."""
+        for delay_s in (0, 0.005, 0.01, 0.02):
+            after(delay_s, self._files.rewrite_sources)
 
     def _disable_store(self, machine: Machine, stream: ModelStream) -> None:
         """For less than the time that outputs wait for a store, so none may be given up."""

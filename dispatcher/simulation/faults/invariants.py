@@ -86,6 +86,8 @@ class InvariantChecker:
                 instance_id in self.harmed or not machine.running,
                 f"healthy {instance_id} was destroyed while it ran {machine.running}",
             )
+            if instance_id not in self.harmed:
+                self._staging.check_nothing_left(machine)
         # A successor may adopt it, or hold it, before this destroy takes effect.
         self.doom(instance_id)
 

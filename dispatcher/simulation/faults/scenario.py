@@ -30,16 +30,16 @@ _WARM_POOL_EVERY = 4
 class Rates:
     """Chances for each message, call, VM or commit."""
 
-    ssh_mishap: float = 0.08
-    api_mishap: float = 0.1
+    ssh_fault: float = 0.08
+    api_fault: float = 0.1
     api_error: float = 0.2
     throttle: float = 0.1
     lag: float = 0.5
     bad_node: float = 0.1
     slow_disk: float = 0.03
-    store_error: float = 0.04
+    store_error: float = 0.06
     slow_store: float = 0.03
-    transfer_fault: float = 0.12
+    transfer_fault: float = 0.25
 
     @classmethod
     def pick(cls, rng: random.Random) -> Self:

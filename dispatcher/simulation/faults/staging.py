@@ -13,6 +13,7 @@ from dispatcher.simulation.faults.history import Fault, History
 from dispatcher.simulation.faults.scenario import TIME_OF_DAY_AT_0
 from dispatcher.simulation.ground_truth import CommandRun, GroundTruth
 from dispatcher.simulation.link import now
+from dispatcher.simulation.machine import Machine
 from dispatcher.simulation.store import BUCKET, LARGE_BYTES, ModelStore, Tree, below, joined
 
 _SOURCES = {
@@ -48,7 +49,7 @@ class FileWorkload:
     """
 
     def __init__(self, store: ModelStore, rng: random.Random, history: History) -> None:
-        self.share = rng.choice([0, 0.2, 0.3, 0.6])
+        self.share = rng.choice([0, 0.3, 0.6, 0.9])
         """Of the containers."""
         self._store = store
         self._rng = rng
@@ -123,7 +124,7 @@ class StagingChecker:
         self._troubled: set[str] = set()
         """URLs for which a call has failed."""
         store.on_write = self._written
-        store.on_mishap = self._note_mishap
+        store.on_fault = self._note_fault
 
     def run_started(self, run: CommandRun, attempt: Attempt) -> None:
         """Each file must be a version that the store held at some time since the lock."""
@@ -185,6 +186,11 @@ class StagingChecker:
             if entry.url is not None
         )
 
+    def check_nothing_left(self, machine: Machine) -> None:
+        """Call it for a healthy machine that the dispatcher has done with."""
+        left = [*machine.files.staged, *machine.files.outputs]
+        self._require(not left, f"{machine.id} was left with the work directories of {left}")
+
     def close(self) -> None:
         for label in self._store.drafts:
             runs = (run for runs in self._truth.runs.values() for run in runs)
@@ -215,8 +221,8 @@ class StagingChecker:
         if run:
             self._published.add(run.job.attempt_id)
 
-    def _note_mishap(self, mishap: str, url: str) -> None:
-        fault = Fault(f"store: {mishap}")
+    def _note_fault(self, kind: str, url: str) -> None:
+        fault = Fault(f"store: {kind}")
         self._history.fault(fault, url)
         if fault is not Fault.STORE_SLOW:
             self._troubled.add(url)

@@ -35,7 +35,7 @@ async def collect(root, entry, body, size=1):
         Stores(lambda: config), "a1", sleeper(0, outputs=(Output("d", f"{root}/out"),))
     )
     await work.fetch_next(TransferStream(node, 60))
-    await work.publish()
+    await work.publish_next()
 
 
 async def test_an_honest_archive_is_stored_without_its_setuid_bit(tmp_path):
