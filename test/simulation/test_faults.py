@@ -1,15 +1,21 @@
 """The promises hold under seeded faults, and the simulation would notice if they did not."""
 
+import asyncio
 import os
 import re
 import subprocess
 import sys
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 
 from dispatcher.cost.budgets import Budgets
+from dispatcher.queue.sql.queue import SqlQueue
 from dispatcher.scheduler.claims import Claims, Rank
+from dispatcher.scheduler.staging.inputs import _NodeSink
+from dispatcher.scheduler.staging.stager import Stager, _Outage
+from dispatcher.scheduler.staging.stream import TransferStream
 from dispatcher.simulation.faults import __main__ as command
 from dispatcher.simulation.faults.history import Fault
 from dispatcher.simulation.faults.trial import TrialResult, play
@@ -131,3 +137,44 @@ def test_a_resize_that_ignores_the_other_containers_is_caught(monkeypatch):
 
     monkeypatch.setattr(Claims, "room", room)
     assert first_failure("overfilled")
+
+
+def test_a_cache_that_ignores_an_inputs_version_is_caught(monkeypatch):
+    def file_request(sink, *arguments, file_request=_NodeSink._file_request):
+        request = file_request(sink, *arguments)
+        return request | {"key": request["path"]}
+
+    monkeypatch.setattr(_NodeSink, "_file_request", file_request)
+    assert re.match(r"\S+ started with a wrong input", first_failure().failure)
+
+
+def test_a_command_that_starts_before_its_inputs_have_come_is_caught(monkeypatch):
+    async def send_inputs(stager, *arguments, send_inputs=Stager._send_inputs):
+        with suppress(TimeoutError):
+            await asyncio.wait_for(send_inputs(stager, *arguments), 0.02)
+
+    monkeypatch.setattr(Stager, "_send_inputs", send_inputs)
+    assert first_failure("started with a wrong input")
+
+
+def test_outputs_of_an_attempt_that_is_tried_again_are_caught(monkeypatch):
+    monkeypatch.setattr(SqlQueue, "will_retry", lambda *arguments: False)
+    assert re.match(r"\S+ stored outputs, yet was tried again", first_failure().failure)
+
+
+def test_an_output_that_is_given_up_at_the_stores_first_error_is_caught(monkeypatch):
+    monkeypatch.setattr(_Outage, "is_waited_for", lambda *arguments: False)
+    assert re.match(r"\S+ lost its output", first_failure().failure)
+
+
+def test_drafts_that_outlive_a_crash_are_caught(monkeypatch):
+    async def nothing(*arguments):
+        pass
+
+    monkeypatch.setattr(Stager, "discard_drafts", nothing)
+    assert re.match(r"\S+ left the draft", first_failure().failure)
+
+
+def test_inputs_that_are_left_on_a_node_are_caught(monkeypatch):
+    monkeypatch.setattr(TransferStream, "close", lambda stream: None)
+    assert first_failure("was left with the work directories")
