@@ -16,9 +16,9 @@ from dispatcher.storage.protocol import (
     Download,
     Draft,
     Frames,
+    InputPart,
     InputSink,
     OutputSource,
-    Parcel,
     Place,
     TransferFailed,
     key_of,
@@ -29,7 +29,7 @@ Tree = dict[str, bytes]
 
 BUCKET = "s3://"
 LARGE_BYTES = 64
-"""A file of this size is a parcel of its own, as one of 16 MiB is on a real disk."""
+"""A file of this size is a part of its own, as one of 16 MiB is on a real disk."""
 _FILE, _DIRECTORY = stat.S_IFREG | 0o644, stat.S_IFDIR | 0o755
 
 
@@ -143,13 +143,13 @@ class _Folder:
         self._storage = storage
         self._url = url
 
-    async def parcels(self, scope: str) -> Sequence[Parcel]:
+    async def input_parts(self, scope: str) -> Sequence[InputPart]:
         await self._storage.call(self._url)
         tree = below(self._storage.store.files, self._url)
         small = {name: data for name, data in tree.items() if len(data) < LARGE_BYTES}
-        archives = [Parcel(key_of(small), partial(self._send_archive, small))] if small else []
+        archives = [InputPart(key_of(small), partial(self._send_archive, small))] if small else []
         return archives + [
-            Parcel(key_of(data), partial(self._send_file, name, data))
+            InputPart(key_of(data), partial(self._send_file, name, data))
             for name, data in tree.items()
             if name not in small
         ]
@@ -225,13 +225,13 @@ class _Bucket:
         self._storage = storage
         self._url = url
 
-    async def parcels(self, scope: str) -> Sequence[Parcel]:
+    async def input_parts(self, scope: str) -> Sequence[InputPart]:
         await self._storage.call(self._url)
         downloads = [
             Download(joined(self._url, name), name, len(data), etag=key_of(data), signed=True)
             for name, data in below(self._storage.store.files, self._url).items()
         ]
-        return [Parcel(key_of(one), partial(self._send, one)) for one in downloads]
+        return [InputPart(key_of(one), partial(self._send, one)) for one in downloads]
 
     async def _send(self, download: Download, sink: InputSink) -> None:
         await sink.download(download)

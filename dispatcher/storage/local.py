@@ -18,9 +18,9 @@ from dispatcher.storage.draft_tree import DraftTree
 from dispatcher.storage.protocol import (
     Draft,
     Frames,
+    InputPart,
     InputSink,
     OutputSource,
-    Parcel,
     TransferFailed,
 )
 from dispatcher.storage.roots import LocalPath, Roots
@@ -65,7 +65,7 @@ class LocalDisks:
 class LocalPlace:
     """A path below a storage root.
 
-    As an input, each large file is a parcel of its own, and all the rest are one archive. A file's
+    As an input, each large file is a part of its own, and all the rest are one archive. A file's
     version is its inode, size and times. As an output it is written beside its destination, and
     published by a rename.
     """
@@ -76,23 +76,23 @@ class LocalPlace:
         self._url = url
         self._location = location
 
-    async def parcels(self, scope: str) -> Sequence[Parcel]:
-        return await self._disks.run(self._list_parcels)
+    async def input_parts(self, scope: str) -> Sequence[InputPart]:
+        return await self._disks.run(self._list_parts)
 
     def draft(self, label: str) -> Draft:
         return _LocalDraft(self._disks, DraftTree(self._location.path, label))
 
-    def _list_parcels(self) -> list[Parcel]:
+    def _list_parts(self) -> list[InputPart]:
         items = _list(self._roots, self._url, self._location)
         large = [
-            Parcel(_key([item._replace(name="")]), partial(self._send_file, item))
+            InputPart(_key([item._replace(name="")]), partial(self._send_file, item))
             for item in items
             if item.size >= LARGE_BYTES
         ]
         if not (small := [item for item in items if item.size < LARGE_BYTES]):
             return large
         disk_bytes = sum(-(-item.size // BLOCK_BYTES) * BLOCK_BYTES for item in small)
-        return [Parcel(_key(small), partial(self._send_archive, small, disk_bytes)), *large]
+        return [InputPart(_key(small), partial(self._send_archive, small, disk_bytes)), *large]
 
     async def _send_archive(self, items: list[TreeEntry], disk_bytes: int, sink: InputSink) -> None:
         await sink.archive(self._read(archive.pack(items)), disk_bytes, items[0].is_directory)

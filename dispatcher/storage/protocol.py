@@ -40,7 +40,7 @@ class Download(NamedTuple):
 
 
 class InputSink(Protocol):
-    """The ways to put one parcel on a node. Frames are read only if its cache lacks the parcel."""
+    """The ways to put one part on a node. Frames are read only if its cache lacks the part."""
 
     async def archive(self, frames: Frames, disk_bytes: int, is_directory: bool) -> None:
         """Send the whole input, or all but its large files, in the format of `archive.pack`."""
@@ -51,7 +51,7 @@ class InputSink(Protocol):
     async def download(self, download: Download) -> None: ...
 
 
-class Parcel(NamedTuple):
+class InputPart(NamedTuple):
     """A part of an input that a node caches as one."""
 
     key: str
@@ -97,10 +97,10 @@ class Draft(Protocol):
 class Place(Protocol):
     """A file, a tree or a glob, at a URL that has been checked against the storage roots.
 
-    Its methods, and those of its parcels and drafts, raise TransferFailed, OSError or Refused.
+    Its methods, and those of its parts and drafts, raise TransferFailed, OSError or Refused.
     """
 
-    async def parcels(self, scope: str) -> Sequence[Parcel]:
+    async def input_parts(self, scope: str) -> Sequence[InputPart]:
         """What is there now; nothing if it does not exist. No contents are read.
 
         Where the store cannot tell versions apart, a key holds only within one `scope`.

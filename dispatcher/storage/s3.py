@@ -14,9 +14,9 @@ from dispatcher.storage.protocol import (
     DEFAULT_MODE,
     Download,
     Draft,
+    InputPart,
     InputSink,
     OutputSource,
-    Parcel,
     TransferFailed,
     key_of,
 )
@@ -50,15 +50,17 @@ class S3Object:
 
 
 class S3Place:
-    """An object, else a prefix, else a glob. Each object is a parcel, whose version is its ETag."""
+    """An object, else a prefix, else a glob. Each object is a part, versioned by its ETag."""
 
     def __init__(self, client: Callable[[], "S3"], location: S3Location) -> None:
         self._client = client
         self._location = location
 
-    async def parcels(self, scope: str) -> Sequence[Parcel]:
+    async def input_parts(self, scope: str) -> Sequence[InputPart]:
         return [
-            Parcel(key_of(str(one.location), one.etag or scope, one.size), partial(self._send, one))
+            InputPart(
+                key_of(str(one.location), one.etag or scope, one.size), partial(self._send, one)
+            )
             for one in await self._objects()
         ]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from dispatcher.config.schema import Config
 from dispatcher.storage.local import LocalDisks, LocalPlace
-from dispatcher.storage.protocol import Download, Draft, Parcel, Place, TransferFailed, key_of
+from dispatcher.storage.protocol import Download, Draft, InputPart, Place, TransferFailed, key_of
 from dispatcher.storage.roots import HttpUrl, LocalPath, Roots, S3Location
 from dispatcher.storage.s3 import S3, S3Place
 
@@ -55,8 +55,10 @@ class _WebPlace:
     def __init__(self, url: str) -> None:
         self._url = url
 
-    async def parcels(self, scope: str) -> Sequence[Parcel]:
-        return [Parcel(key_of(self._url, scope), lambda sink: sink.download(Download(self._url)))]
+    async def input_parts(self, scope: str) -> Sequence[InputPart]:
+        return [
+            InputPart(key_of(self._url, scope), lambda sink: sink.download(Download(self._url)))
+        ]
 
     def draft(self, label: str) -> Draft:
         raise TransferFailed("an output cannot go to an http(s) URL")

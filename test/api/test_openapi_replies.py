@@ -13,7 +13,7 @@ from dispatcher.api.intake import requests
 from dispatcher.api.native import check, cost
 from dispatcher.cost.sizing import Advice, Use
 from dispatcher.model.resources import Resources
-from dispatcher.storage.transfers.landing import packed
+from dispatcher.storage.transfers.body import packed
 from dispatcher.worker.audit import Difference, Kind
 from test.api.conftest import (
     CONTAINERS,

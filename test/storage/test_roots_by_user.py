@@ -58,13 +58,13 @@ def test_who_may_use_a_url(config, tmp_path, url, writing, allowed):
 
 @pytest.mark.parametrize("path", ["data/*/x", "data/open"])
 async def test_no_wildcard_or_link_in_a_folder_reaches_a_closed_root(config, tmp_path, path):
-    async def parcels(user):
+    async def parts(user):
         place = await Stores(lambda: config).locate(f"{tmp_path}/{path}", user, writing=False)
-        return await place.parcels("")
+        return await place.input_parts("")
 
-    assert await parcels("ann")
+    assert await parts("ann")
     with pytest.raises((InvalidInput, TransferFailed)):
-        await parcels("bob")
+        await parts("bob")
 
 
 def test_a_misspelt_user_is_warned_of(config):

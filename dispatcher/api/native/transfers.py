@@ -29,7 +29,7 @@ from dispatcher.model.units import format_size
 from dispatcher.storage.protocol import TransferFailed
 from dispatcher.storage.roots import TRANSFER_ID, Roots, area_name, roots_for
 from dispatcher.storage.transfers.areas import Areas
-from dispatcher.storage.transfers.landing import Expected, Landing, packed, shared_mark
+from dispatcher.storage.transfers.body import BodyReceiver, Expected, packed, shared_mark
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -176,14 +176,14 @@ async def upload(request: web.Request) -> NothingJson:
     with _as_api_errors():
         async with transfers.turn(area) as thread:
             path = await thread.run(_path_of, request, request.query.get("path", ""))
-            landing = Landing(path, check_size=partial(transfers.check_size, area))
+            receiver = BodyReceiver(path, check_size=partial(transfers.check_size, area))
             try:
                 while data := await _read(request):
-                    await thread.run(landing.feed, data)
-                await thread.run(landing.commit)
+                    await thread.run(receiver.feed, data)
+                await thread.run(receiver.commit)
                 await thread.run(transfers.areas.note_upload, area, path)
             finally:
-                await asyncio.shield(thread.run(landing.close))
+                await asyncio.shield(thread.run(receiver.close))
     return {}
 
 

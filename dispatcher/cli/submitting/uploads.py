@@ -24,7 +24,7 @@ from dispatcher.client.errors import Unreachable
 from dispatcher.client.own_files.paths import OwnPath, own_files, with_urls
 from dispatcher.model.errors import DispatchError, InvalidInput, NotFound
 from dispatcher.model.files import with_own_paths
-from dispatcher.storage.transfers.landing import Expected, Landing, packed, shared_mark
+from dispatcher.storage.transfers.body import BodyReceiver, Expected, packed, shared_mark
 
 TRANSFERS = "/api/v1/transfers"
 
@@ -207,10 +207,10 @@ def _reading(path: str) -> Iterator[None]:
 
 
 def _receive(destination: Path, expected: Expected, chunks: Iterator[bytes]) -> None:
-    with closing(Landing(destination, expected)) as landing:
+    with closing(BodyReceiver(destination, expected)) as receiver:
         for chunk in chunks:
-            landing.feed(chunk)
-        landing.commit()
+            receiver.feed(chunk)
+        receiver.commit()
 
 
 def _cause(error: Exception) -> str:

@@ -47,14 +47,14 @@ class InputStager:
             await self._stream.ask({"op": "content", "path": entry.path}, content)
             return True
         place = await self._storage.locate(entry.url, self._container.owner, writing=False)
-        parcels = await place.parcels(scope=self._container.submission)
-        for parcel in parcels:
-            await parcel.send(_NodeSink(self._stream, entry, parcel.key))
-        return bool(parcels)
+        parts = await place.input_parts(scope=self._container.submission)
+        for part in parts:
+            await part.send(_NodeSink(self._stream, entry, part.key))
+        return bool(parts)
 
 
 class _NodeSink:
-    """The `InputSink` for one parcel: it turns each way of sending into the runner's request."""
+    """The `InputSink` for one part: it turns each way of sending into the runner's request."""
 
     def __init__(self, stream: TransferStream, entry: Input, key: str) -> None:
         self._stream = stream

@@ -15,7 +15,7 @@ from crunch_run.staging.listing import Listing, TreeEntry, look_at
 from crunch_run.state.trash import remove_tree
 from dispatcher.model.errors import NotFound, StorageFull
 from dispatcher.storage.roots import TRANSFERS
-from dispatcher.storage.transfers.landing import Expected
+from dispatcher.storage.transfers.body import Expected
 
 RESERVE_BYTES = 256 * 2**20
 """An upload leaves this much of the disk to the queue."""

@@ -6,7 +6,7 @@ import pytest
 from crunch_run import frames
 from crunch_run.protocol import Refused
 from dispatcher.storage.protocol import TransferFailed
-from dispatcher.storage.transfers.landing import Expected, Landing
+from dispatcher.storage.transfers.body import BodyReceiver, Expected
 
 FILE, FOLDER, LINK = stat.S_IFREG | 0o644, stat.S_IFDIR | 0o755, stat.S_IFLNK | 0o777
 GOOD = [["", FOLDER, 0, 0], ["a.txt", FILE, 1, 0]]
@@ -16,9 +16,9 @@ def land(destination, entries, cut=None):
     size = sum(entry[2] for entry in entries)
     body = frames.pack({"count": len(entries), "size": size})
     body += frames.pack({"entries": entries}, b"x" * size)
-    with closing(Landing(destination, Expected(["*.txt", "*/*.txt"]))) as landing:
-        landing.feed(body[:cut])
-        landing.commit()
+    with closing(BodyReceiver(destination, Expected(["*.txt", "*/*.txt"]))) as receiver:
+        receiver.feed(body[:cut])
+        receiver.commit()
 
 
 @pytest.fixture

@@ -56,7 +56,7 @@ def _may_lead_to_a_match(glob: patterns.Glob, path: str) -> bool:
     return rest is not None
 
 
-class Landing:
+class BodyReceiver:
     """Stores such a body whole or not at all, trusting nothing in it. Always close it.
 
     It blocks, and raises Refused for what the sender did, TransferFailed and OSError.
