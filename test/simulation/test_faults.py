@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections import Counter
 from contextlib import suppress
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -19,6 +20,7 @@ from dispatcher.scheduler.staging.stream import TransferStream
 from dispatcher.simulation.faults import __main__ as command
 from dispatcher.simulation.faults.history import Fault
 from dispatcher.simulation.faults.trial import TrialResult, play
+from dispatcher.simulation.node import ModelNode
 from dispatcher.worker.fleet import Fleet
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.reaper import Reaper
@@ -39,7 +41,7 @@ def simulate(*arguments, hash_seed="random"):
 
 def first_failure(words=""):
     """One bug may break several promises, in different seeds."""
-    return next(v for v in map(play, range(200)) if v.failure and words in v.failure)
+    return next(v for v in map(play, range(500)) if v.failure and words in v.failure)
 
 
 @pytest.mark.timeout(600)
@@ -168,13 +170,15 @@ def test_an_output_that_is_given_up_at_the_stores_first_error_is_caught(monkeypa
 
 
 def test_drafts_that_outlive_a_crash_are_caught(monkeypatch):
-    async def nothing(*arguments):
-        pass
-
-    monkeypatch.setattr(Stager, "discard_drafts", nothing)
+    monkeypatch.setattr(Stager, "discard_drafts", AsyncMock())
     assert re.match(r"\S+ left the draft", first_failure().failure)
 
 
 def test_inputs_that_are_left_on_a_node_are_caught(monkeypatch):
     monkeypatch.setattr(TransferStream, "close", lambda stream: None)
-    assert first_failure("was left with the work directories")
+    assert first_failure("left its unused inputs")
+
+
+def test_outputs_that_are_left_on_a_node_are_caught(monkeypatch):
+    monkeypatch.setattr(ModelNode, "forget", AsyncMock())
+    assert first_failure("was left with the outputs")

@@ -159,6 +159,8 @@ class TransferFaultInjector:
     def watch(self, machine: Machine) -> None:
         def opened(stream: ModelStream) -> None:
             stream.on_request = partial(self._aim, machine, stream)
+            if self._rng.random() < self._rates.input_rewrite:
+                self._rewrite_inputs()
 
         machine.files.store = self._store
         machine.on_stream = opened
@@ -172,9 +174,8 @@ class TransferFaultInjector:
                     *[self._cut] * 3,
                     *[self._crash] * 2,
                     *[self._lose_node] * 2,
-                    self._crash_and_lose_node,
+                    *[self._crash_and_lose_node] * 2,
                     *[self._cancel] * 2,
-                    *[self._rewrite_inputs] * 3,
                     *[self._disable_store] * 2,
                 ]
             )(*target)
@@ -213,10 +214,9 @@ class TransferFaultInjector:
                 self._history.fault(Fault.CANCEL_IN_TRANSFER, uuid)
                 self._clients.cancel(uuid)
 
-    def _rewrite_inputs(self, machine: Machine, stream: ModelStream) -> None:
-        """Several times in a row, so that one is likely to fall between a listing and its read."""
-        for delay_s in (0, 0.005, 0.01, 0.02):
-            after(delay_s, self._files.rewrite_sources)
+    def _rewrite_inputs(self) -> None:
+        """That outdates the nodes' caches, and may fall between a listing and its read."""
+        after(self._rng.uniform(0, 0.02), self._files.rewrite_sources)
 
     def _disable_store(self, machine: Machine, stream: ModelStream) -> None:
         """For less than the time that outputs wait for a store, so none may be given up."""

@@ -4,7 +4,7 @@ from collections import Counter
 
 from dispatcher.config.schema import Config
 from dispatcher.drivers.protocol import Status
-from dispatcher.model.container import Container, Outcome
+from dispatcher.model.container import Attempt, Container, Outcome
 from dispatcher.scheduler.staging.stager import TRIES_MAX
 from dispatcher.simulation.faults.disk import Disk
 from dispatcher.simulation.faults.history import History
@@ -46,6 +46,7 @@ class InvariantChecker:
         self._acknowledged: dict[str, str] = {}
         self._cuts: Counter[str] = Counter()
         self._final: dict[str, Container] = {}
+        self._open: dict[str, Attempt] = {}
 
     # What clients are told
 
@@ -64,7 +65,13 @@ class InvariantChecker:
         self._require(container.uuid not in self._final, f"{container.uuid} changed after its end")
         if container.state.final:
             self._final[container.uuid] = container
-        if container.open_attempt is None:
+        if container.open_attempt:
+            self._open[container.uuid] = container.open_attempt
+        else:
+            closed = self._open.pop(container.uuid, None)
+            if closed and closed.instance not in self.harmed:
+                machine = self.machines[closed.instance]
+                self._staging.check_no_inputs_left(machine, container.uuid, closed)
             for run in self.truth.runs[container.uuid]:
                 self._require(
                     run.ended_at is not None,
@@ -87,7 +94,7 @@ class InvariantChecker:
                 f"healthy {instance_id} was destroyed while it ran {machine.running}",
             )
             if instance_id not in self.harmed:
-                self._staging.check_nothing_left(machine)
+                self._staging.check_no_outputs_left(machine)
         # A successor may adopt it, or hold it, before this destroy takes effect.
         self.doom(instance_id)
 

@@ -28,7 +28,7 @@ _WARM_POOL_EVERY = 4
 
 @dataclass(slots=True)
 class Rates:
-    """Chances for each message, call, VM or commit."""
+    """Chances for each message, call, VM, commit or transfer."""
 
     ssh_fault: float = 0.08
     api_fault: float = 0.1
@@ -40,6 +40,7 @@ class Rates:
     store_error: float = 0.06
     slow_store: float = 0.03
     transfer_fault: float = 0.25
+    input_rewrite: float = 0.4
 
     @classmethod
     def pick(cls, rng: random.Random) -> Self:

@@ -186,10 +186,15 @@ class StagingChecker:
             if entry.url is not None
         )
 
-    def check_nothing_left(self, machine: Machine) -> None:
-        """Call it for a healthy machine that the dispatcher has done with."""
-        left = [*machine.files.staged, *machine.files.outputs]
-        self._require(not left, f"{machine.id} was left with the work directories of {left}")
+    def check_no_inputs_left(self, machine: Machine, uuid: str, attempt: Attempt) -> None:
+        """Call it once an attempt on a healthy machine is closed on disk."""
+        left = attempt.id in machine.files.staged
+        self._require(not left, f"{uuid} left its unused inputs on {machine.id}")
+
+    def check_no_outputs_left(self, machine: Machine) -> None:
+        """Call it for a healthy machine that the dispatcher is about to give back."""
+        left = list(machine.files.outputs)
+        self._require(not left, f"{machine.id} was left with the outputs of {left}")
 
     def close(self) -> None:
         for label in self._store.drafts:
