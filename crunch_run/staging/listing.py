@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 ENTRIES_MAX = 1_000_000
 DEPTH_MAX = 100
 DRAFT_PREFIX = ".crunch-draft-"
+FAILED_DIRECTORY = ".crunch-failed"
 _STEP = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -163,6 +164,7 @@ class Listing:
 
     `follow` gives a symlink's real target. What is left out is in `skipped`, with the reason.
     `leave_out` takes an entry's name and whether it is a directory, and passes over it in silence.
+    Drafts, and what failed containers have set aside, are no part of any tree that holds them.
     """
 
     def __init__(
@@ -183,7 +185,7 @@ class Listing:
                 depth = len(walker.above)
                 del globs[depth:]
                 listed = min(listed, depth)
-                if depth and name.startswith(DRAFT_PREFIX):
+                if depth and (name.startswith(DRAFT_PREFIX) or name == FAILED_DIRECTORY):
                     continue
                 if depth and (glob := globs[-1]):
                     if (rest := glob.enter(name)) is None:

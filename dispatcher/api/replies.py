@@ -15,7 +15,7 @@ from pydantic import Field, WithJsonSchema
 from typing_extensions import TypedDict
 
 from dispatcher.model.container import Attempt, Container, Hook, Hooks, Original, Outcome, State
-from dispatcher.model.files import Input
+from dispatcher.model.files import Collected, Input, OnFailure, Output
 from dispatcher.model.instance import Intent
 from dispatcher.model.resources import CENTI
 from dispatcher.model.type_labels import labels_of
@@ -39,12 +39,17 @@ class UlimitJson(TypedDict):
     hard: int
 
 
-class InputJson(TypedDict):
-    """Has either a url or a content."""
+_FromJson = TypedDict("_FromJson", {"from": NotRequired[str]})
+
+
+class InputJson(_FromJson):
+    """Has a url, a content, or a `from` with the `containers` that it means."""
 
     path: str
     url: NotRequired[str]
     content: NotRequired[str]
+    containers: NotRequired[Sequence[str]]
+    output: NotRequired[str]
     optional: bool
 
 
@@ -52,13 +57,17 @@ class OutputJson(TypedDict):
     path: str
     url: str
     optional: bool
+    on_failure: OnFailure
 
 
 class CollectedJson(TypedDict):
+    """A failed container's output that was set aside has its own url as `instead_of`."""
+
     path: str
     url: str
     files: int
     bytes: int
+    instead_of: NotRequired[str]
 
 
 class HookJson(TypedDict):
@@ -267,11 +276,8 @@ def container_reply(container: Container, scheduler: SchedulerView) -> Container
         "ports": spec.ports,
         "ulimits": {name: {"soft": s, "hard": h} for name, (s, h) in spec.ulimits.items()},
         "inputs": [_input_reply(entry) for entry in spec.inputs],
-        "outputs": [{"path": o.path, "url": o.url, "optional": o.optional} for o in spec.outputs],
-        "collected": [
-            {"path": c.path, "url": c.url, "files": c.files, "bytes": c.size_bytes}
-            for c in (container.result.collected if container.result else ())
-        ],
+        "outputs": [_output_reply(output) for output in spec.outputs],
+        "collected": [_collected_reply(output) for output in container.collected],
         "secrets": spec.secrets,
         "stdin": spec.stdin,
         "hooks": None if spec.hooks is None else _hooks_reply(spec.hooks),
@@ -354,7 +360,38 @@ def _hook_list(hooks: tuple[Hook, ...]) -> list[HookJson]:
     ]
 
 
+def _output_reply(output: Output) -> OutputJson:
+    return {
+        "path": output.path,
+        "url": output.url,
+        "optional": output.optional,
+        "on_failure": output.on_failure or OnFailure.REPLACE,
+    }
+
+
+def _collected_reply(output: Collected) -> CollectedJson:
+    reply: CollectedJson = {
+        "path": output.path,
+        "url": output.url,
+        "files": output.files,
+        "bytes": output.size_bytes,
+    }
+    if output.instead_of is not None:
+        reply["instead_of"] = output.instead_of
+    return reply
+
+
 def _input_reply(entry: Input) -> InputJson:
+    if entry.source is not None:
+        reply: InputJson = {
+            "path": entry.path,
+            "from": entry.source,
+            "containers": entry.parents,
+            "optional": False,
+        }
+        if entry.output is not None:
+            reply["output"] = entry.output
+        return reply
     if entry.url is None:
         return {"path": entry.path, "content": entry.content or "", "optional": entry.optional}
     return {"path": entry.path, "url": entry.url, "optional": entry.optional}

@@ -233,6 +233,8 @@ class Attempt:
     """Asked of its node, which has yet to answer."""
     earlier: tuple[Span, ...] = ()
     """The sizes that it had before its present one."""
+    input_versions: tuple[str, ...] = ()
+    """A digest of each input as it was staged. Empty if a crash has lost them."""
 
     def spans(self) -> tuple[Span, ...]:
         """One for each size. The last has no end while the attempt is open."""
@@ -304,6 +306,10 @@ class Container:
         if self.attempts and self.attempts[-1].result is None:
             return self.attempts[-1]
         return None
+
+    @property
+    def collected(self) -> tuple[Collected, ...]:
+        return self.result.collected if self.result else ()
 
     @property
     def ready(self) -> bool:

@@ -1,11 +1,35 @@
 """A container's inputs and outputs. A `path` is normalised: absolute, or from the workdir."""
 
+import hashlib
+import json
+import posixpath
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from urllib.parse import unquote
+
+from crunch_run.staging.listing import FAILED_DIRECTORY
 
 _TRANSFER = re.compile(
     r"transfer://[0-9a-f]{32}(?=/)|(?<=')/[^']*/transfers/[0-9a-f]{32}[^'/]*/files(?=/)"
 )
+
+Versions = Mapping[str, str]
+"""The entries of a tree by their names, with "" for its top, and the version of each.
+
+A version changes whenever a file's contents may have changed, and is known without reading them.
+"""
+DIRECTORY = "directory"
+"""The version of every directory."""
+
+
+class OnFailure(StrEnum):
+    """What becomes of an output if its container fails."""
+
+    ASIDE = "aside"
+    REPLACE = "replace"
+    DROP = "drop"
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,8 +37,16 @@ class Input:
     path: str
     url: str | None = None
     content: str | None = None
-    """Set exactly when there is no `url`."""
     optional: bool = False
+    source: str | None = None
+    """Its `from`, as it was submitted. An input has one of `url`, `content` and `source`."""
+    parents: tuple[str, ...] = ()
+    """The containers that `source` means: itself when submitted, and uuids once stored."""
+    output: str | None = None
+    """With a `source`: take only their outputs of this `path`."""
+
+    def takes(self, output: "Output | Collected") -> bool:
+        return self.output in (None, output.path)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +58,11 @@ class Output:
     """For a path with wildcards: what is cut from each match, before the rest is added to `url`."""
     directory: bool = False
     """For an absolute path: make it before the first step."""
+    on_failure: OnFailure | None = field(default=None, metadata={"fingerprint": False})
+    """None acts as `replace`. TES tasks have it, and so does what an earlier release stored.
+
+    A request that is repeated across that upgrade must still match its idempotency key.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +75,34 @@ class Collected:
     size_bytes: int
     listing: tuple[tuple[str, int], ...] = ()
     """For an absolute `path`: its first files, each with its name below `url` and its size."""
+    version: str = ""
+    """The digest of exactly the files that it stored. Empty if an earlier release stored them."""
+    is_directory: bool = False
+    """If so, the queue keeps the `Versions` behind that digest, as its manifest."""
+    instead_of: str | None = None
+    """The output's own URL, if it was set aside at another."""
+
+
+def digest_of(versions: Versions) -> str:
+    return hashlib.sha256(json.dumps(versions, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def last_name(url: str) -> str:
+    """The name that `from` gives to the output which goes there."""
+    if url[:5].lower() == "file:":
+        url = unquote(url[5:], errors="surrogateescape")
+    return posixpath.basename(posixpath.normpath(url))
+
+
+def aside_urls(url: str, uuid: str) -> list[str]:
+    """Where a failed container's output goes in place of `url`: to the first that can be written.
+
+    The second is for a directory whose parent is closed to us, as that of a storage root is.
+    """
+    folder, _, name = url.rpartition("/")
+    if name in ("", ".", ".."):
+        return [f"{url.removesuffix('/')}/{FAILED_DIRECTORY}/{uuid}/"]
+    return [f"{above}/{FAILED_DIRECTORY}/{uuid}/{name}" for above in (folder, url)]
 
 
 def with_own_paths(text: str) -> str:

@@ -10,7 +10,7 @@ from dispatcher.model.container import ADMIN, Container, Spec
 from dispatcher.model.errors import Conflict
 from dispatcher.model.plan import Planned
 from dispatcher.model.submission import Submission, SubmissionLimits
-from dispatcher.queue import dependencies
+from dispatcher.queue import dependencies, sources
 from dispatcher.queue.state import Overlay, Receipt, RequestKey
 
 _ALPHABET = string.ascii_lowercase + string.digits
@@ -102,7 +102,12 @@ def _resolved(overlay: Overlay, request: SubmitRequest, uuids: Sequence[str]) ->
         return parent is not None and request.owner in (ADMIN, parent.owner)
 
     if not request.originals:
-        return dependencies.resolve(request.specs, uuids, is_known)
+        specs = dependencies.resolve(request.specs, uuids, is_known)
+        if any(spec.inputs for spec in specs):
+            stored = map(overlay.get, dependencies.outside_references(request.specs))
+            known = {c.uuid: c.spec for c in stored if c} | dict(zip(uuids, specs, strict=True))
+            sources.check(specs, known.__getitem__)
+        return specs
     copies = {old.uuid: uuid for old, uuid in zip(request.originals, uuids, strict=True)}
     return [dependencies.rewired(s, lambda u, _: [copies.get(u, u)]) for s in request.specs]
 

@@ -69,7 +69,16 @@ def _fields_that_were_set(value: object) -> dict[str, object]:
         return dict(value)
     kind: type = type(value)
     defaults = _defaults(kind)
-    return {name: held for name, held in _all_fields(value).items() if held != defaults[name]}
+    return {
+        name: held
+        for name in _fingerprinted(kind)
+        if (held := getattr(value, name)) != defaults[name]
+    }
+
+
+@cache
+def _fingerprinted(kind: type) -> list[str]:
+    return [field.name for field in fields(kind) if field.metadata.get("fingerprint", True)]
 
 
 _ENCODER = json.JSONEncoder(default=_all_fields, separators=(",", ":"), check_circular=False)

@@ -77,7 +77,13 @@ def rewired(spec: Spec, meant: Callable[[str, Spec], Sequence[str]]) -> Spec:
         for refs in (spec.after, spec.after_any)
     )
     only_any = tuple(uuid for uuid in after_any if uuid not in after)
-    return replace(spec, after=tuple(after), after_any=only_any)
+    inputs = tuple(
+        replace(entry, parents=tuple(uuid for ref in entry.parents for uuid in meant(ref, spec)))
+        if entry.parents
+        else entry
+        for entry in spec.inputs
+    )
+    return replace(spec, after=tuple(after), after_any=only_any, inputs=inputs)
 
 
 def failure(cause: Container) -> Result:
@@ -93,9 +99,14 @@ def failure(cause: Container) -> Result:
 def _references(specs: Sequence[Spec]) -> Iterator[tuple[int, str, str]]:
     """Each with the index of its spec, and its field."""
     for index, spec in enumerate(specs):
+        # Each `from` is in `after` too, but its user wrote it in an input.
+        sources = {f"inputs[{n}].from": e.source for n, e in enumerate(spec.inputs) if e.source}
+        yield from ((index, field, ref) for field, ref in sources.items())
+        implied = set(sources.values())
         for field, refs in ("after", spec.after), ("after_any", spec.after_any):
             for ref in dict.fromkeys(refs):
-                yield index, field, ref
+                if ref not in implied:
+                    yield index, field, ref
 
 
 def _limit_edges(specs: Sequence[Spec], names: _Names) -> None:
@@ -150,7 +161,8 @@ def _refuse_cycle(specs: Sequence[Spec], names: _Names) -> None:
         cycle = [node for node in error.args[1][:0:-1] if isinstance(node, int)]
         start = cycle.index(min(cycle))
         cycle = cycle[start:] + cycle[: start + 1]
-        field = "after" if specs[cycle[1]].name in specs[cycle[0]].after else "after_any"
+        first = _references([specs[cycle[0]]])
+        field = next(field for _, field, ref in first if ref == specs[cycle[1]].name)
         shown = [repr(specs[index].name) for index in cycle]
         if len(shown) > _CYCLE_NAMES_SHOWN + 2:
             shown[_CYCLE_NAMES_SHOWN:-1] = [f"{len(shown) - _CYCLE_NAMES_SHOWN - 1:,} more"]

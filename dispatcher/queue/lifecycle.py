@@ -49,12 +49,14 @@ def supersede(
     return changed(container, state=State.QUEUED, attempts=finished.attempts)
 
 
-def mark_running(container: Container, attempt_id: str, started_at: float) -> Container:
+def mark_running(
+    container: Container, attempt_id: str, started_at: float, input_versions: tuple[str, ...] = ()
+) -> Container:
     attempt = _open_attempt(container, attempt_id)
     if attempt is None or container.state is State.RUNNING:
         return container
-    attempts = (*container.attempts[:-1], changed(attempt, started_at=started_at))
-    return changed(container, state=State.RUNNING, attempts=attempts)
+    attempt = changed(attempt, started_at=started_at, input_versions=input_versions)
+    return changed(container, state=State.RUNNING, attempts=(*container.attempts[:-1], attempt))
 
 
 def unlock(container: Container, attempt_id: str, now: float) -> Container:

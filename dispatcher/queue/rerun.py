@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from dispatcher.model.container import Container, Spec
 from dispatcher.model.errors import Conflict
+from dispatcher.model.files import OnFailure
 from dispatcher.queue import dependencies
 from dispatcher.queue.state import RequestKey
 
@@ -62,6 +63,10 @@ def _amended(spec: Spec, original: Container, amendment: Amendment) -> Spec:
             resources=spec.resources._replace(**amendment.amounts),
             timeout_s=amendment.timeout_s or spec.timeout_s,
         )
+    if not spec.tes and not all(output.on_failure for output in spec.outputs):
+        # An earlier release stored the original, and the copy is a new container.
+        outputs = tuple(replace(output, on_failure=OnFailure.ASIDE) for output in spec.outputs)
+        spec = replace(spec, outputs=outputs)
     # A priority of 0 is one way to cancel, and would hold the copy for ever.
     priority = (spec.priority or 1) if amendment.priority is None else amendment.priority
     return replace(spec, priority=priority)

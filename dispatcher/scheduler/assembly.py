@@ -20,6 +20,7 @@ from dispatcher.scheduler.recovery import Recovery, RestorableQueue
 from dispatcher.scheduler.scheduler import Scheduler
 from dispatcher.scheduler.shared_queue import OrphanAdopter, ServerLimits, SharedQueue
 from dispatcher.scheduler.staging.stager import Stager
+from dispatcher.scheduler.staging.versions import FileRecords
 from dispatcher.scheduler.view import SchedulerView
 from dispatcher.storage.logs import Logs
 from dispatcher.storage.protocol import Storage
@@ -49,7 +50,7 @@ class Scheduling(ABC, Generic[Q]):
             reconsider=lambda uuid: self.scheduler.reconsider(uuid),
             types_changed=lambda: self.scheduler.types_changed(),
         )
-        stager = Stager(self._storage, lambda: self.config)
+        stager = self._make_stager()
         attempts = self._attempts = Attempts(queue, logs, stager, context, callbacks.reconsider)
         adopter = self._adopter = self._make_adopter(callbacks)
         self.scheduler: Scheduler = Scheduler(config, queue, pool, context, attempts, adopter)
@@ -106,15 +107,24 @@ class Scheduling(ABC, Generic[Q]):
     def _add_features(self) -> None:
         """Those that only this kind of queue has."""
 
+    def _make_stager(self) -> Stager | None:
+        """None for a queue whose containers have no inputs or outputs of ours."""
+        return None
+
     def _max_concurrent(self) -> int:
         return 0
 
 
-class OwnQueue(RestorableQueue, ResizingQueue, Protocol):
+class OwnQueue(RestorableQueue, ResizingQueue, FileRecords, Protocol):
     """A queue that only we write to."""
 
 
 class OwnQueueScheduling(Scheduling[OwnQueue]):
+    def _make_stager(self) -> Stager:
+        stager = Stager(self._storage, self._queue, self._pool.context, lambda: self.config)
+        self.versions = stager.versions
+        return stager
+
     def _make_adopter(self, callbacks: Callbacks) -> Adopter:
         if self._queue.restoration is Restoration.NEVER:
             return Adopter(self._queue, self._pool.context, self._attempts, callbacks)

@@ -52,7 +52,7 @@ class Attempts:
         self,
         queue: Queue,
         logs: Logs,
-        stager: Stager,
+        stager: Stager | None,
         context: Context,
         on_settled: Callable[[str], None],
     ) -> None:
@@ -107,8 +107,8 @@ class Attempts:
             if job.spec.secrets:
                 job = await _with_secrets(job, run, config)
             # Its exit may be heard before the start's reply, so the reply is not waited for.
-            if job.spec.inputs and run.stage is Stage.RESERVED:
-                start = partial(run.start, job)
+            if job.spec.inputs and self._stager and run.stage is Stage.RESERVED:
+                start = partial(_start_staged, progress, job)
                 self._context.tasks.spawn(self._stager.start_with_inputs(run, container, start))
             else:
                 self._context.tasks.spawn(run.start(job))
@@ -124,8 +124,9 @@ class Attempts:
         else:
             started_at, finished_at = _times(progress, result, self._context.clock())
             result = await collect_logs(run, result, self._logs, self._context)
-            if container.spec.outputs and not self._queue.will_retry(container, result):
-                result = await self._stager.with_outputs(run, container, result)
+            stager = self._stager if container.spec.outputs else None
+            if stager and not self._queue.will_retry(container, result):
+                result = await stager.with_outputs(run, container, progress.attempt, result)
             attempt = changed(
                 progress.attempt, started_at=started_at, finished_at=finished_at, result=result
             )
@@ -143,15 +144,18 @@ class Attempts:
         await run.release()
 
     def _note_start(self, progress: _Progress) -> None:
-        run, started_at = progress.run, self._context.clock()
+        started_at = self._context.clock()
         progress.started_at = started_at
         self.time_to_start_s.observe(started_at - progress.container.created_at)
         progress.marking = self._context.tasks.call_later(
-            MARK_RUNNING_AFTER_S, partial(self._mark_running, run, started_at)
+            MARK_RUNNING_AFTER_S, partial(self._mark_running, progress, started_at)
         )
 
-    def _mark_running(self, run: Run, started_at: float) -> None:
-        write = partial(self._queue.mark_running, run.container_uuid, run.attempt_id, started_at)
+    def _mark_running(self, progress: _Progress, started_at: float) -> None:
+        uuid, attempt = progress.container.uuid, progress.attempt
+        write = partial(
+            self._queue.mark_running, uuid, attempt.id, started_at, attempt.input_versions
+        )
         self._context.tasks.spawn(self._context.until_stored(write))
 
     def _track(self, run: Run, container: Container, attempt: Attempt) -> _Progress:
@@ -191,9 +195,14 @@ class Attempts:
 
     async def _inherit(self, progress: _Progress, finish: Finish) -> None:
         progress.inherited = True
-        if progress.container.spec.outputs:
-            await self._stager.discard_drafts(progress.run, progress.container)
+        if progress.container.spec.outputs and self._stager:
+            await self._stager.discard_drafts(progress.container, progress.attempt)
         await self._follow(progress, finish)
+
+
+async def _start_staged(progress: _Progress, job: Job, input_versions: tuple[str, ...]) -> None:
+    progress.attempt = changed(progress.attempt, input_versions=input_versions)
+    await progress.run.start(job)
 
 
 async def _with_secrets(job: Job, run: Run, config: Config) -> Job:

@@ -40,7 +40,9 @@ class Queue(Protocol):
     async def adopt(self, uuid: str, attempt: Attempt) -> bool:
         """Open an attempt that was found on a node, if the container can take one."""
 
-    async def mark_running(self, uuid: str, attempt_id: str, started_at: float) -> None: ...
+    async def mark_running(
+        self, uuid: str, attempt_id: str, started_at: float, input_versions: tuple[str, ...] = ()
+    ) -> None: ...
 
     async def unlock(self, uuid: str, attempt_id: str) -> None:
         """Erase an attempt that is proven never to have started. It counts against nothing."""

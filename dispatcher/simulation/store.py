@@ -10,8 +10,9 @@ from functools import partial
 
 from crunch_run.frames import Frame
 from crunch_run.staging.archive import Malformed, read_entries
-from crunch_run.staging.listing import TreeEntry
+from crunch_run.staging.listing import FAILED_DIRECTORY, TreeEntry
 from dispatcher.model.container import Stream
+from dispatcher.model.files import Versions
 from dispatcher.storage.protocol import (
     Download,
     Draft,
@@ -20,8 +21,11 @@ from dispatcher.storage.protocol import (
     InputSink,
     OutputSource,
     Place,
+    Query,
     TransferFailed,
+    WouldReplace,
     key_of,
+    versions_in,
 )
 
 Tree = dict[str, bytes]
@@ -39,6 +43,10 @@ def below(files: Mapping[str, bytes], top: str) -> Tree:
         return {"": files[top]}
     prefix = f"{top}/"
     return {path[len(prefix) :]: data for path, data in files.items() if path.startswith(prefix)}
+
+
+def versions_of(tree: Tree) -> Versions:
+    return {name: key_of(data) for name, data in tree.items()}
 
 
 def joined(top: str, name: str) -> str:
@@ -78,6 +86,8 @@ class ModelStore:
         self.files: Tree = {}
         self.drafts: dict[str, list[Frame]] = {}
         """What each draft holds so far, by its label."""
+        self.labels: dict[str, str] = {}
+        """By URL, the draft that wrote it. Real stores tell that by times, or by metadata."""
         self.failure_rate = 0.0
         self.slow_rate = 0.0
         self.down = False
@@ -91,9 +101,21 @@ class ModelStore:
     def connect(self) -> "ModelStorage":
         return ModelStorage(self)
 
-    def write(self, url: str, data: bytes) -> None:
+    def write(self, url: str, data: bytes, label: str = "") -> None:
         self.files[url] = data
+        self.labels[url] = label
         self.on_write(url, data)
+
+    def tree(self, url: str, names: Sequence[str] | None = None) -> Tree:
+        """What an input finds there."""
+        tree = below(self.files, url)
+        if names is not None:
+            return {name: tree[name] for name in names if name in tree}
+        return {n: data for n, data in tree.items() if FAILED_DIRECTORY not in n.split("/")}
+
+    def require_vacant(self, url: str, label: str) -> None:
+        if url in self.files and self.labels[url] != label:
+            raise WouldReplace
 
     def delay_s(self, url: str) -> float:
         if self._rng.random() < self.slow_rate:
@@ -122,6 +144,16 @@ class ModelStorage:
     async def locate(self, url: str, user: str, writing: bool) -> Place:
         return _Folder(self, url) if self.hides_drafts(url) else _Bucket(self, url)
 
+    async def versions(self, queries: Sequence[Query]) -> list[Versions | None]:
+        found: list[Versions | None] = []
+        for url, user, names in queries:
+            place = await self.locate(url, user, writing=False)
+            try:
+                found.append(versions_in(await place.input_parts("", names)))
+            except TransferFailed:
+                found.append(None)
+        return found
+
     def hides_drafts(self, url: str) -> bool:
         return not url.startswith(BUCKET)
 
@@ -143,19 +175,21 @@ class _Folder:
         self._storage = storage
         self._url = url
 
-    async def input_parts(self, scope: str) -> Sequence[InputPart]:
+    async def input_parts(
+        self, scope: str, names: Sequence[str] | None = None
+    ) -> Sequence[InputPart]:
         await self._storage.call(self._url)
-        tree = below(self._storage.store.files, self._url)
+        tree = self._storage.store.tree(self._url, names)
         small = {name: data for name, data in tree.items() if len(data) < LARGE_BYTES}
-        archives = [InputPart(key_of(small), partial(self._send_archive, small))] if small else []
-        return archives + [
-            InputPart(key_of(data), partial(self._send_file, name, data))
+        archive = InputPart(key_of(small), partial(self._send_archive, small), versions_of(small))
+        return ([archive] if small else []) + [
+            InputPart(key_of(data), partial(self._send_file, name, data), versions_of({name: data}))
             for name, data in tree.items()
             if name not in small
         ]
 
-    def draft(self, label: str) -> Draft:
-        return _FolderDraft(self._storage, self._url, label)
+    def draft(self, label: str, keep_before: float | None = None) -> Draft:
+        return _FolderDraft(self._storage, self._url, label, keep_before is not None)
 
     async def _send_archive(self, tree: Tree, sink: InputSink) -> None:
         await sink.archive(
@@ -178,15 +212,18 @@ class _Folder:
 class _FolderDraft:
     """Like a real one, it publishes whatever it holds, whether or not that is whole."""
 
-    def __init__(self, storage: ModelStorage, url: str, label: str) -> None:
+    def __init__(self, storage: ModelStorage, url: str, label: str, keeps: bool) -> None:
         self._storage = storage
         self._store = storage.store
         self._url = url
         self._label = label
+        self._keeps = keeps
 
     async def fill(self, source: OutputSource) -> int:
         store = self._store
         await self._storage.call(self._url)
+        for file in await source.files() if self._keeps else ():
+            store.require_vacant(joined(self._url, file.name), self._label)
         if self._url in store.unwritable:
             store.on_fault("destination refuses", self._url)
             raise OSError(errno.EACCES, os.strerror(errno.EACCES))
@@ -207,11 +244,15 @@ class _FolderDraft:
             self._store.on_fault("full disk", self._url)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    async def publish(self) -> None:
-        for name, data in unpack(self._store.drafts[self._label]).items():
+    async def publish(self) -> Versions:
+        tree = unpack(self._store.drafts[self._label])
+        for name, data in tree.items():
             await self._require_room()
-            self._store.write(joined(self._url, name), data)
+            if self._keeps:
+                self._store.require_vacant(joined(self._url, name), self._label)
+            self._store.write(joined(self._url, name), data, self._label)
         del self._store.drafts[self._label]
+        return versions_of(tree)
 
     async def discard(self) -> None:
         await self._storage.call(self._url, may_fail=False)
@@ -219,34 +260,51 @@ class _FolderDraft:
 
 
 class _Bucket:
-    """A place, and also its own draft, since a bucket keeps nothing back."""
-
     def __init__(self, storage: ModelStorage, url: str) -> None:
         self._storage = storage
         self._url = url
 
-    async def input_parts(self, scope: str) -> Sequence[InputPart]:
+    async def input_parts(
+        self, scope: str, names: Sequence[str] | None = None
+    ) -> Sequence[InputPart]:
         await self._storage.call(self._url)
-        downloads = [
-            Download(joined(self._url, name), name, len(data), etag=key_of(data), signed=True)
-            for name, data in below(self._storage.store.files, self._url).items()
-        ]
-        return [InputPart(key_of(one), partial(self._send, one)) for one in downloads]
+        parts = []
+        for name, data in self._storage.store.tree(self._url, names).items():
+            one = Download(joined(self._url, name), name, len(data), etag=key_of(data), signed=True)
+            parts.append(
+                InputPart(key_of(one), partial(self._send, one), versions_of({name: data}))
+            )
+        return parts
 
     async def _send(self, download: Download, sink: InputSink) -> None:
         await sink.download(download)
 
-    def draft(self, label: str) -> Draft:
-        return self
+    def draft(self, label: str, keep_before: float | None = None) -> Draft:
+        return _BucketDraft(self._storage, self._url, label, keep_before is not None)
+
+
+class _BucketDraft:
+    """A bucket keeps nothing back, so nothing is left to publish."""
+
+    def __init__(self, storage: ModelStorage, url: str, label: str, keeps: bool) -> None:
+        self._storage = storage
+        self._url = url
+        self._label = label
+        self._keeps = keeps
+        self._stored: dict[str, str] = {}
 
     async def fill(self, source: OutputSource) -> int:
         files = await source.files()
-        for file in files:
-            await source.put(file.name, joined(self._url, file.name), {}, 0, file.size)
+        for file in files if self._keeps else ():
+            await self._storage.call(self._url)
+            self._storage.store.require_vacant(joined(self._url, file.name), self._label)
+        for name, _, size, *_ in files:
+            url, headers = joined(self._url, name), {"label": self._label}
+            self._stored[name] = await source.put(name, url, headers, 0, size)
         return len(files)
 
-    async def publish(self) -> None:
-        return
+    async def publish(self) -> Versions:
+        return self._stored
 
     async def discard(self) -> None:
         return

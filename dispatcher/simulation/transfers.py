@@ -123,7 +123,7 @@ class ModelStream:
                 ]
             case "put":
                 data = self._found[request["name"]][request["offset"] :][: request["length"]]
-                self._reach(request["url"]).write(request["url"], data)
+                self._reach(request["url"]).write(request["url"], data, request["headers"]["label"])
                 return [Frame({"etag": key_of(data)})]
         return [Frame({})]
 

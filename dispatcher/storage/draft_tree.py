@@ -8,15 +8,21 @@ import ctypes
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from crunch_run.frames import Frame
 from crunch_run.staging.archive import Malformed, Unpacker
-from crunch_run.staging.listing import DRAFT_PREFIX, open_directory, sync_directory
+from crunch_run.staging.listing import (
+    DRAFT_PREFIX,
+    TreeEntry,
+    item_of,
+    open_directory,
+    sync_directory,
+)
 from crunch_run.state.trash import remove_tree
-from dispatcher.storage.protocol import TransferFailed
+from dispatcher.storage.protocol import TransferFailed, WouldReplace
 
 FEW_FILES = 16
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -28,10 +34,15 @@ class DraftTree:
 
     That name follows from `destination` and `label`, so another process can find and remove it.
     It holds no descriptor between `seal` and `publish`: a container may have thousands of outputs.
+
+    With `keep_before` it replaces no file, and raises WouldReplace instead. A file that was written
+    since that time, with the very size and mtime of ours, is one that we published before a crash.
+    It stays as it is.
     """
 
-    def __init__(self, destination: Path, label: str) -> None:
+    def __init__(self, destination: Path, label: str, keep_before: float | None = None) -> None:
         self.files = 0
+        self._keep_before = keep_before
         self._destination = destination
         self._name = DRAFT_PREFIX + label
         self._home = destination.parent
@@ -39,6 +50,22 @@ class DraftTree:
         self._unpacker: Unpacker | None = None
         self._count = self._size = 0
         self._moved = False
+
+    @property
+    def path(self) -> Path:
+        """Where it lies between `begin` and `publish`."""
+        return self._home / self._name
+
+    def require_vacant(self, files: Iterable[TreeEntry]) -> None:
+        """Raise now what `publish` would raise for these files, and so spare their transfer."""
+        for file in files:
+            try:
+                there = os.lstat(self._destination / file.name)
+            except FileNotFoundError:
+                continue
+            except NotADirectoryError:
+                raise WouldReplace from None
+            _refuse_to_replace(file, there, self._keep_before)
 
     def begin(self, count: int, size: int) -> None:
         """The node may then send this many entries and bytes, and no more."""
@@ -74,20 +101,29 @@ class DraftTree:
             _sync_file_system(fd)
         self.close()
 
+    def check(self) -> None:
+        """Raise what `publish` would raise, as far as that can be told now."""
+        with self._ends() as ends:
+            _refuse_clashes(*ends, self._destination, self._keep_before)
+
     def publish(self) -> None:
         """A directory that is already there keeps those of its files that the output lacks."""
-        with (
-            _closing(open_directory(str(self._home))) as home,
-            _closing(open_directory(str(self._destination.parent))) as parent,
-        ):
+        with self._ends() as (home, name, parent, new_name):
             if not self._moved:
-                move = home, self._name, parent, self._destination.name
-                _refuse_clashes(*move, self._destination)
-                _move(*move)
+                _refuse_clashes(home, name, parent, new_name, self._destination, self._keep_before)
+                _move(home, name, parent, new_name, self._keep_before)
                 self._moved = True
             if self._home != self._destination:
                 sync_directory(parent)
         self.discard()
+
+    @contextmanager
+    def _ends(self) -> Iterator[tuple[int, str, int, str]]:
+        with (
+            _closing(open_directory(str(self._home))) as home,
+            _closing(open_directory(str(self._destination.parent))) as parent,
+        ):
+            yield home, self._name, parent, self._destination.name
 
     def discard(self) -> None:
         self.close()
@@ -132,8 +168,27 @@ def _both(source: int, name: str, target: int, new_name: str) -> Iterator[tuple[
         yield ours, theirs
 
 
-def _refuse_clashes(source: int, name: str, target: int, new_name: str, shown: Path) -> None:
+def _refuse_to_replace(ours: TreeEntry, there: os.stat_result, keep_before: float | None) -> None:
+    if keep_before is None or (ours.is_directory and stat.S_ISDIR(there.st_mode)):
+        return
+    alike = stat.S_IFMT(ours.mode) == stat.S_IFMT(there.st_mode) and (
+        (ours.size, ours.mtime_ns) == (there.st_size, there.st_mtime_ns)
+    )
+    if not alike or there.st_ctime < keep_before:
+        raise WouldReplace
+
+
+def _refuse_to_move(source: int, name: str, target: int, new_name: str, keep_before: float) -> None:
+    ours = item_of(name, name, os.lstat(name, dir_fd=source))
+    _refuse_to_replace(ours, os.lstat(new_name, dir_fd=target), keep_before)
+
+
+def _refuse_clashes(
+    source: int, name: str, target: int, new_name: str, shown: Path, keep_before: float | None
+) -> None:
     there = _is_directory(target, new_name)
+    if there is not None and keep_before is not None:
+        _refuse_to_move(source, name, target, new_name, keep_before)
     if there is not None and there != _is_directory(source, name):
         found, wanted = ("directory", "file") if there else ("file or a symlink", "directory")
         raise TransferFailed(f"{str(shown)!r} is a {found}, and a {wanted} cannot replace it")
@@ -142,7 +197,7 @@ def _refuse_clashes(source: int, name: str, target: int, new_name: str, shown: P
             for child in os.listdir(ours):
                 if not (_is_directory(ours, child) and _is_directory(theirs, child)):
                     _require_movable(ours, theirs, shown)
-                _refuse_clashes(ours, child, theirs, child, shown / child)
+                _refuse_clashes(ours, child, theirs, child, shown / child, keep_before)
 
 
 def _require_movable(ours: int, theirs: int, shown: Path) -> None:
@@ -166,9 +221,15 @@ def _rename(source: int, name: str, target: int, new_name: str) -> None:
             os.fchmod(fd, stat.S_IMODE(mode))
 
 
-def _move(source: int, name: str, target: int, new_name: str) -> None:
+def _move(source: int, name: str, target: int, new_name: str, keep_before: float | None) -> None:
     """The caller syncs `target`."""
-    if not _is_directory(target, new_name):
+    there = _is_directory(target, new_name)
+    if there is not None and keep_before is not None:
+        # Another container may have stored it while we moved the files before it.
+        _refuse_to_move(source, name, target, new_name, keep_before)
+        if not there:
+            return
+    if not there:
         try:
             _rename(source, name, target, new_name)
         except OSError as error:
@@ -180,7 +241,7 @@ def _move(source: int, name: str, target: int, new_name: str) -> None:
     os.chmod(name, stat.S_IRWXU, dir_fd=source)
     with _both(source, name, target, new_name) as (ours, theirs):
         for child in os.listdir(ours):
-            _move(ours, child, theirs, child)
+            _move(ours, child, theirs, child, keep_before)
         os.fsync(theirs)
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 from crunch_run.frames import Frame
 from crunch_run.staging.listing import TreeEntry
 from dispatcher.model.errors import DispatchError
+from dispatcher.model.files import Versions
 
 DEFAULT_MODE = 0o644
 """For a file from a place that keeps no mode."""
@@ -25,6 +26,10 @@ class TransferFailed(DispatchError):
         super().__init__(message)
         self.message = message
         self.transient = transient
+
+
+class WouldReplace(Exception):
+    """A draft that must replace nothing has found a file in its way."""
 
 
 class Download(NamedTuple):
@@ -57,6 +62,16 @@ class InputPart(NamedTuple):
     key: str
     """Identifies this version of it: if the contents change, so does the key."""
     send: Callable[[InputSink], Awaitable[None]]
+    versions: Versions
+    """What it holds."""
+
+
+class Query(NamedTuple):
+    """Asks for the versions of what a user finds at a URL, or of only these names there."""
+
+    url: str
+    user: str
+    names: tuple[str, ...] | None = None
 
 
 class OutputSource(Protocol):
@@ -84,10 +99,11 @@ class Draft(Protocol):
     async def fill(self, source: OutputSource) -> int:
         """Take the whole output durably, and return its number of files."""
 
-    async def publish(self) -> None:
-        """Put it at its destination. Each file there is at all times whole, old or new.
+    async def publish(self) -> Versions:
+        """Put it at its destination, and return what it stored there.
 
-        If it fails, a second call goes on where the first broke off.
+        Each file there is at all times whole, old or new. If it fails, a second call goes on where
+        the first broke off.
         """
 
     async def discard(self) -> None:
@@ -100,14 +116,21 @@ class Place(Protocol):
     Its methods, and those of its parts and drafts, raise TransferFailed, OSError or Refused.
     """
 
-    async def input_parts(self, scope: str) -> Sequence[InputPart]:
+    async def input_parts(
+        self, scope: str, names: Sequence[str] | None = None
+    ) -> Sequence[InputPart]:
         """What is there now; nothing if it does not exist. No contents are read.
 
+        With `names`, which a draft has published, it is only those of them that still exist.
         Where the store cannot tell versions apart, a key holds only within one `scope`.
         """
 
-    def draft(self, label: str) -> Draft:
-        """The label alone finds the draft again, so a later dispatcher can discard it."""
+    def draft(self, label: str, keep_before: float | None = None) -> Draft:
+        """The label alone finds the draft again, so a later dispatcher can discard it.
+
+        With `keep_before`, the draft raises WouldReplace rather than replace a file. It knows the
+        files that it published itself before a crash, all of which are later than that time.
+        """
 
 
 class Storage(Protocol):
@@ -116,10 +139,17 @@ class Storage(Protocol):
     async def locate(self, url: str, user: str, writing: bool) -> Place:
         """Raises InvalidInput if this user may not read or write there."""
 
+    async def versions(self, queries: Sequence[Query]) -> list[Versions | None]:
+        """The versions in each place's parts, for many at once. None where it cannot be read."""
+
     def hides_drafts(self, url: str) -> bool:
         """If not, each file appears as its draft is filled, and cannot be taken back."""
 
     def close(self) -> None: ...
+
+
+def versions_in(parts: Sequence[InputPart]) -> Versions:
+    return {name: version for part in parts for name, version in part.versions.items()}
 
 
 def key_of(*identity: object) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import secrets
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,7 +10,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from crunch_run.staging import patterns
+from crunch_run.staging.listing import FAILED_DIRECTORY
 from dispatcher.config.schema import Config
+from dispatcher.model.files import Versions
 from dispatcher.storage.protocol import (
     DEFAULT_MODE,
     Download,
@@ -18,6 +21,7 @@ from dispatcher.storage.protocol import (
     InputSink,
     OutputSource,
     TransferFailed,
+    WouldReplace,
     key_of,
 )
 from dispatcher.storage.roots import S3Location, key_problem
@@ -31,6 +35,8 @@ OBJECTS_MAX = 100_000
 PARTS_AT_ONCE = 4
 RETRY_PAUSES_S = (0.0, 0.5, 2.0, 8.0)
 MODE_KEY = "crunch-mode"
+DRAFT_KEY = "crunch-draft"
+"""An object that had to replace nothing bears its draft's label, which tells it from others."""
 
 Put = Callable[[str, dict[str, str], int, int], Awaitable[str]]
 """`put(url, headers, offset, length)` gives the ETag, or raises TransferFailed.
@@ -47,6 +53,7 @@ class S3Object:
     size: int
     etag: str
     mode: int
+    label: str = ""
 
 
 class S3Place:
@@ -56,16 +63,23 @@ class S3Place:
         self._client = client
         self._location = location
 
-    async def input_parts(self, scope: str) -> Sequence[InputPart]:
+    async def input_parts(
+        self, scope: str, names: Sequence[str] | None = None
+    ) -> Sequence[InputPart]:
+        found = await (
+            self._objects() if names is None else self._client().named(self._location, names)
+        )
         return [
             InputPart(
-                key_of(str(one.location), one.etag or scope, one.size), partial(self._send, one)
+                key_of(str(one.location), one.etag or scope, one.size),
+                partial(self._send, one),
+                {one.name: _version(one.etag, one.size)},
             )
-            for one in await self._objects()
+            for one in found
         ]
 
-    def draft(self, label: str) -> Draft:
-        return _S3Draft(self._client, self._location)
+    def draft(self, label: str, keep_before: float | None = None) -> Draft:
+        return _S3Draft(self._client, self._location, None if keep_before is None else label)
 
     async def _objects(self) -> list[S3Object]:
         try:
@@ -89,9 +103,12 @@ class S3Place:
 class _S3Draft:
     """S3 has no rename, so each object goes straight to its key, and nothing is left to publish."""
 
-    def __init__(self, client: Callable[[], "S3"], location: S3Location) -> None:
+    def __init__(self, client: Callable[[], "S3"], location: S3Location, label: str | None) -> None:
         self._client = client
         self._location = location
+        self._label = label
+        """Set if it must replace nothing."""
+        self._stored: dict[str, str] = {}
 
     async def fill(self, source: OutputSource) -> int:
         if source.count > OBJECTS_MAX:
@@ -101,13 +118,17 @@ class _S3Draft:
         for target in targets:
             if problem := key_problem(target.key):
                 raise TransferFailed(f"{str(target)!r}: {problem}")
+        client = self._client()
+        if self._label:
+            await each(targets, partial(client.require_vacant, label=self._label), THREADS)
         for file, target in zip(files, targets, strict=True):
             put = partial(source.put, file.name)
-            await self._client().upload(target, file.size, file.mode, put)
+            etag = await self._client().upload(target, file.size, file.mode, put, self._label)
+            self._stored[file.name] = _version(etag, file.size)
         return len(files)
 
-    async def publish(self) -> None:
-        return
+    async def publish(self) -> Versions:
+        return self._stored
 
     async def discard(self) -> None:
         return
@@ -141,32 +162,60 @@ class S3:
         if not names:
             raise absence
         # A listing has no metadata, so each mode costs a request.
-        return await _each(names, lambda name: self._describe(prefix.child(name), name), THREADS)
+        return await each(names, lambda name: self._describe(prefix.child(name), name), THREADS)
+
+    async def named(self, top: S3Location, names: Sequence[str]) -> list[S3Object]:
+        """Those of them that exist."""
+
+        async def look_up(name: str) -> S3Object | None:
+            with suppress(Missing):
+                return await self._describe(top.child(name) if name else top, name)
+            return None
+
+        return [found for found in await each(names, look_up, min(THREADS, len(names))) if found]
+
+    async def require_vacant(self, location: S3Location, label: str | None) -> None:
+        """With a label, raise WouldReplace if an object that lacks it is there, or may be."""
+        try:
+            if label is None or (await self._describe(location, "")).label == label:
+                return
+        except Missing:
+            return
+        except Denied:  # A bucket may be write-only.
+            pass
+        raise WouldReplace
 
     async def sign_get(self, obj: S3Object) -> str:
         return await self._sign(obj.location, "get_object")
 
-    async def upload(self, location: S3Location, size: int, mode: int, put: Put) -> None:
-        """The object appears whole or not at all."""
+    async def upload(
+        self, location: S3Location, size: int, mode: int, put: Put, label: str | None = None
+    ) -> str:
+        """The object appears whole or not at all. Returns its ETag.
+
+        With a label it replaces no object that lacks that label.
+        """
         if not location.key or location.key.endswith("/"):
             raise TransferFailed(f"{location}: a file's URL must not end in /")
         if problem := key_problem(location.key):
             raise TransferFailed(f"{str(location)!r}: {problem}")
-        metadata = {MODE_KEY: f"{mode & 0o777:o}"}
+        metadata = {MODE_KEY: f"{mode & 0o777:o}"} | ({DRAFT_KEY: label} if label else {})
         if size > self._settings.part_bytes:
-            await self._upload_parts(location, size, metadata, put)
+            etag = await self._upload_parts(location, size, metadata, put)
         else:
+            await self.require_vacant(location, label)
             headers = {f"x-amz-meta-{key}": value for key, value in metadata.items()}
-            await self._send(
+            etag = await self._send(
                 location, "put_object", lambda url: put(url, headers, 0, size), Metadata=metadata
             )
         with suppress(Denied):  # A bucket may be write-only.
             if (stored := (await self._describe(location, "")).size) != size:
                 raise TransferFailed(f"{location}: holds {stored} of {size} bytes", transient=True)
+        return etag
 
     async def _upload_parts(
         self, location: S3Location, size: int, metadata: dict[str, str], put: Put
-    ) -> None:
+    ) -> str:
         part_bytes = max(self._settings.part_bytes, -(-size // PARTS_MAX))
         if part_bytes > PART_MAX_BYTES:
             raise TransferFailed(f"{location}: {size} bytes are more than an S3 object can hold")
@@ -185,10 +234,12 @@ class S3:
             return {"PartNumber": number, "ETag": etag}
 
         try:
-            parts = {"Parts": await _each(range(0, size, part_bytes), send, PARTS_AT_ONCE)}
-            await self._request(
+            parts = {"Parts": await each(range(0, size, part_bytes), send, PARTS_AT_ONCE)}
+            await self.require_vacant(location, metadata.get(DRAFT_KEY))
+            done = await self._request(
                 location, "complete_multipart_upload", UploadId=upload_id, MultipartUpload=parts
             )
+            return str(done.get("ETag", ""))
         except BaseException:
             with suppress(TransferFailed):
                 await self._request(location, "abort_multipart_upload", UploadId=upload_id)
@@ -209,9 +260,10 @@ class S3:
 
     async def _describe(self, location: S3Location, name: str) -> S3Object:
         reply = await self._request(location, "head_object")
-        text = {k.lower(): v for k, v in reply.get("Metadata", {}).items()}.get(MODE_KEY, "")
+        metadata = {key.lower(): value for key, value in reply.get("Metadata", {}).items()}
+        text, label = metadata.get(MODE_KEY, ""), metadata.get(DRAFT_KEY, "")
         mode = int(text, 8) if re.fullmatch("[0-7]{1,3}", text) else DEFAULT_MODE
-        return S3Object(location, name, reply["ContentLength"], reply.get("ETag", ""), mode)
+        return S3Object(location, name, reply["ContentLength"], reply.get("ETag", ""), mode, label)
 
     async def _request(self, location: S3Location, method: str, **more: Any) -> Any:
         params = {"Bucket": location.bucket, "Key": location.key, **more}
@@ -225,22 +277,30 @@ class S3:
         )
 
 
+def _version(etag: str, size: int) -> str:
+    """With no ETag we know nothing, so the version matches no other."""
+    unquoted = etag.strip('"')
+    return f"{unquoted or secrets.token_hex(8)}-{size:x}"
+
+
 def _names_below(client: Any, prefix: S3Location) -> list[str]:
     names = []
     pages = client.get_paginator("list_objects_v2")
     for page in pages.paginate(Bucket=prefix.bucket, Prefix=prefix.key):
         for key in (entry["Key"] for entry in page.get("Contents", ())):
-            if key.endswith("/"):  # A console's marker for a folder.
+            name = key.removeprefix(prefix.key)
+            # A key that ends in / is a console's marker for a folder.
+            if key.endswith("/") or FAILED_DIRECTORY in name.split("/"):
                 continue
             if "\0" in key or key_problem(key):
                 raise TransferFailed(f"{prefix}: the key {key!r} cannot be a file's name")
-            names.append(key.removeprefix(prefix.key))
+            names.append(name)
         if len(names) > OBJECTS_MAX:
             raise TransferFailed(f"{prefix}: an input may hold at most {OBJECTS_MAX} objects")
     return names
 
 
-async def _each(items: Iterable[T], work: Callable[[T], Awaitable[U]], at_once: int) -> list[U]:
+async def each(items: Iterable[T], work: Callable[[T], Awaitable[U]], at_once: int) -> list[U]:
     """The results in order. The first failure ends the rest."""
     pending = enumerate(items)
     results: dict[int, U] = {}

@@ -1,12 +1,29 @@
 """Finds the place that a URL names. Only this module asks which kind of store it is in."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
 
+from crunch_run.protocol import Refused
 from dispatcher.config.schema import Config
+from dispatcher.model.errors import InvalidInput
+from dispatcher.model.files import Versions
 from dispatcher.storage.local import LocalDisks, LocalPlace
-from dispatcher.storage.protocol import Download, Draft, InputPart, Place, TransferFailed, key_of
+from dispatcher.storage.protocol import (
+    Download,
+    Draft,
+    InputPart,
+    Place,
+    Query,
+    TransferFailed,
+    key_of,
+    versions_in,
+)
 from dispatcher.storage.roots import HttpUrl, LocalPath, Roots, S3Location
-from dispatcher.storage.s3 import S3, S3Place
+from dispatcher.storage.s3 import S3, S3Place, each
+
+REMOTE_QUERIES_AT_ONCE = 16
+_UNREADABLE = TransferFailed, OSError, Refused, InvalidInput
 
 
 class Stores:
@@ -24,8 +41,37 @@ class Stores:
         self._s3_clients: list[tuple[object, S3]] = []
 
     async def locate(self, url: str, user: str, writing: bool) -> Place:
-        roots = Roots(self._config(), user)
-        match await self._disks.run(roots.check, url, writing):
+        return await self._disks.run(self._place, Roots(self._config(), user), url, writing)
+
+    async def versions(self, queries: Sequence[Query]) -> list[Versions | None]:
+        distinct = list(dict.fromkeys(queries))
+        found, remote = await self._disks.run(self._local_versions, self._config(), distinct)
+
+        async def ask(query: Query) -> None:
+            with suppress(*_UNREADABLE):
+                found[query] = versions_in(await remote[query].input_parts("", query.names))
+
+        await each(remote, ask, min(len(remote), REMOTE_QUERIES_AT_ONCE))
+        return [found.get(query) for query in queries]
+
+    def _local_versions(
+        self, config: Config, queries: Sequence[Query]
+    ) -> tuple[dict[Query, Versions], dict[Query, Place]]:
+        """Also returns the places that are not on our disks. It blocks."""
+        roots_of = cache(partial(Roots, config))
+        found, remote = {}, {}
+        for query in queries:
+            with suppress(*_UNREADABLE):
+                place = self._place(roots_of(query.user), query.url, writing=False)
+                if isinstance(place, LocalPlace):
+                    found[query] = place.versions(query.names)
+                else:
+                    remote[query] = place
+        return found, remote
+
+    def _place(self, roots: Roots, url: str, writing: bool) -> Place:
+        """It blocks."""
+        match roots.check(url, writing):
             case LocalPath() as path:
                 return LocalPlace(self._disks, roots, url, path)
             case S3Location() as location:
@@ -55,10 +101,11 @@ class _WebPlace:
     def __init__(self, url: str) -> None:
         self._url = url
 
-    async def input_parts(self, scope: str) -> Sequence[InputPart]:
-        return [
-            InputPart(key_of(self._url, scope), lambda sink: sink.download(Download(self._url)))
-        ]
+    async def input_parts(
+        self, scope: str, names: Sequence[str] | None = None
+    ) -> Sequence[InputPart]:
+        key, download = key_of(self._url, scope), Download(self._url)
+        return [InputPart(key, lambda sink: sink.download(download), {"": "taken on trust"})]
 
-    def draft(self, label: str) -> Draft:
+    def draft(self, label: str, keep_before: float | None = None) -> Draft:
         raise TransferFailed("an output cannot go to an http(s) URL")

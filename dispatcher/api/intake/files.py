@@ -8,7 +8,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from dispatcher.api.intake import fields, requests
-from dispatcher.model.files import Input, Output
+from dispatcher.model.files import Input, OnFailure, Output
 
 WORK = PurePosixPath("/work")
 ENTRIES_MAX = 10_000
@@ -63,24 +63,36 @@ class _Entry(requests.Request):
 class NewInput(_Entry):
     url: Url | None = None
     content: Content | None = None
+    source: fields.Name | None = Field(default=None, alias="from")
+    output: WorkPath | None = None
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        if (self.url is None) == (self.content is None):
-            raise ValueError("must have either a url or a content")
+        if self.source is None and self.output is not None:
+            raise ValueError("`output` picks among the outputs of a `from`, so it needs one")
+        if sum(given is not None for given in (self.url, self.content, self.source)) != 1:
+            raise ValueError("must have either a url or a content or a from")
+        if self.source is not None and self.optional:
+            raise ValueError("a from cannot be optional; make the outputs that it takes optional")
         if self.content is not None and self.path == ".":
             raise ValueError("a content needs the name of a file as its path")
         return self
 
     def value(self) -> Input:
-        return Input(self.path, self.url, self.content, self.optional)
+        parents = () if self.source is None else (self.source,)
+        return Input(
+            self.path, self.url, self.content, self.optional, self.source, parents, self.output
+        )
 
 
 class NewOutput(_Entry):
     url: Url
+    on_failure: OnFailure | None = None
 
     def value(self) -> Output:
-        return Output(self.path, self.url, self.optional)
+        return Output(
+            self.path, self.url, self.optional, on_failure=self.on_failure or OnFailure.ASIDE
+        )
 
 
 def overlap(paths: Sequence[str]) -> tuple[int, int] | None:

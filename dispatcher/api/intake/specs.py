@@ -126,7 +126,7 @@ class NewContainer(requests.Request):
             cpu_bind=self.cpu_bind,
             preemptible=self.preemptible,
             timeout_s=self.timeout,
-            after=self.after,
+            after=(*self.after, *(entry.source for entry in self.inputs if entry.source)),
             after_any=self.after_any,
             row=self.row,
             rows=self.rows,

@@ -102,7 +102,9 @@ class ArvadosQueue:
             entry.attempt, entry.unused_lock = attempt, False
             return True
 
-    async def mark_running(self, uuid: str, attempt_id: str, started_at: float) -> None:
+    async def mark_running(
+        self, uuid: str, attempt_id: str, started_at: float, input_versions: tuple[str, ...] = ()
+    ) -> None:
         """The runner tells Arvados itself, once it has loaded the image."""
         entry = self._cache.entries.get(uuid)
         if entry and entry.attempt and entry.attempt.id == attempt_id:

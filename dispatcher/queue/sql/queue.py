@@ -28,6 +28,7 @@ from dispatcher.queue.protocol import Listener, Restoration
 from dispatcher.queue.rerun import Amendment, key_of
 from dispatcher.queue.sql import rows
 from dispatcher.queue.sql.database import Database
+from dispatcher.queue.sql.manifests import SqlManifests
 from dispatcher.queue.sql.reader import QueueReader, not_found
 from dispatcher.queue.state import Overlay, Prefetched, QueueState, Receipt, RequestKey, Rule
 
@@ -77,6 +78,7 @@ class SqlQueue:
         self.between_batches = asyncio.Lock()
         """Held to delete finished containers, which a batch may have read and be relying on."""
         self.reader = QueueReader(database, state, self.between_batches)
+        self.manifests = SqlManifests(database)
 
     @classmethod
     async def open(
@@ -144,10 +146,13 @@ class SqlQueue:
             container.uuid, lambda current, _: lifecycle.lock(current, container, attempt)
         )
 
-    async def mark_running(self, uuid: str, attempt_id: str, started_at: float) -> None:
-        await self._advance(
-            uuid, lambda current, _: lifecycle.mark_running(current, attempt_id, started_at)
-        )
+    async def mark_running(
+        self, uuid: str, attempt_id: str, started_at: float, input_versions: tuple[str, ...] = ()
+    ) -> None:
+        def rule(current: Container, _: float) -> Container:
+            return lifecycle.mark_running(current, attempt_id, started_at, input_versions)
+
+        await self._advance(uuid, rule)
 
     async def finish(self, uuid: str, attempt: Attempt) -> None:
         def rule(current: Container, now: float) -> Container:
@@ -295,6 +300,9 @@ class SqlQueue:
         )
         parents = {uuid for spec in specs for uuid in (*spec.after, *spec.after_any)}
         return await self._admit(request, list(parents - {c.uuid for c in originals}))
+
+    async def stored(self, uuids: Sequence[str]) -> Mapping[str, Container]:
+        return await self._database.transact(lambda connection: rows.by_uuid(connection, uuids))
 
     # Recovery and retention
 

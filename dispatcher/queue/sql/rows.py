@@ -12,7 +12,7 @@ from dispatcher.model.submission import Submission, SubmissionLimits
 from dispatcher.queue import codec
 from dispatcher.queue.limits import LimitTracker
 from dispatcher.queue.protocol import Restoration
-from dispatcher.queue.sql import task_index
+from dispatcher.queue.sql import manifests, task_index
 from dispatcher.queue.sql.schema import Damaged
 from dispatcher.queue.sql.tables import (
     OF_A_USER,
@@ -158,6 +158,7 @@ def _store_containers(
     _for_each(connection, _MOVE, moved)
     _for_each(connection, _RESPECIFY, respecified)
     task_index.store(connection, changes)
+    manifests.hold(connection, (after for _, after in changes if after.spec.outputs))
 
 
 def _for_each(connection: sa.Connection, sql: str, rows: Sequence[tuple[object, ...]]) -> None:

@@ -94,6 +94,22 @@ task_terms = sa.Table(
     sqlite_with_rowid=False,
 )
 
+manifests = sa.Table(
+    "manifests",
+    metadata,
+    sa.Column("digest", sa.Text, primary_key=True),
+    sa.Column("part", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("files", sa.Text, nullable=False),
+)
+
+manifest_holders = sa.Table(
+    "manifest_holders",
+    metadata,
+    sa.Column("sequence", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("digest", sa.Text, primary_key=True),
+    sa.Index("manifest_holders_by_digest", "digest"),
+)
+
 # Counting the rows instead would take longer with every container that was ever run.
 finished_counts = sa.Table(
     "finished_counts",

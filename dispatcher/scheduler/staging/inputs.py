@@ -1,16 +1,32 @@
 """One try at putting a container's inputs on its node."""
 
+import stat
 from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import replace
 
+from crunch_run.frames import Frame
 from crunch_run.protocol import Json
 from crunch_run.staging.listing import TreeEntry
 from dispatcher.model.container import Container
-from dispatcher.model.files import Input
+from dispatcher.model.errors import StorageError
+from dispatcher.model.files import DIRECTORY, Collected, Input, Versions, digest_of, last_name
 from dispatcher.model.mirror import absolute, needs_mirror
 from dispatcher.scheduler.staging.stream import TransferStream, naming
-from dispatcher.storage.protocol import Download, Frames, Storage, TransferFailed
+from dispatcher.scheduler.staging.versions import (
+    FileVersions,
+    difference,
+    digest_of_content,
+    digest_of_outputs,
+)
+from dispatcher.storage.protocol import (
+    Download,
+    Frames,
+    Storage,
+    TransferFailed,
+    key_of,
+    versions_in,
+)
 
 
 class InputStager:
@@ -20,37 +36,80 @@ class InputStager:
     nothing behind, and the stream of one that succeeds must stay open until the start.
     """
 
-    def __init__(self, storage: Storage, stream: TransferStream, container: Container) -> None:
+    def __init__(
+        self, storage: Storage, versions: FileVersions, stream: TransferStream, container: Container
+    ) -> None:
         self._storage = storage
+        self._versions = versions
         self._stream = stream
         self._container = container
 
-    async def stage(self, attempt_id: str, tell: Callable[[str], None]) -> None:
-        """Raises TransferFailed or NodeError."""
+    async def stage(self, attempt_id: str, tell: Callable[[str], None]) -> tuple[str, ...]:
+        """Returns the digest of each input. Raises TransferFailed or NodeError."""
         inputs = self._container.spec.inputs
         mirrored = needs_mirror(self._container.spec)
+        digests = []
         with naming("the inputs"):
             await self._stream.ask({"op": "begin", "attempt": attempt_id})
         for number, entry in enumerate(inputs, start=1):
             tell(f"staging input {number} of {len(inputs)}")
-            with naming(f"input {entry.url or entry.path!r}"):
+            subject = f"from {entry.source!r}" if entry.source else repr(entry.url or entry.path)
+            with naming(f"input {subject}"):
                 on_node = replace(entry, path=absolute(entry.path)[1:]) if mirrored else entry
-                if not await self._send(on_node) and not entry.optional:
-                    raise TransferFailed("it does not exist")
+                digests.append(await self._send(on_node))
         with naming("the inputs"):
             await self._stream.ask({"op": "finish"})
+        return tuple(digests)
 
-    async def _send(self, entry: Input) -> bool:
-        """Returns whether the input exists."""
+    async def _send(self, entry: Input) -> str:
+        if entry.source is not None:
+            return await self._send_outputs(entry)
         if entry.url is None:
             content = (entry.content or "").encode(errors="surrogateescape")
             await self._stream.ask({"op": "content", "path": entry.path}, content)
-            return True
+            return digest_of_content(entry)
         place = await self._storage.locate(entry.url, self._container.owner, writing=False)
         parts = await place.input_parts(scope=self._container.submission)
+        if not parts and not entry.optional:
+            raise TransferFailed("it does not exist")
         for part in parts:
             await part.send(_NodeSink(self._stream, entry, part.key))
-        return bool(parts)
+        return digest_of(versions_in(parts))
+
+    async def _send_outputs(self, entry: Input) -> str:
+        """The directory is there even if the containers of a `from` stored nothing."""
+        outputs, manifests = await self._recorded(entry)
+        sink = _NodeSink(self._stream, entry, key_of(DIRECTORY))
+        await sink.archive(_empty_directory(), 0, is_directory=True)
+        is_file: dict[str, bool] = {}
+        for output, manifest in zip(outputs, manifests, strict=True):
+            place = await self._storage.locate(output.url, self._container.owner, writing=False)
+            parts = await place.input_parts(self._container.submission, list(manifest or ()))
+            present, top = versions_in(parts), last_name(output.url)
+            for name, version in (manifest or {}).items():
+                path, file = f"{top}/{name}".removesuffix("/"), version != DIRECTORY
+                if path in is_file and (file or is_file[path]):
+                    raise TransferFailed(f"two of its outputs have a file named {path!r}")
+                is_file[path] = file
+            if problem := difference(output, manifest, present):
+                raise TransferFailed(problem)
+            inside = replace(entry, path=f"{entry.path}/{top}")
+            for part in parts:
+                await part.send(_NodeSink(self._stream, inside, part.key))
+        return digest_of_outputs(outputs)
+
+    async def _recorded(self, entry: Input) -> tuple[list[Collected], list[Versions | None]]:
+        try:
+            outputs = (await self._versions.taken_by([entry]))[entry]
+            if outputs is None:
+                raise TransferFailed("its containers are no longer on record")
+            return outputs, await self._versions.manifests(outputs)
+        except StorageError as error:
+            raise TransferFailed(str(error), transient=True) from None
+
+
+async def _empty_directory() -> Frames:
+    yield Frame({"entries": [["", stat.S_IFDIR | 0o755, 0, 0]]})
 
 
 class _NodeSink:

@@ -1,23 +1,31 @@
 """Fetches one attempt's outputs from its node, and publishes them."""
 
 import asyncio
-import bisect
 import stat
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import aclosing, suppress
-from typing import Annotated
+from dataclasses import replace
+from typing import Annotated, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
 
 from crunch_run.frames import Frame
 from crunch_run.staging.archive import Malformed, read_entries
 from crunch_run.staging.listing import ENTRIES_MAX, TreeEntry
-from dispatcher.model.container import ADMIN, Spec
+from dispatcher.model.container import Attempt, Container
 from dispatcher.model.errors import InvalidInput
-from dispatcher.model.files import Collected, Output
+from dispatcher.model.files import (
+    DIRECTORY,
+    Collected,
+    OnFailure,
+    Output,
+    Versions,
+    aside_urls,
+    digest_of,
+)
 from dispatcher.model.mirror import absolute, needs_mirror
-from dispatcher.scheduler.staging.stream import TransferStream, naming
-from dispatcher.storage.protocol import Draft, Storage, TransferFailed
+from dispatcher.scheduler.staging.stream import NodeUnfit, TransferStream, naming
+from dispatcher.storage.protocol import Draft, Storage, TransferFailed, WouldReplace
 from dispatcher.worker.node import NodeError
 from dispatcher.worker.ssh.wire import Count, Text
 
@@ -37,91 +45,163 @@ class _Found(BaseModel):
         return ", ".join(texts) + (f", and {more:,} more" if more > 0 else "")
 
 
+class _Fetched(NamedTuple):
+    collected: Collected
+    as_a_success: bool
+
+
 class OutputCollector:
     """Fetches each output into a draft, and publishes the drafts once all have come.
 
     It remembers what it has, so a second try goes on where the first broke off. A draft's label
     follows from the attempt's id, so the next dispatcher can remove the drafts of one that died.
+
+    Once the container is known to have failed, each output follows its `on_failure`. One that turns
+    out to need another place than it was fetched for becomes pending again.
     """
 
-    def __init__(self, storage: Storage, attempt_id: str, spec: Spec, owner: str = ADMIN) -> None:
+    def __init__(
+        self, storage: Storage, container: Container, attempt: Attempt, failed: bool = False
+    ) -> None:
         self._storage = storage
-        self._attempt_id = attempt_id
-        self._owner = owner
-        self._outputs = outputs = spec.outputs
-        self._mirrored = needs_mirror(spec)
+        self._container = container
+        self._attempt = attempt
+        self._failed = failed
+        self._outputs = outputs = container.spec.outputs
+        self._mirrored = needs_mirror(container.spec)
         self._drafts: dict[int, Draft] = {}
-        self._fetched: dict[int, Collected] = {}
+        self._aside: dict[int, list[str]] = {}
+        """For each output that would replace a file, the places that are left to try."""
+        self._published: dict[int, Collected] = {}
+        self._notes: dict[int, str] = {}
         self._listed = 0
         self.pending = sorted(
             range(len(outputs)), key=lambda index: not storage.hides_drafts(outputs[index].url)
         )
         """The indexes of the outputs still to fetch. Those that cannot be taken back come last."""
-        self.unpublished: list[int] = []
-        """The indexes of the outputs whose drafts are whole, in order."""
-        self.published: list[Collected] = []
+        self.unpublished: dict[int, _Fetched] = {}
+        """The outputs whose drafts are whole, by index."""
+        cautious = not all(map(_replaces, outputs))
+        self._unseen = [i for i in self.pending[1:] if cautious and not outputs[i].optional]
         self.problems: list[str] = []
         """Each of these fails a container that had succeeded."""
-        self.notes: list[str] = []
+        self.manifests: dict[str, Versions] = {}
+
+    @property
+    def collected(self) -> tuple[Collected, ...]:
+        return tuple(self._published[index] for index in sorted(self._published))
+
+    @property
+    def notes(self) -> list[str]:
+        return list(self._notes.values())
 
     async def fetch_next(self, stream: TransferStream) -> None:
         """Raises TransferFailed or NodeError, and then the stream is of no more use."""
+        await self._look_for_the_required(stream)
         index = self.pending[0]
         output = self._outputs[index]
-        with naming(_subject(output)):
+        subject = _subject(output)
+        with naming(subject):
             found = await self._find(stream, output)
-            if found.count:
-                await self._fill_draft(index, _NodeSource(stream, found, self._room_in_listing))
-        if found.skipped:
-            spoilt = not found.count and not output.optional
-            (self.problems if spoilt else self.notes).append(
-                f"{_subject(output)}: not collected: {found.omissions()}"
-            )
-        elif not found.count and not output.optional:
-            self.problems.append(f"{_subject(output)} is missing")
+            if found.count and self._failed and output.on_failure is OnFailure.DROP:
+                self._notes[index] = f"{subject} was dropped"
+            elif found.count:
+                try:
+                    await self._fill_draft(index, _NodeSource(stream, found, self._room_in_listing))
+                except WouldReplace:
+                    return self._set_aside(index)
+        omitted = f"{subject}: not collected: {found.omissions()}" if found.skipped else None
+        if not found.count and not output.optional:
+            self._fail(omitted or f"{subject} is missing")
+        elif omitted:
+            self._notes.setdefault(index, omitted)
         del self.pending[0]
 
     def give_up_fetching_next(self, error: TransferFailed) -> None:
-        self.problems.append(error.message)
-        del self.pending[0]
+        if len(places := self._aside.get(self.pending[0], [])) > 1:
+            del places[0]
+        else:
+            self._fail(error.message)
+            del self.pending[0]
 
     async def publish_next(self) -> None:
         """Raises TransferFailed, and may then be called again."""
-        index = self.unpublished[0]
-        with naming(_subject(self._outputs[index])):
-            await self._drafts[index].publish()
-        self.published.append(self._fetched[index])
-        del self._drafts[index], self.unpublished[0]
+        index, (collected, as_a_success) = next(iter(self.unpublished.items()))
+        output = self._outputs[index]
+        misjudged = as_a_success and self._failed and not _replaces(output)
+        if misjudged and self._storage.hides_drafts(output.url):
+            self.pending.append(index)
+        else:
+            try:
+                with naming(_subject(output)):
+                    self._note_published(index, collected, await self._drafts[index].publish())
+                del self._drafts[index]
+            except WouldReplace:
+                self._set_aside(index)
+                self.pending.append(index)
+        del self.unpublished[index]
 
     def give_up_publishing_next(self, error: TransferFailed) -> None:
-        self.problems.append(error.message)
-        del self.unpublished[0]
+        self._fail(error.message)
+        del self.unpublished[next(iter(self.unpublished))]
 
     async def discard_drafts(self) -> None:
-        for draft in self._drafts.values():
-            await draft.discard()
+        while self._drafts:
+            await self._drafts.popitem()[1].discard()
 
     async def discard_older_drafts(self) -> None:
         """Remove those that a dispatcher left when it died."""
-        for index in range(len(self._outputs)):
-            with suppress(InvalidInput):
-                await (await self._new_draft(index)).discard()
+        for index, output in enumerate(self._outputs):
+            aside = output.on_failure is OnFailure.ASIDE
+            for url in output.url, *(aside_urls(output.url, self._container.uuid) if aside else ()):
+                with suppress(InvalidInput):
+                    await (await self._new_draft(index, url)).discard()
 
-    async def _new_draft(self, index: int) -> Draft:
-        place = await self._storage.locate(self._outputs[index].url, self._owner, writing=True)
-        return place.draft(f"{self._attempt_id}-{index}")
+    async def _look_for_the_required(self, stream: TransferStream) -> None:
+        """An upload cannot be taken back, so we must know before it if an output is missing."""
+        while self._unseen and not self._failed:
+            output = self._outputs[self._unseen[-1]]
+            try:
+                with naming(_subject(output)):
+                    self._failed = not (await self._find(stream, output)).count
+            except TransferFailed as error:
+                if error.transient or isinstance(error, NodeUnfit):
+                    raise
+                self._failed = True  # Its own turn will say why.
+            self._unseen.pop()
+
+    def _fail(self, problem: str) -> None:
+        self._failed = True
+        self.problems.append(problem)
+
+    def _set_aside(self, index: int) -> None:
+        self._aside[index] = aside_urls(self._outputs[index].url, self._container.uuid)
+
+    def _note_published(self, index: int, collected: Collected, versions: Versions) -> None:
+        digest = digest_of(versions)
+        is_directory = versions.get("", DIRECTORY) == DIRECTORY
+        self._published[index] = replace(collected, version=digest, is_directory=is_directory)
+        if is_directory:
+            self.manifests[digest] = versions
+
+    async def _new_draft(self, index: int, url: str, keep_before: float | None = None) -> Draft:
+        place = await self._storage.locate(url, self._container.owner, writing=True)
+        return place.draft(f"{self._attempt.id}-{index}", keep_before)
 
     async def _fill_draft(self, index: int, source: "_NodeSource") -> None:
-        output = self._outputs[index]
-        draft = self._drafts[index] = await self._new_draft(index)
+        output, aside = self._outputs[index], self._aside.get(index)
+        url = aside[0] if aside else output.url
+        keeps = self._failed and not aside and not _replaces(output)
+        draft = await self._new_draft(index, url, self._attempt.locked_at if keeps else None)
         try:
             files = await draft.fill(source)
         except BaseException:
             await draft.discard()
             raise
-        listing = tuple(source.listing)
-        self._fetched[index] = Collected(output.path, output.url, files, source.size, listing)
-        bisect.insort(self.unpublished, index)
+        listing, instead_of = tuple(source.listing), output.url if aside else None
+        collected = Collected(output.path, url, files, source.size, listing, instead_of=instead_of)
+        self._drafts[index] = draft
+        self.unpublished[index] = _Fetched(collected, not self._failed)
         self._listed += len(listing)
 
     @property
@@ -130,7 +210,7 @@ class OutputCollector:
         return max(LISTED_MAX - self._listed, 1) if self._mirrored else 0
 
     async def _find(self, stream: TransferStream, output: Output) -> _Found:
-        request = {"op": "find", "attempt": self._attempt_id, "path": output.path}
+        request = {"op": "find", "attempt": self._attempt.id, "path": output.path}
         if self._mirrored:
             request["path"] = absolute(output.path)
             if output.path_prefix is not None:
@@ -191,6 +271,10 @@ class _NodeSource:
     def _list(self, entries: Iterable[TreeEntry]) -> None:
         files = [(one.name[:NAME_MAX], one.size) for one in entries if stat.S_ISREG(one.mode)]
         self.listing += files[: self._listed_max - len(self.listing)]
+
+
+def _replaces(output: Output) -> bool:
+    return output.on_failure in (None, OnFailure.REPLACE)
 
 
 def _subject(output: Output) -> str:

@@ -4,14 +4,17 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from dispatcher.config.schema import Config
-from dispatcher.model.container import Container, Outcome, Result
+from dispatcher.model.container import Attempt, Container, Outcome, Result
 from dispatcher.scheduler.staging.inputs import InputStager
 from dispatcher.scheduler.staging.outputs import OutputCollector
 from dispatcher.scheduler.staging.stream import NodeUnfit, NoRoom, TransferStream
+from dispatcher.scheduler.staging.versions import FileRecords, FileVersions
 from dispatcher.storage.protocol import Storage, TransferFailed
+from dispatcher.worker.context import Context
 from dispatcher.worker.node import NodeError
 from dispatcher.worker.run import Run
 from dispatcher.worker.states import SHUTDOWN
@@ -33,32 +36,51 @@ class Stager:
     are safe. Only an attempt that will not be tried again has its outputs collected.
     """
 
-    def __init__(self, storage: Storage, config: Callable[[], Config]) -> None:
+    def __init__(
+        self, storage: Storage, records: FileRecords, context: Context, config: Callable[[], Config]
+    ) -> None:
+        self.versions = FileVersions(storage, records)
         self._storage = storage
+        self._records = records
+        self._context = context
         self._config = config
 
     async def start_with_inputs(
-        self, run: Run, container: Container, start: Callable[[], Awaitable[None]]
+        self, run: Run, container: Container, start: Callable[[tuple[str, ...]], Awaitable[None]]
     ) -> None:
-        """Send the inputs and call `start`. If they cannot be sent, end the run instead."""
+        """Send the inputs and call `start` with their digests. If that fails, end the run."""
         streams: list[TransferStream] = []
+        digests: list[str] = []
         try:
-            if await _unless(run.wait(), self._send_inputs(run, container, streams)):
+            if await _unless(run.wait(), self._send_inputs(run, container, streams, digests)):
                 run.set_activity("")
-                await start()
+                await start(tuple(digests))
         finally:
             run.set_activity("")
             for stream in streams:
                 stream.close()
 
-    async def with_outputs(self, run: Run, container: Container, result: Result) -> Result:
+    async def with_outputs(
+        self, run: Run, container: Container, attempt: Attempt, result: Result
+    ) -> Result:
         """Publish the outputs of a final attempt, and say how that leaves its result."""
         if not (result.outcome in RAN_TO_AN_END or result.inactive) or result.node_fault:
             return result
-        collector = OutputCollector(self._storage, run.attempt_id, container.spec, container.owner)
+        succeeded = result.outcome is Outcome.EXITED and result.exit_code == 0
+        collector = OutputCollector(self._storage, container, attempt, failed=not succeeded)
+        result = await self._collect(run, collector, result)
+        for digest, versions in collector.manifests.items():
+            store = partial(self._records.manifests.store, container, digest, versions)
+            await self._context.until_stored(store)
+        return replace(result, collected=collector.collected)
+
+    async def _collect(self, run: Run, collector: OutputCollector, result: Result) -> Result:
         try:
-            fetched = await _unless(run.unwanted.wait(), self._fetch_outputs(run, collector))
-            published = fetched and await _publish_outputs(run, collector)
+            while collector.pending:
+                fetched = await _unless(run.unwanted.wait(), self._fetch_outputs(run, collector))
+                if not (fetched and await _publish_outputs(run, collector)):
+                    return _noting(result, Outcome.CANCELLED, ["its outputs were not collected"])
+                await collector.discard_drafts()
         except NodeError as error:
             note = f"its outputs could not be fetched: {error}"
             if run.worker.state is SHUTDOWN and run.worker.was_preempted:
@@ -68,26 +90,22 @@ class Stager:
         finally:
             run.set_activity("")
             await collector.discard_drafts()
-        result = replace(result, collected=tuple(collector.published))
-        if not published:
-            return _noting(result, Outcome.CANCELLED, ["its outputs were not collected"])
         succeeded = result.outcome is Outcome.EXITED and result.exit_code == 0
         outcome = Outcome.STAGING_FAILED if succeeded and collector.problems else result.outcome
         return _noting(result, outcome, collector.problems + collector.notes)
 
-    async def discard_drafts(self, run: Run, container: Container) -> None:
+    async def discard_drafts(self, container: Container, attempt: Attempt) -> None:
         """Call it for an adopted attempt: the last dispatcher may have died while collecting."""
-        collector = OutputCollector(self._storage, run.attempt_id, container.spec, container.owner)
-        await collector.discard_older_drafts()
+        await OutputCollector(self._storage, container, attempt).discard_older_drafts()
 
     async def _open(self, run: Run, role: str) -> TransferStream:
         patience_s = max(PATIENCE_MIN_S, self._config().dispatch.timeout_request_s)
         return TransferStream(await run.worker.node.open_stream(role), patience_s)
 
     async def _send_inputs(
-        self, run: Run, container: Container, streams: list[TransferStream]
+        self, run: Run, container: Container, streams: list[TransferStream], digests: list[str]
     ) -> None:
-        """Ends the run if it fails. Otherwise it leaves its stream open, in `streams`."""
+        """Ends the run if it fails. Otherwise it fills `digests`, and its stream stays open."""
         worker = run.worker
 
         def tell(step: str) -> None:
@@ -97,7 +115,8 @@ class Stager:
             tell("waiting for its turn to stage inputs")
             try:
                 streams.append(await self._open(run, "stage"))
-                await InputStager(self._storage, streams[0], container).stage(run.attempt_id, tell)
+                stager = InputStager(self._storage, self.versions, streams[0], container)
+                digests += await stager.stage(run.attempt_id, tell)
                 return
             except TransferFailed as error:
                 if not error.transient or tries == TRIES_MAX:

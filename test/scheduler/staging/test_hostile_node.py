@@ -5,6 +5,7 @@ import pytest
 
 from crunch_run import frames
 from dispatcher.config.load import parse_config
+from dispatcher.model.container import Attempt, Container
 from dispatcher.model.files import Output
 from dispatcher.scheduler.staging.outputs import OutputCollector
 from dispatcher.scheduler.staging.stream import TransferStream
@@ -31,9 +32,8 @@ async def collect(root, entry, body, size=1):
     found = {"count": 2, "size": size, "skipped": [], "skipped_count": 0}
     sent = frames.pack({"entries": [TOP, entry]}, body)
     node = Script(frames.pack(found), sent, frames.pack({"end": True}))
-    work = OutputCollector(
-        Stores(lambda: config), "a1", sleeper(0, outputs=(Output("d", f"{root}/out"),))
-    )
+    container = Container("c", 1, sleeper(0, outputs=(Output("d", f"{root}/out"),)), 0, "s")
+    work = OutputCollector(Stores(lambda: config), container, Attempt("a1", "", "", "", 0, 0))
     await work.fetch_next(TransferStream(node, 60))
     await work.publish_next()
 

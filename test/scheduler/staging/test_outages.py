@@ -39,9 +39,9 @@ def collect(top, fault, for_s, stored_first, cancel_s=float("inf")):
         )
         after(cancel_s, run.unwanted.set)
         outputs = tuple(Output(name, f"{top}/{name}") for name in WRITTEN)
-        container = SimpleNamespace(spec=sleeper(0, outputs=outputs), owner="ann")
-        stager = Stager(store.connect(), make_config)
-        result = await stager.with_outputs(run, container, Result(Outcome.EXITED, 0))
+        container = SimpleNamespace(spec=sleeper(0, outputs=outputs), owner="ann", uuid="c")
+        stager = Stager(store.connect(), Mock(), Mock(), make_config)
+        result = await stager.with_outputs(run, container, Mock(id="a"), Result(Outcome.EXITED, 0))
         assert store.files == {one.url: WRITTEN[one.path] for one in result.collected}
         assert not store.drafts
         return result.outcome, len(result.collected), now()

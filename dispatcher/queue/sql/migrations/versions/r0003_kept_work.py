@@ -1,0 +1,22 @@
+"""What `from` and reuse look up. No earlier container has any of it."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0003"
+down_revision = "0002"
+
+
+def upgrade() -> None:
+    op.create_table(
+        "manifests",
+        sa.Column("digest", sa.Text, primary_key=True),
+        sa.Column("part", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("files", sa.Text, nullable=False),
+    )
+    op.create_table(
+        "manifest_holders",
+        sa.Column("sequence", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("digest", sa.Text, primary_key=True),
+    )
+    op.create_index("manifest_holders_by_digest", "manifest_holders", ["digest"])
