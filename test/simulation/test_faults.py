@@ -26,6 +26,8 @@ from dispatcher.worker.pool import Pool
 from dispatcher.worker.reaper import Reaper
 from dispatcher.worker.run import Run
 
+pytestmark = pytest.mark.timeout(600)
+
 
 def simulate(*arguments, hash_seed="random"):
     done = subprocess.run(
@@ -44,7 +46,6 @@ def first_failure(words=""):
     return next(v for v in map(play, range(500)) if v.failure and words in v.failure)
 
 
-@pytest.mark.timeout(600)
 def test_200_seeds_keep_the_promises_and_fire_every_fault():
     printed = simulate("--seeds", "0-199", "--jobs", "2")
     assert re.search(r"^200 seeds, [\d,]{5,} runs, 0 failed$", printed, re.M)

@@ -200,7 +200,10 @@ class TransferFaultInjector:
         fault = Fault.NODE_LOST_WITH_OUTPUTS if collecting else Fault.NODE_LOST_IN_TRANSFER
         self._history.fault(fault, machine.id)
         self._checker.harmed.add(machine.id)
-        self._rng.choice([machine.terminate, partial(machine.reboot, 3)])()
+        if self._rng.choice([True, False]):
+            machine.terminate()
+        else:
+            machine.reboot(3)
 
     def _crash_and_lose_node(self, machine: Machine, stream: ModelStream) -> None:
         """Then no second collection writes over the drafts that the first has left."""

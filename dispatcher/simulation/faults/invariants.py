@@ -7,7 +7,7 @@ from dispatcher.drivers.protocol import Status
 from dispatcher.model.container import Attempt, Container, Outcome
 from dispatcher.scheduler.staging.stager import TRIES_MAX
 from dispatcher.simulation.faults.disk import Disk
-from dispatcher.simulation.faults.history import History
+from dispatcher.simulation.faults.history import Fault, History
 from dispatcher.simulation.faults.limits import SpendingChecker, TenancyChecker
 from dispatcher.simulation.faults.staging import StagingChecker
 from dispatcher.simulation.ground_truth import CommandRun, GroundTruth
@@ -47,6 +47,7 @@ class InvariantChecker:
         self._cuts: Counter[str] = Counter()
         self._final: dict[str, Container] = {}
         self._open: dict[str, Attempt] = {}
+        self._crashes_at_last_run: dict[str, int] = {}
 
     # What clients are told
 
@@ -93,7 +94,9 @@ class InvariantChecker:
                 instance_id in self.harmed or not machine.running,
                 f"healthy {instance_id} was destroyed while it ran {machine.running}",
             )
-            if instance_id not in self.harmed:
+            # After a crash, the cloud may hide its address, so that nothing can be deleted there.
+            reached = self._crashes_at_last_run.get(instance_id) == self._history.fired[Fault.CRASH]
+            if reached and instance_id not in self.harmed:
                 self._staging.check_no_outputs_left(machine)
         # A successor may adopt it, or hold it, before this destroy takes effect.
         self.doom(instance_id)
@@ -119,6 +122,7 @@ class InvariantChecker:
             attempt and (attempt.id, attempt.instance) == (job.attempt_id, run.instance_id),
             f"{uuid} started on {run.instance_id}, but the disk has no such open attempt",
         )
+        self._crashes_at_last_run[run.instance_id] = self._history.fired[Fault.CRASH]
         self.spending.run_started(run)
         if stored:
             self._tenancy.run_started(run, stored.owner)
