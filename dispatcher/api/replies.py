@@ -288,7 +288,7 @@ def container_reply(container: Container, scheduler: SchedulerView) -> Container
         "message": container.message,
         "scheduling_status": "" if container.state.final else scheduler.status(container),
         "instance": last.instance if last else None,
-        "cost": sum((_cost(attempt, now) for attempt in container.attempts), 0.0),
+        "cost": sum((attempt.cost(now) for attempt in container.attempts), 0.0),
         "created_at": timestamp(container.created_at),
         "started_at": timestamp(last.started_at) if last else None,
         "finished_at": timestamp(container.finished_at),
@@ -415,15 +415,8 @@ def _attempt_reply(attempt: Attempt, number: int, now: float) -> AttemptJson:
         "peak_ram": result.peak_ram_bytes if result else None,
         "cpu_seconds": result.cpu_s if result else None,
         "image_digest": result.image_digest if result else None,
-        "cost": _cost(attempt, now),
+        "cost": attempt.cost(now),
         "locked_at": timestamp(attempt.locked_at),
         "started_at": timestamp(attempt.started_at),
         "finished_at": timestamp(attempt.finished_at),
     }
-
-
-def _cost(attempt: Attempt, now: float) -> float:
-    end = now if attempt.finished_at is None else attempt.finished_at
-    if attempt.earlier:
-        return sum(s.price * max(0.0, min(s.end, end) - s.start) for s in attempt.spans()) / 3600
-    return attempt.price * max(0.0, end - attempt.locked_at) / 3600

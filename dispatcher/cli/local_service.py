@@ -60,6 +60,8 @@ async def _serve_until_stdin_ends(config: Config) -> None:
             if failure.done():
                 complain(f"a bug stopped the local dispatcher: {failure.exception()!r}")
             await service.destroy_instances()
+            if failures := await service.notifier.failures():
+                _report(errors=failures)
 
 
 def main() -> None:

@@ -131,6 +131,13 @@ resource_options = stacked(
 limit_options = stacked(
     click.option("--max-running", metavar="N", help="At most this many of them run at once."),
     click.option("--max-failures", metavar="N", help="Start no more once this many have failed."),
+    click.option(
+        "--notify",
+        multiple=True,
+        callback=lambda context, option, names: ",".join(names) or None,
+        metavar="NAME",
+        help="Tell this target of the admin's when all have ended. Repeatable.",
+    ),
 )
 plan_options = stacked(
     click.option("--copies", metavar="N", help="Place so many at once, or none."),

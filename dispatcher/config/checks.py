@@ -113,6 +113,7 @@ def _unknown_users(settings: ClusterSettings) -> Iterator[FieldProblem]:
         "StorageRoots": enumerate(dispatch.storage_roots),
         "Mounts": enumerate(dispatch.mounts),
         "Secrets": dispatch.secrets.items(),
+        "Notify": dispatch.notify.items(),
     }
     for key, entries in lists.items():
         for place, entry in entries:

@@ -236,6 +236,12 @@ class Attempt:
     input_versions: tuple[str, ...] = ()
     """A digest of each input as it was staged. Empty if a crash has lost them."""
 
+    def cost(self, now: float) -> float:
+        end = now if self.finished_at is None else self.finished_at
+        if self.earlier:
+            return sum(s.price * max(0.0, min(s.end, end) - s.start) for s in self.spans()) / 3600
+        return self.price * max(0.0, end - self.locked_at) / 3600
+
     def spans(self) -> tuple[Span, ...]:
         """One for each size. The last has no end while the attempt is open."""
         end = math.inf if self.finished_at is None else self.finished_at

@@ -1,6 +1,9 @@
 """The containers of one request, taken as a whole."""
 
+import re
 from dataclasses import dataclass
+
+TARGET_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,62}", re.ASCII)
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +27,8 @@ class Submission:
     size: int
     limits: SubmissionLimits = NO_LIMITS
     rerun_of: str | None = None
+    notify: tuple[str, ...] = ()
+    """The names of the targets to tell when it ends."""
 
 
 @dataclass(frozen=True, slots=True)

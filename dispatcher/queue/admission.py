@@ -32,6 +32,7 @@ class SubmitRequest:
     """For a rerun, what each spec runs again. References to these mean their new copies."""
     planned: Planned | None = None
     """Its plan says how often a lone spec is copied."""
+    notify: tuple[str, ...] = ()
 
 
 def admit(
@@ -70,6 +71,7 @@ def admit(
         size=len(request.specs),
         limits=request.limits,
         rerun_of=rerun_of,
+        notify=request.notify,
     )
     uuids = [new_id(_CONTAINER_INFIX) for _ in request.specs]
     specs = _resolved(overlay, request, uuids)

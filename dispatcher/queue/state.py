@@ -56,6 +56,8 @@ class QueueState:
         self.last_sequence = last_sequence
         self.limited = dict(limited)
         """The unfinished submissions that have limits."""
+        self.due_notices: dict[str, list[str]] = {}
+        """By submission, the targets that have yet to be told of its end."""
         self.counts = Counter(finished)
         self.counts.update(container.state for container in self.unfinished.values())
         self.user_counts = Counter(user_counts)
@@ -78,6 +80,8 @@ class QueueState:
         for submission in overlay.new_submissions:
             if submission.limits != NO_LIMITS:
                 self.limited[submission.id] = LimitTracker(submission.limits)
+            if submission.notify:
+                self.due_notices[submission.id] = list(submission.notify)
         for parent, children in overlay.new_dependents.items():
             self.dependents.setdefault(parent, []).extend(children)
         for uuid, container in overlay.changed.items():

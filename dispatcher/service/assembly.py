@@ -16,6 +16,7 @@ from dispatcher.scheduler.assembly import OwnQueueScheduling
 from dispatcher.service import startup_checks
 from dispatcher.service.base import BaseService
 from dispatcher.service.leadership import may_have_standby
+from dispatcher.service.notifier import Notifier
 from dispatcher.service.retention import Retention
 from dispatcher.service.stores import open_database, records_in
 from dispatcher.worker.ssh.connector import SshConnector
@@ -30,6 +31,7 @@ class Service(BaseService):
         self.queue.max_attempts = config.containers.max_dispatch_attempts
         self.app[BUDGETS].reconfigure(config)
         self._retention.alarm.ring()
+        self.notifier.retry_now()
 
     async def _start(self, stack: AsyncExitStack) -> None:
         config = self.config
@@ -82,6 +84,8 @@ class Service(BaseService):
         hold_back = self.scheduling.sharing.hold_back
         budgets = Budgets(config, database, self.queue, self.pool, hold_back, thread)
         self.app[BUDGETS] = budgets
+        self.notifier = Notifier(self.queue, lambda: self.config, self.pool.context.tasks)
+        self.notifier.start()
         history = await self.queue.reader.search(
             states=[State.COMPLETE], limit=1000, newest_first=True
         )

@@ -17,6 +17,7 @@ from dispatcher.model.errors import InvalidInput, StorageError
 from dispatcher.queue.sql import rows
 from dispatcher.queue.sql.database import Database
 from dispatcher.queue.sql.instances import read_live
+from dispatcher.service.notifier import require_apprise
 from dispatcher.worker.ssh.keys import SETTING, load_or_create_key
 
 log = structlog.get_logger()
@@ -36,6 +37,7 @@ def check_change(before: Config, after: Config) -> None:
 
 def check_config(config: Config) -> None:
     check_drivers(config)
+    require_apprise(config)
     if config.dispatch.queue == ARVADOS and (gaps := list(arvados.gaps_in(config))):
         raise InvalidInput(*(config.locate(gap.text()) for gap in gaps))
     if not config.types:

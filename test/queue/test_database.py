@@ -40,7 +40,8 @@ def test_a_new_file_is_just_what_the_migrations_make():
     def dump(make):
         with sa.create_engine("sqlite://").begin() as connection:
             make(connection)
-            return sorted(connection.connection.iterdump())
+            # A column that was added later differs in its spacing.
+            return sorted(" ".join(sql.split()) for sql in connection.connection.iterdump())
 
     assert dump(lambda new: schema.migrate(new, "new")) == dump(
         lambda migrated: schema.upgrade(migrated, "head")

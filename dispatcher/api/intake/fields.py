@@ -12,6 +12,7 @@ from dispatcher.model import type_labels
 from dispatcher.model.container import State
 from dispatcher.model.network import parse_network, parse_ports
 from dispatcher.model.resources import CENTI
+from dispatcher.model.submission import TARGET_NAME
 from dispatcher.model.units import format_size, parse_duration, parse_size
 
 TEXT_LENGTH_MAX = 4096
@@ -181,6 +182,15 @@ def _rows(value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(_list_of(_name, value, '["lane=1", "lane=2"]')))
 
 
+def _target_names(value: object) -> tuple[str, ...]:
+    texts = _list_of(_text, [value] if isinstance(value, str) else value, '["lab"]')
+    names = dict.fromkeys(name.strip() for text in texts for name in text.split(","))
+    if not all(map(TARGET_NAME.fullmatch, names)):
+        # An address may hold a password, so it is not repeated.
+        raise ValueError("must be the name of a target in Dispatch.Notify, and never an address")
+    return tuple(names)
+
+
 def _secret_names(value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(_list_of(_name, value, '["DB_PASSWORD"]')))
 
@@ -262,6 +272,7 @@ Command = Annotated[
 ]
 References = Annotated[tuple[str, ...], PlainValidator(_references, list[str])]
 Rows = Annotated[tuple[str, ...], PlainValidator(_rows, list[str])]
+TargetNames = Annotated[tuple[str, ...], PlainValidator(_target_names, list[str] | str)]
 SecretNames = Annotated[tuple[str, ...], PlainValidator(_secret_names, list[str])]
 Environment = Annotated[dict[str, str], _mapping(_env_name, _argument)]
 Labels = Annotated[dict[str, str], _mapping(_name, _text)]

@@ -56,12 +56,14 @@ def parse(model: type[R], data: object, place: str = "") -> R:
 
 
 def parse_query(model: type[R], request: web.Request) -> R:
-    """An empty parameter means the default. `state` may be repeated."""
+    """An empty parameter means the default. `state` and `notify` may be repeated."""
     if not request.query_string:
         return cast(R, _defaults(model))
     given = {key: text or None for key, text in request.query.items()}
     if "state" in given:
         given["state"] = ",".join(request.query.getall("state"))
+    if "notify" in given:
+        given["notify"] = ",".join(filter(None, request.query.getall("notify"))) or None
     return parse(model, given)
 
 

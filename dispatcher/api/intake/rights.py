@@ -32,6 +32,17 @@ def require_images(specs: Sequence[Spec], user: str, config: Config) -> None:
             )
 
 
+def check_targets(names: Sequence[str], user: str, config: Config) -> None:
+    """A target that is kept from the user is refused in the same words as one that is not there."""
+    known = [name for name, target in config.dispatch.notify.items() if target.is_open_to(user)]
+    if unknown := [name for name in names if name not in known]:
+        whose = "" if user == ADMIN else f" for {user}"
+        raise InvalidInput(
+            f"notify: {unknown[0]!r} is not in Dispatch.Notify, "
+            f"which has {', '.join(known) or 'no target'}{whose}"
+        )
+
+
 async def _check_secrets(specs: Sequence[Spec], user: str, config: Config) -> None:
     known = {name for name, secret in config.dispatch.secrets.items() if secret.is_open_to(user)}
     missing = "is not in Dispatch.Secrets" + ("" if user == ADMIN else f" with {user} in its Users")

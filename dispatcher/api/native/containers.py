@@ -12,7 +12,7 @@ from dispatcher.api.auth import caller, known_owner
 from dispatcher.api.core import PARTS
 from dispatcher.api.intake import fields, requests
 from dispatcher.api.intake.bodies import read_json
-from dispatcher.api.intake.rights import check_rights
+from dispatcher.api.intake.rights import check_rights, check_targets
 from dispatcher.api.intake.specs import NewContainer, parse_specs
 from dispatcher.api.lookups import LOOKUPS, WATCHES
 from dispatcher.api.native.placement import SubmitQuery, submit_planned
@@ -39,6 +39,7 @@ async def submit(request: web.Request, query: SubmitQuery) -> ContainersJson:
     [limits](batches.md#submissions) and [strategies](placement.md#strategies).
     """
     parts, user, key = request.app[PARTS], caller(request), requests.idempotency_key(request)
+    check_targets(query.notify, user, parts.config())
     body = await read_json(request)
     is_list = isinstance(body, list)
     specs = await parse_specs(body, parts.config().dispatch.environments)
@@ -46,10 +47,10 @@ async def submit(request: web.Request, query: SubmitQuery) -> ContainersJson:
     try:
         await check_rights(specs, user, parts.config())
         if ask := query.ask(len(specs)):
-            stored = await submit_planned(parts, specs, ask, user, key, query.limits)
+            stored = await submit_planned(parts, specs, ask, user, key, query)
         else:
             stored = await parts.queue.submit(
-                specs, owner=user, idempotency_key=key, limits=query.limits
+                specs, owner=user, idempotency_key=key, limits=query.limits, notify=query.notify
             )
     except InvalidInput as error:
         if is_list:

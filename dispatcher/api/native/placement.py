@@ -93,15 +93,20 @@ async def submit_planned(
     ask: Ask,
     owner: str,
     key: str | None,
-    limits: SubmissionLimits,
+    query: SubmitQuery,
 ) -> list[Container]:
     async def store() -> list[Container]:
         with parts.plans.promising(specs[0], owner, ask) as plan:
             return await parts.queue.submit(
-                specs, owner=owner, idempotency_key=key, limits=limits, planned=Planned(ask, plan)
+                specs,
+                owner=owner,
+                idempotency_key=key,
+                limits=query.limits,
+                planned=Planned(ask, plan),
+                notify=query.notify,
             )
 
-    check_plannable(specs, ask, limits)
+    check_plannable(specs, ask, query.limits)
     # The write goes on if the client hangs up, and so must the hold on its room.
     return await asyncio.shield(store())
 

@@ -1,6 +1,6 @@
 """The native routes for submissions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from aiohttp import web
 from pydantic import Field
@@ -10,7 +10,7 @@ from dispatcher.api.auth import caller, known_owner
 from dispatcher.api.core import PARTS
 from dispatcher.api.intake import fields, requests
 from dispatcher.api.intake.bodies import read_json
-from dispatcher.api.intake.rights import require_images
+from dispatcher.api.intake.rights import check_targets, require_images
 from dispatcher.api.replies import (
     ContainersJson,
     Timestamp,
@@ -35,6 +35,9 @@ class LimitsQuery(requests.Request):
     max_failures: fields.Ordinal | None = Field(
         default=None, description="Start no more once this many have failed."
     )
+    notify: fields.TargetNames = Field(
+        default=(), description="The [targets to tell](notify.md) when it ends, with commas."
+    )
 
 
 class PageQuery(requests.Request):
@@ -54,6 +57,8 @@ class SubmissionJson(TypedDict):
     created_at: Timestamp
     max_running: int | None
     max_failures: int | None
+    notify: Sequence[str]
+    notify_due: Sequence[str]
     rerun_of: str | None
     rerun_as: str | None
     total: int
@@ -74,14 +79,14 @@ async def search(request: web.Request, query: PageQuery) -> SubmissionPageJson:
     """List submissions. Newest first. A `name` is its first few containers' names."""
     owner = known_owner(request, query.user)
     page = await request.app[PARTS].queue.reader.submissions(query.limit, query.cursor, owner)
-    return {"next": page.next, "items": map(_reply, page.items)}
+    return {"next": page.next, "items": (_reply(request, item) for item in page.items)}
 
 
 @Route("GET", "/api/v1/submissions/{id}", access=submission_owner, allow_head=True)
 async def show(request: web.Request) -> SubmissionJson:
     """Show a submission."""
     progress = await request.app[PARTS].queue.reader.submission(request.match_info["id"])
-    return _reply(progress)
+    return _reply(request, progress)
 
 
 @Route(
@@ -97,7 +102,7 @@ async def cancel(request: web.Request) -> SubmissionJson:
     body = await read_json(request) if request.body_exists else dict(request.query)
     reason = requests.parse(requests.Cancellation, body).reason or CANCELLED_BY_REQUEST
     progress = await request.app[PARTS].queue.cancel_submission(request.match_info["id"], reason)
-    return _reply(progress)
+    return _reply(request, progress)
 
 
 @Route(
@@ -114,17 +119,21 @@ async def rerun(request: web.Request, body: Rerun) -> ContainersJson:
     it cannot be rerun.
     """
     parts = request.app[PARTS]
+    if body.notify:
+        original = await parts.queue.reader.submission(request.match_info["id"])
+        check_targets(body.notify, original.submission.owner, parts.config())
     copies = await parts.queue.rerun(
         request.match_info["id"],
         amendment=Amendment(body.amounts(), body.timeout, body.priority),
         limits=SubmissionLimits(body.max_running, body.max_failures),
         idempotency_key=requests.idempotency_key(request),
         vet=lambda specs: require_images(specs, caller(request), parts.config()),
+        notify=body.notify,
     )
     return {"items": (container_reply(container, parts.scheduler) for container in copies)}
 
 
-def _reply(progress: SubmissionProgress) -> SubmissionJson:
+def _reply(request: web.Request, progress: SubmissionProgress) -> SubmissionJson:
     submission = progress.submission
     return {
         "id": submission.id,
@@ -133,6 +142,8 @@ def _reply(progress: SubmissionProgress) -> SubmissionJson:
         "created_at": timestamp(submission.created_at),
         "max_running": submission.limits.max_running,
         "max_failures": submission.limits.max_failures,
+        "notify": submission.notify,
+        "notify_due": [*request.app[PARTS].queue.due_notices.get(submission.id, ())],
         "rerun_of": submission.rerun_of,
         "rerun_as": progress.rerun_as,
         "total": submission.size,

@@ -72,7 +72,7 @@ def make_copies(
     size = 0
     for source, rows in zip(templates, copied_for, strict=True):
         bare_size = len(json.dumps(source.entry)) - sum(len(name) + 4 for name, _ in source.uses)
-        for row in rows or [None]:
+        for row in rows or (None,):
             size += bare_size + (_added_size(source, row) if row else 0)
             if size > REQUEST_BYTES_MAX:
                 raise InvalidInput("the copies are larger than the limit of 64MiB; split the rows")

@@ -31,7 +31,7 @@ from dispatcher.model.errors import DispatchError, InvalidInput
 
 LAST_OUTPUT_WAIT_S = 15
 
-_LIMITS = ("max_running", "max_failures", "copies", "strategy", "node_limit")
+_LIMITS = ("max_running", "max_failures", "notify", "copies", "strategy", "node_limit")
 _INPUT, _OUTPUT = "--input", "--output"
 
 

@@ -34,11 +34,13 @@ def check(config: Path | None, as_json: bool) -> None:
     from dispatcher.config.load import load_config
     from dispatcher.drivers.registry import check_drivers
     from dispatcher.service.config_warnings import cloud_warnings, sharing_warnings
+    from dispatcher.service.notifier import check_targets
 
     _warn_if_overlooked(config)
     try:
         loaded = load_config(config)
         doubts = check_drivers(loaded, for_use=False)
+        check_targets(loaded)
     except InvalidInput as error:
         if as_json:
             bad = error if isinstance(error, InvalidConfig) else InvalidConfig(error.problems)

@@ -20,6 +20,7 @@ from dispatcher.config.fields import (
 from dispatcher.config.paths import default_state_dir
 from dispatcher.config.sections.cloud import CloudSettings
 from dispatcher.config.sections.environments import Environments
+from dispatcher.config.sections.notify import NotifyTargets
 from dispatcher.config.sections.queue import QueuePlace
 from dispatcher.config.sections.registries import Registries
 from dispatcher.config.sections.storage import (
@@ -175,6 +176,11 @@ class DispatchSettings(Section):
         default={},
         alias="Secrets",
         description="[What containers may ask for](interactive.md#secrets), by variable name.",
+    )
+    notify: NotifyTargets = Field(
+        default={},
+        alias="Notify",
+        description="[What `--notify` may tell](notify.md), by name. An entry may be a bare URL.",
     )
     registries: Registries = Field(
         default={},

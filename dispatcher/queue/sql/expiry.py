@@ -18,6 +18,7 @@ from dispatcher.queue.sql.tables import (
     finished_counts,
     idempotency_keys,
     instances,
+    notices,
     settings,
     submissions,
 )
@@ -58,7 +59,8 @@ def mark_expired(
         in_use = sa.exists().where(containers.c.submission == row.id, recent)
         # A rerun's key is what keeps its original from being run again a second time.
         has_original = sa.exists().where(submissions.c.id == (row.rerun_of or ""))
-        if row.id not in spared and not connection.scalar(sa.select(in_use | has_original)):
+        needed = in_use | has_original | sa.exists().where(notices.c.submission == row.id)
+        if row.id not in spared and not connection.scalar(sa.select(needed)):
             connection.execute(submissions.delete().filter_by(sequence=row.sequence))
             connection.execute(idempotency_keys.delete().filter_by(submission=row.id))
             connection.execute(settings.insert(), {"name": _EXPIRED + row.id, "value": ""})

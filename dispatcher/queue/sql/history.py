@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from dispatcher.model.container import Container
 from dispatcher.model.instance import InstanceRecord
+from dispatcher.model.submission import Submission
 from dispatcher.queue.sql import rows
 from dispatcher.queue.sql.database import Database
 from dispatcher.queue.sql.instances import read_records
@@ -50,6 +51,10 @@ class History:
             others = ~own & _between(max(since, first), min(until, last))
             async for page in self._pages(key, others, partial(_read_if_on, vms)):
                 yield page
+
+    def of_submission(self, submission: Submission) -> AsyncIterator[list[Container]]:
+        span = submission.sequence, submission.sequence + submission.size - 1
+        return self._pages(containers.c.sequence, sa.true(), read_containers, span)
 
     async def by_uuid(self, uuids: Sequence[str]) -> dict[str, Container]:
         return await self._database.transact(lambda connection: rows.by_uuid(connection, uuids))

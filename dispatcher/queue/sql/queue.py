@@ -26,7 +26,7 @@ from dispatcher.queue.admission import SubmitRequest, admit
 from dispatcher.queue.batcher import Batcher
 from dispatcher.queue.protocol import Listener, Restoration
 from dispatcher.queue.rerun import Amendment, key_of
-from dispatcher.queue.sql import rows
+from dispatcher.queue.sql import notices, rows
 from dispatcher.queue.sql.database import Database
 from dispatcher.queue.sql.manifests import SqlManifests
 from dispatcher.queue.sql.reader import QueueReader, not_found
@@ -91,6 +91,7 @@ class SqlQueue:
         rng: random.Random,
     ) -> Self:
         state = await database.transact(rows.load_state)
+        state.due_notices = await database.transact(notices.load)
         queue = cls(database, state, cluster_id, max_attempts, clock, rng)
         queue.restoration = await database.transact(rows.restoration)
         return queue
@@ -122,13 +123,18 @@ class SqlQueue:
         idempotency_key: str | None = None,
         limits: SubmissionLimits = NO_LIMITS,
         planned: Planned | None = None,
+        notify: tuple[str, ...] = (),
     ) -> list[Container]:
         """Store all or none. A repeat returns the first request's containers as they are now."""
         key = None if idempotency_key is None else RequestKey(owner, idempotency_key)
         fingerprint = await _fingerprint(specs, limits) if key else ""
         if key and planned:
             fingerprint = codec.fingerprint([fingerprint, planned.ask])
-        request = SubmitRequest(tuple(specs), owner, limits, key, fingerprint, planned=planned)
+        if key and notify:
+            fingerprint = codec.fingerprint([fingerprint, notify])
+        request = SubmitRequest(
+            tuple(specs), owner, limits, key, fingerprint, planned=planned, notify=notify
+        )
         return await self._admit(request, dependencies.outside_references(specs))
 
     async def _admit(self, request: SubmitRequest, parents: Sequence[str]) -> list[Container]:
@@ -284,6 +290,7 @@ class SqlQueue:
         limits: SubmissionLimits = NO_LIMITS,
         idempotency_key: str | None = None,
         vet: Callable[[Sequence[Spec]], None] = lambda specs: None,
+        notify: tuple[str, ...] = (),
     ) -> list[Container]:
         """Submit copies of an ended submission's containers that did not succeed, once only."""
         old, originals, specs = await self.reader.plan_rerun(submission, amendment)
@@ -296,13 +303,35 @@ class SqlQueue:
         )
         fingerprint = idempotency_key or f"{self._rng.getrandbits(128):x}"
         request = SubmitRequest(
-            specs, old.owner, limits, key_of(submission), fingerprint, originals
+            specs,
+            old.owner,
+            limits,
+            key_of(submission),
+            fingerprint,
+            originals,
+            notify=notify or old.notify,
         )
         parents = {uuid for spec in specs for uuid in (*spec.after, *spec.after_any)}
         return await self._admit(request, list(parents - {c.uuid for c in originals}))
 
     async def stored(self, uuids: Sequence[str]) -> Mapping[str, Container]:
         return await self._database.transact(lambda connection: rows.by_uuid(connection, uuids))
+
+    # Notices
+
+    @property
+    def due_notices(self) -> Mapping[str, Sequence[str]]:
+        return self._state.due_notices
+
+    def has_ended(self, submission: str) -> bool:
+        return not any(self._state.open_counts[submission, state] for state in State)
+
+    async def settle_notice(self, submission: str, target: str) -> None:
+        await self._database.transact(lambda c: notices.delete(c, submission, target))
+        due = self._state.due_notices
+        due[submission].remove(target)
+        if not due[submission]:
+            del due[submission]
 
     # Recovery and retention
 

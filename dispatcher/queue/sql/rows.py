@@ -12,7 +12,7 @@ from dispatcher.model.submission import Submission, SubmissionLimits
 from dispatcher.queue import codec
 from dispatcher.queue.limits import LimitTracker
 from dispatcher.queue.protocol import Restoration
-from dispatcher.queue.sql import manifests, task_index
+from dispatcher.queue.sql import manifests, notices, task_index
 from dispatcher.queue.sql.schema import Damaged
 from dispatcher.queue.sql.tables import (
     OF_A_USER,
@@ -132,6 +132,7 @@ def store(
     _for_each(connection, _COUNT_FINISHED, [(count, state.value) for state, count in ended.items()])
     if new_submissions:
         connection.execute(_INSERT_SUBMISSION, list(map(_submission_columns, new_submissions)))
+        notices.store(connection, new_submissions)
     unsuccessful = Counter(
         (c.submission, c.failed) for _, c in changes if c.state.final and not c.succeeded
     )
@@ -195,6 +196,7 @@ def _submission_columns(submission: Submission) -> dict[str, object]:
         "rerun_of": submission.rerun_of,
         "failed": 0,
         "cancelled": 0,
+        "notify": ",".join(submission.notify) or None,
     }
 
 

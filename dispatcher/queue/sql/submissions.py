@@ -118,6 +118,15 @@ def _progress_of(
 
 def _submission(row: sa.Row[Any]) -> Submission:
     limits = SubmissionLimits(row.max_running, row.max_failures)
+    notify = tuple(row.notify.split(",")) if row.notify else ()
     return Submission(
-        row.id, row.sequence, row.owner, row.created_at, row.name, row.size, limits, row.rerun_of
+        row.id,
+        row.sequence,
+        row.owner,
+        row.created_at,
+        row.name,
+        row.size,
+        limits,
+        row.rerun_of,
+        notify,
     )

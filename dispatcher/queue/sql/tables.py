@@ -78,8 +78,16 @@ submissions = sa.Table(
     sa.Column("rerun_of", AnyText),
     sa.Column("failed", sa.Integer, nullable=False),
     sa.Column("cancelled", sa.Integer, nullable=False),
+    sa.Column("notify", sa.Text),
     sa.Index("submissions_by_id", "id", unique=True),
     _index_of_owners("submissions_by_owner", "sequence"),
+)
+
+notices = sa.Table(
+    "notices",
+    metadata,
+    sa.Column("submission", AnyText, primary_key=True),
+    sa.Column("target", sa.Text, primary_key=True),
 )
 
 task_terms = sa.Table(

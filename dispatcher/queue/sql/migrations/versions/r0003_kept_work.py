@@ -1,4 +1,4 @@
-"""What `from` and reuse look up. No earlier container has any of it."""
+"""What `from` and reuse look up, and the notices. No earlier container has any of it."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -20,3 +20,10 @@ def upgrade() -> None:
         sa.Column("digest", sa.Text, primary_key=True),
     )
     op.create_index("manifest_holders_by_digest", "manifest_holders", ["digest"])
+
+    op.add_column("submissions", sa.Column("notify", sa.Text))
+    op.create_table(
+        "notices",
+        sa.Column("submission", sa.Text, primary_key=True),
+        sa.Column("target", sa.Text, primary_key=True),
+    )
