@@ -43,7 +43,7 @@ class Adopter:
         self._scheduler = scheduler
 
     @property
-    def standstill(self) -> str | None:
+    def why_stopped(self) -> str | None:
         """Why nothing at all may start yet."""
         return None
 

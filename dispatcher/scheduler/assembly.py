@@ -96,7 +96,7 @@ class Scheduling(ABC, Generic[Q]):
             if attempt := container.open_attempt:
                 assert run and run.attempt_id == attempt.id, f"nobody follows {container}"
             assert not (run and uuid in backlog), f"placed, yet still waiting: {container}"
-            if container.runnable and self.view.eligible(container) and not adopter.standstill:
+            if container.runnable and self.view.eligible(container) and not adopter.why_stopped:
                 known = run or uuid in backlog or uuid in adopter.unknown
                 assert known or container in self.plans, f"runnable, yet overlooked: {container}"
 

@@ -28,8 +28,8 @@ class Rank(IntEnum):
     """Its lane has first pick of the worker, once that is ready."""
     HELD = 2
     """The worker takes nothing that is behind its lane, and so empties until that fits."""
-    STANDBY = 3
-    """From this rank up, its resources are set aside, and the worker does not idle out."""
+    SET_ASIDE = 3
+    """From this rank up, its resources are set aside, and the worker is not given back."""
     PROMISED = 4
     """From this rank up, it also counts against its owner's limits and the fleet's."""
     IN_USE = 5
@@ -53,7 +53,7 @@ class Claim(NamedTuple):
     lane: Lane | None = None
     """The containers that wait for it, if they are known."""
     open_to: Callable[[Lane], bool] | None = None
-    """Says which lanes may use it, whatever their rank."""
+    """The lanes that it is kept for. The passes leave it alone: its maker places those."""
     to_buy: InstanceType | None = None
     """The type of its worker, while that is yet to be ordered."""
 
@@ -62,7 +62,7 @@ class Claim(NamedTuple):
 
 
 class Claims:
-    """Holds every claim, and is the one place that says how much room a worker has.
+    """Holds every claim, and says how much room a worker has.
 
     The room that an asker sees is the worker's size, less what runs there, less the claims that
     outrank the asker. Claims are not stored: after a restart their makers make them again.
@@ -129,7 +129,7 @@ class Claims:
         return next((lane for lane in lanes if lane and lane.entries), None)
 
     def keeps(self, worker: Worker) -> bool:
-        return any(rank >= Rank.STANDBY for rank, _ in self.on(worker.token))
+        return any(rank >= Rank.SET_ASIDE for rank, _ in self.on(worker.token))
 
     def room(self, worker: Worker, asker: Rank = Rank.NONE, lane: Lane | None = None) -> Room:
         """What is free for an asker of this rank. `lane` may use claims that are open to it."""
@@ -161,10 +161,10 @@ class Claims:
         return room
 
     def leaves_room_for(self, lane: Lane, worker: Worker) -> bool:
-        """Whether the lane could run there, once all but the standby claims had ended."""
+        """Whether the lane could run there, once all but the claims of rank SET_ASIDE had ended."""
         free, slots, kind = worker.instance_type.size, 0, worker.instance_type
         for rank, claim in self.on(worker.token):
-            if rank is Rank.STANDBY and not claim.is_open_to(lane):
+            if rank is Rank.SET_ASIDE and not claim.is_open_to(lane):
                 free, slots = free.minus(claim.resources), slots + claim.slots
         fits = lane.shape.need.fits_in(free) and slots < most_slots(worker)
         return fits and kind.name in lane.type_names and not (slots and self.isolates)
@@ -201,6 +201,7 @@ def _set_aside(claim: Claim, room: Room) -> None:
     room.free_slots -= claim.slots
     room.bound += claim.cores
     if claim.lane:
+        room.containers += claim.slots
         room.bind_cores(claim.lane, claim.slots)
     if room.isolates and room.user is None:
         room.user = claim.owner

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dispatcher.config.schema import Config
 from dispatcher.model.container import Container, Outcome
 from dispatcher.model.instance_type import InstanceType
-from dispatcher.scheduler.policy.learning import Horizons, IdleTimes, SpotRisk
+from dispatcher.scheduler.policy.learning import BusyTimes, IdleTimes, SpotRisk
 from dispatcher.scheduler.policy.plain import Plain
 from dispatcher.scheduler.policy.protocol import Policy
 from dispatcher.scheduler.policy.runtimes import Family, Runtimes, family_of
@@ -27,12 +27,12 @@ class Forecast:
         self._runtimes = Runtimes()
         self._idle_times = IdleTimes()
         self._spot = SpotRisk()
-        self._horizons = Horizons(self._runtimes)
+        self._busy_times = BusyTimes(self._runtimes)
 
     def policy(self, config: Config) -> Policy:
         if config.dispatch.policy == "plain":
             return Plain()
-        return Thrifty(self._runtimes, self._horizons, self._spot, config.dispatch.patience)
+        return Thrifty(self._runtimes, self._busy_times, self._spot, config.dispatch.patience)
 
     def recall(self, finished: Iterable[Container]) -> None:
         """Oldest first."""
@@ -44,11 +44,11 @@ class Forecast:
 
     def started(self, run: Run, family: Family, age_s: float = 0.0) -> None:
         worker = run.worker
-        self._horizons.started(worker.token, run.attempt_id, family, now() - age_s)
+        self._busy_times.started(worker.token, run.attempt_id, family, now() - age_s)
 
     def ended(self, run: Run) -> None:
         ran_its_course = run.result is not None and run.result.outcome is Outcome.EXITED
-        self._horizons.stopped(run.worker.token, run.attempt_id, now(), ran_its_course)
+        self._busy_times.stopped(run.worker.token, run.attempt_id, now(), ran_its_course)
 
     def wanted(self, kind: InstanceType) -> None:
         self._idle_times.wanted(kind.name, now())
@@ -66,7 +66,7 @@ class Forecast:
 
     def left_s(self, worker: Worker) -> float:
         """How long until it is expected to be empty."""
-        return self._horizons.left_s(worker.token, now())
+        return self._busy_times.left_s(worker.token, now())
 
     def idle_time_s(self, worker: Worker, config: Config, is_the_last: bool) -> float:
         settings = worker.settings

@@ -9,6 +9,7 @@ from dispatcher.scheduler.claims import Claim, Claims, Purpose, Rank
 from dispatcher.scheduler.forecast import Forecast
 from dispatcher.scheduler.policy.backlog import Backlog
 from dispatcher.scheduler.policy.buy import PurchasePlan, plan
+from dispatcher.scheduler.policy.fit import Options
 from dispatcher.scheduler.policy.market import Market, PriceHeadroom
 from dispatcher.scheduler.policy.place import PassedOver, Placement, place
 from dispatcher.scheduler.policy.runtimes import Family
@@ -69,6 +70,9 @@ class Passes:
         market = Market(now(), pool.offers(), pool.refusal, headroom, self._claims.isolates)
         self._restrict(market)
         return self._claims.charge(market, asker)
+
+    def avoids_spot(self, family: Family, spot: Options, on_demand: Options) -> bool:
+        return self.policy.avoids_spot(family, spot.worthwhile[0], on_demand.worthwhile[0], now())
 
     def review_at(self, moment: float) -> None:
         """Make a new plan by then, even if nothing has happened."""
@@ -137,6 +141,7 @@ class Passes:
         self._owes_plan = now() < self._next_plan_at - 1e-6
         if not self.backlog:
             self.plan = PurchasePlan()
+            self._claims.replace(BOOKING, ())
         elif self._owes_plan:
             return None
         else:
@@ -176,9 +181,10 @@ class Passes:
         self._bought_for = {token: room.bought_for for token, room in rooms.items()}
         booked = ((token, lane) for token, room in rooms.items() for lane in room.booked)
         self._claims.replace(BOOKING, (Claim(token, lane=lane) for token, lane in booked))
-        self._pool.make_way(self.plan.crowded_out)
+        self._pool.make_way(self.plan.crowded_out, self._claims.keeps)
         if self.plan.priced_out:
-            self._pool.give_back(self.plan.priced_out - self._price_headroom().left)
+            excess = self.plan.priced_out - self._price_headroom().left
+            self._pool.give_back(excess, self._claims.keeps)
         for lane, prospect in self.plan.prospects.items():
             by_choice = self._passed_over.declined or not prospect.obstacle
             if by_choice and prospect.covered < len(lane.entries):

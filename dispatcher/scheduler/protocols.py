@@ -8,6 +8,7 @@ from typing import Protocol
 from dispatcher.config.schema import Config
 from dispatcher.model.container import Attempt, Container, Outcome, Result, Spec
 from dispatcher.model.instance_type import InstanceType
+from dispatcher.model.maintenance import Maintenance
 from dispatcher.model.resources import Resources
 from dispatcher.scheduler.policy.buy import PurchasePlan
 from dispatcher.scheduler.policy.fit import EligibleTypes, Options
@@ -73,6 +74,11 @@ class Workers(Protocol):
     def expect(self, container_uuid: str, attempt: Attempt, need: Resources) -> Run:
         """Take on an attempt that an earlier dispatcher left open."""
 
+    @property
+    def maintenance(self) -> Maintenance: ...
+
+    async def save_maintenance(self, maintenance: Maintenance) -> None: ...
+
     def types(self) -> list[InstanceType]: ...
 
     def offers(self) -> dict[str, Offer]:
@@ -88,10 +94,12 @@ class Workers(Protocol):
 
     def buy(self, kind: InstanceType, reason: str, secret: str = "") -> Worker: ...
 
-    def make_way(self, wanted: Mapping[InstanceType, int]) -> None:
+    def make_way(
+        self, wanted: Mapping[InstanceType, int], is_kept: Callable[[Worker], bool]
+    ) -> None:
         """Give back idle workers, so that these fit under the clouds' limits."""
 
-    def give_back(self, price_per_hour: float) -> None:
+    def give_back(self, price_per_hour: float, is_kept: Callable[[Worker], bool]) -> None:
         """Give back idle workers that cost this much."""
 
 
@@ -131,7 +139,7 @@ class Feature:
         """Returns how long the next passes can wait if nothing happens."""
         return math.inf
 
-    def planned(self, plan: PurchasePlan) -> None:
+    def purchases_planned(self, plan: PurchasePlan) -> None:
         """The buying pass has made a new plan, which says why each lane still waits."""
 
     def after_passes(self) -> float:

@@ -61,7 +61,7 @@ class Recovery(Adopter):
             self._all_heard.set()
 
     @property
-    def standstill(self) -> str | None:
+    def why_stopped(self) -> str | None:
         if self._all_heard.is_set():
             return None
         return (
@@ -70,7 +70,7 @@ class Recovery(Adopter):
         )
 
     def start(self) -> None:
-        if self.standstill:
+        if self.why_stopped:
             log.warning("the queue was restored; nothing starts until every instance is probed")
             self._context.tasks.spawn(self._hear_from_all())
 
@@ -112,15 +112,12 @@ class Recovery(Adopter):
         await self._pool.list_now(cloud)
 
     def _unheard(self) -> list[str]:
-        unheard = []
-        for cloud in self._pool.fleets:
-            if not self._pool.has_listed(cloud):
-                unheard.append(f"a listing of cloud {cloud}")
-            for worker in self._pool.workers_in(cloud):
-                record = worker.record
-                # An owned machine may be at work under a lease that the backup lacks.
-                if worker.answered_at is None and (record.instance_id or worker.permanent):
-                    unheard.append(f"instance {record.instance_id or record.instance_type}")
+        unheard = [f"a listing of cloud {cloud}" for cloud in self._pool.unlisted_clouds()]
+        for worker in self._pool.workers():
+            record = worker.record
+            # An owned machine may be at work under a lease that the backup lacks.
+            if worker.answered_at is None and (record.instance_id or worker.permanent):
+                unheard.append(f"instance {record.instance_id or record.instance_type}")
         return unheard
 
     async def _decide(self, run: Run) -> None:
@@ -144,7 +141,7 @@ class Recovery(Adopter):
             other = self._attempts.by_container.get(uuid)
             if other is None:
                 return container
-            if not self.standstill and Stage.OVER not in (run.stage, other.stage):
+            if not self.why_stopped and Stage.OVER not in (run.stage, other.stage):
                 return None  # Its instance was listed too late, and both are running.
             await self._attempts.until_settled(uuid)
         return None

@@ -24,9 +24,6 @@ from dispatcher.worker.states import BOOTING, SHUTDOWN
 from dispatcher.worker.timing import Alarm, now
 from dispatcher.worker.worker import Worker
 
-CLAIMED_IDLE_S = 86400.0
-"""A worker must not idle out under a claim. Its time is set again when the claim goes."""
-
 
 class Scheduler:
     """Keeps the backlog in step with the queue, and runs the passes whenever something changes.
@@ -46,7 +43,7 @@ class Scheduler:
         adopter: Adopter,
     ) -> None:
         self.features: list[Feature] = []
-        self.maintenance = context.records.maintenance
+        self.maintenance = pool.maintenance
         self.types = EligibleTypes(config, list(config.types.values()), frozenset())
         self.forecast = Forecast()
         self.misfits = Misfits(queue, context)
@@ -71,8 +68,8 @@ class Scheduler:
                 if attempt.cores:
                     run.allot(run.need, attempt.cores)
                 # A crash may have come between the attempt's commit and the instance's.
-                if run.worker.record.user != container.owner:
-                    run.worker.assign_to(None)
+                if (worker := run.worker).user != container.owner:
+                    worker.assign_to(None)
                 self._attempts.resume(run, container, attempt, self._adopter.finish)
                 age_s = max(0.0, self._context.clock() - attempt.locked_at)
                 self.forecast.started(run, family_of(container.spec), age_s)
@@ -90,7 +87,7 @@ class Scheduler:
         wanted = Maintenance(mode, reason or before.reason, before.since or at)
         if mode is Mode.RUNNING:
             wanted = Maintenance()
-        await self._context.records.save_maintenance(wanted)
+        await self._pool.save_maintenance(wanted)
         before, self.maintenance = self.maintenance, wanted
         if wanted.mode is before.mode:
             return
@@ -102,9 +99,9 @@ class Scheduler:
                 worker.shut_down("the dispatcher is draining")
 
     @property
-    def standstill(self) -> str | None:
+    def why_stopped(self) -> str | None:
         """Why nothing at all starts, if that is so."""
-        return self._adopter.standstill or self.maintenance.status
+        return self._adopter.why_stopped or self.maintenance.status
 
     def need(self, container: Container) -> Resources:
         return self.types.shape(container).need
@@ -129,7 +126,7 @@ class Scheduler:
             self.begin(placement, worker)
         if plan := self.passes.buy():
             for feature in self.features:
-                feature.planned(plan)
+                feature.purchases_planned(plan)
         waits_s += [feature.after_passes() for feature in self.features]
         return min([self.passes.wait_s, *waits_s])
 
@@ -182,16 +179,14 @@ class Scheduler:
             self._backlog.discard(uuid)
             return
         family, instead = family_of(container.spec), self.types.on_demand_instead(options)
-        if instead and self.passes.policy.avoids_spot(
-            family, options.worthwhile[0], instead.worthwhile[0], now()
-        ):
+        if instead and self.passes.avoids_spot(family, options, instead):
             options = instead
         since, aging_s = self._runnable_since[uuid], self._config.dispatch.effective_aging_s
         self._backlog.add(container, family, options, since, aging_s)
 
     def _options(self, container: Container, fitted_before: bool) -> Options | None:
         """The types that it may run on, or None if it cannot start now."""
-        if self._adopter.standstill:
+        if self._adopter.why_stopped:
             return None
         shape = self.types.shape(container)
         if container.state is State.QUEUED and not self.types.eligible(shape):
@@ -235,7 +230,7 @@ class Scheduler:
         if self.maintenance.mode is Mode.DRAINING:
             return 0.0
         if self.maintenance.mode is Mode.RUNNING and self.claims.keeps(worker):
-            return CLAIMED_IDLE_S
+            return math.inf
         staying = (w for w in self._pool.workers() if w is not worker and w.state is not SHUTDOWN)
         return self.forecast.idle_time_s(worker, self._config, is_the_last=not any(staying))
 

@@ -82,8 +82,8 @@ class SchedulerView:
         return self._scheduler.maintenance
 
     @property
-    def standstill(self) -> str | None:
-        return self._scheduler.standstill
+    def why_stopped(self) -> str | None:
+        return self._scheduler.why_stopped
 
     @property
     def has_misfits(self) -> bool:
@@ -143,7 +143,7 @@ class SchedulerView:
         uuid = container.uuid
         if container.state.final:
             return ""
-        run, restoring = self.run_of(uuid), self._adopter.standstill
+        run, restoring = self.run_of(uuid), self._adopter.why_stopped
         if restoring and (run.stage is Stage.OVER if run else container.runnable):
             return restoring
         if run:

@@ -4,7 +4,7 @@ import asyncio
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -136,9 +136,11 @@ class Buyer:
             self.supply.slow_down()
             self._wake_after(pause_s)
 
-    def make_way(self, wanted: Mapping[InstanceType, int]) -> None:
+    def make_way(
+        self, wanted: Mapping[InstanceType, int], is_kept: Callable[[Worker], bool]
+    ) -> None:
         """At a limit, give back idle workers: placement has just found them of no use."""
-        workers = [w for w in self._fleet.not_at_work() if w.state is SHUTDOWN or not w.is_warm]
+        workers = [w for w in self._fleet.not_at_work() if w.state is SHUTDOWN or not is_kept(w)]
         spare = [w for w in workers if w.state is SHUTDOWN or (w.state is IDLE and w.takes_work)]
         spare.sort(key=lambda worker: (worker.state is IDLE, -worker.record.price))
         for kind, count in wanted.items():

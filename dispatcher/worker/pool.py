@@ -14,6 +14,7 @@ from dispatcher.model.container import Attempt
 from dispatcher.model.errors import InvalidInput, NotFound
 from dispatcher.model.instance import Intent
 from dispatcher.model.instance_type import InstanceType
+from dispatcher.model.maintenance import Maintenance
 from dispatcher.model.problem import Problem
 from dispatcher.model.resources import Resources
 from dispatcher.worker.buyer import Offer
@@ -31,7 +32,7 @@ Watcher = Callable[[WorkerView, bool], None]
 
 
 class Pool:
-    """All that the scheduler and the API use of the clouds: a fleet for each, behind one face.
+    """All that the scheduler and the API use of the clouds: it has a fleet for each.
 
     The pool keeps instances alive, probed and accounted for, and buys what it is told to. It never
     chooses work: the `Listener` hears of each change. Call `load`, `expect` and `start`, in order.
@@ -49,7 +50,7 @@ class Pool:
         clock: Callable[[], float],
     ) -> None:
         self._config = config
-        self._drivers = drivers
+        self.drivers = drivers
         self._watchers: list[Watcher] = []
         self.context = Context(records, connect, public_key, rng, clock)
         self.context.price_per_hour = self.price_per_hour
@@ -61,7 +62,7 @@ class Pool:
 
         `busy` has the ids of those with open attempts.
         """
-        for name, driver in self._drivers.items():
+        for name, driver in self.drivers.items():
             cloud = Cloud(name, self._config, driver, await location_of(driver), self.context)
             self.fleets[name] = Fleet(cloud, listener, self._announce)
         for record in await self.context.records.live():
@@ -165,19 +166,21 @@ class Pool:
         """A caller that must know the token beforehand chooses the secret: see `token_of`."""
         return self.fleets[kind.cloud].buyer.buy(kind, reason, secret)
 
-    def make_way(self, wanted: Mapping[InstanceType, int]) -> None:
+    def make_way(
+        self, wanted: Mapping[InstanceType, int], is_kept: Callable[[Worker], bool]
+    ) -> None:
         """Give back idle workers, so that this many of each type fit under the clouds' limits."""
         for name, fleet in self.fleets.items():
             if here := {kind: count for kind, count in wanted.items() if kind.cloud == name}:
-                fleet.buyer.make_way(here)
+                fleet.buyer.make_way(here, is_kept)
 
-    def give_back(self, price_per_hour: float) -> None:
+    def give_back(self, price_per_hour: float, is_kept: Callable[[Worker], bool]) -> None:
         """Shut down idle workers, costliest first, until those that are leaving cost this much."""
         idle = []
         for worker in self.not_at_work():
             if worker.state is SHUTDOWN:
                 price_per_hour -= worker.counted_price
-            elif worker.state is IDLE and worker.takes_work and not worker.is_warm:
+            elif worker.state is IDLE and worker.takes_work and not is_kept(worker):
                 idle.append(worker)
         for worker in sorted(idle, key=lambda worker: worker.counted_price, reverse=True):
             if round(price_per_hour, 9) <= 0 or not worker.counted_price:
@@ -203,8 +206,8 @@ class Pool:
         """When the newest listing that succeeded began. Before the first, minus infinity."""
         return self.fleets[cloud].lister.listed_as_of
 
-    def has_listed(self, cloud: str) -> bool:
-        return self.fleets[cloud].lister.has_listed
+    def unlisted_clouds(self) -> list[str]:
+        return [name for name, fleet in self.fleets.items() if not fleet.lister.has_listed]
 
     def lagging_clouds(self) -> list[str]:
         """Those whose listings may leave out a new instance for a while."""
@@ -220,6 +223,13 @@ class Pool:
             self.context.tasks.spawn(self.list_now(cloud))
 
     # For the admin
+
+    @property
+    def maintenance(self) -> Maintenance:
+        return self.context.records.maintenance
+
+    async def save_maintenance(self, maintenance: Maintenance) -> None:
+        await self.context.records.save_maintenance(maintenance)
 
     def problems(self) -> list[Problem]:
         found = [problem for fleet in self.fleets.values() for problem in fleet.problems()]

@@ -1,6 +1,7 @@
 """One instance: its state, the admin's intent for it, and the attempts that it holds."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import replace
@@ -405,14 +406,14 @@ class Worker:
         return run
 
     def run_resized(self, run: Run) -> None:
-        self.bound = self.bound_but_for(run) + run.cores
+        self.bound = self._bound_but_for(run) + run.cores
         self.recount()
 
     def run_ended(self, run: Run) -> None:
         self.used = self.used.minus(run.need)
         self.slots_used -= 1
         if run.cores:
-            self.bound = self.bound_but_for(run)
+            self.bound = self._bound_but_for(run)
         self._listener.run_ended(run)
         self._fleet.room_changed(self)
 
@@ -432,7 +433,7 @@ class Worker:
         needs = [run.need for run in self._active_runs()]
         return reduce(Resources.plus, needs, Resources()), len(needs)
 
-    def bound_but_for(self, run: Run) -> Cores:
+    def _bound_but_for(self, run: Run) -> Cores:
         return tuple(piece for r in self._active_runs() if r is not run for piece in r.cores)
 
     def _active_runs(self) -> list[Run]:
@@ -527,7 +528,8 @@ class Worker:
             self._idle_timer = None
         if self.state is IDLE and not (self.permanent or self.is_warm):
             left_s = self._idle_since + self._listener.idle_time_s(self) - now()
-            self._idle_timer = self.context.tasks.call_later(left_s, self._idle_time_is_up)
+            if left_s < math.inf:
+                self._idle_timer = self.context.tasks.call_later(left_s, self._idle_time_is_up)
 
     def _restart_idle_time(self) -> None:
         self._idle_since = now()

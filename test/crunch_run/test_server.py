@@ -80,9 +80,9 @@ def test_burst_of_requests_is_taken_while_no_reply_is_read(server):
 def test_reboot_keeps_whole_results_and_signals_nothing(node, server):
     for attempt in ("whole", "torn", "short-log", "empty"):
         server.run(attempt, "echo hello")
-    # These live processes stand for strangers that got the same PIDs after the reboot.
+    # These live processes stand for unrelated ones that got the same PIDs after the reboot.
     server.start("unfinished", "echo $$; exec sleep 300")
-    (stranger,) = server.pids("unfinished", 1)
+    (unrelated,) = server.pids("unfinished", 1)
     server.close()
     for pidfile in node.path.glob("attempts/*/pid"):
         text = pidfile.read_text().replace(processes.boot_id(), "earlier")
@@ -98,7 +98,7 @@ def test_reboot_keeps_whole_results_and_signals_nothing(node, server):
     lost = dict.fromkeys(("torn", "short-log", "empty", "unfinished"), "lost")
     assert outcomes == {"whole": "exited", **lost}
     assert server.log("whole") == b"hello\n"
-    assert alive(stranger)
+    assert alive(unrelated)
 
 
 def test_lock_held_without_a_supervisor_is_stale(node, server):

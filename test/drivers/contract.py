@@ -162,10 +162,10 @@ class DriverContract:
         assert not await customer.driver.instances(customer.ours | {"Colour": "blue"})
 
     async def test_the_instances_of_others_are_unseen_and_unharmed(self, customer):
-        stranger = {SET: customer.ours[SET] + "0"}
-        theirs = await customer.create(customer.order(**stranger))
+        other_set = {SET: customer.ours[SET] + "0"}
+        theirs = await customer.create(customer.order(**other_set))
         ours = await customer.create()
-        await customer.listed(theirs, tags=stranger)
+        await customer.listed(theirs, tags=other_set)
         assert list(await customer.listed(ours)) == [ours.id]
         await customer.destroy(ours.id)
         assert (await customer.looked_up(theirs)).status is Status.ALIVE

@@ -21,15 +21,15 @@ def box(site):
     return site.running(env={"GREETING": "hello"})
 
 
-def converse(site, uuid, *command, **opening):
+def open_exec(site, uuid, *command, **opening):
     return ExecSocket(site.client, uuid, "exec", {"command": command, **opening})
 
 
-def gather(conversation):
+def gather(session):
     streams = {1: b"", 2: b""}
-    for stream, data in conversation.outputs():
+    for stream, data in session.outputs():
         streams[stream] += data
-    return conversation.exit_code, streams[1], streams[2]
+    return session.exit_code, streams[1], streams[2]
 
 
 def test_exec_keeps_the_streams_apart_and_passes_any_bytes_and_the_exit_code(site, box):
@@ -41,14 +41,14 @@ def test_exec_keeps_the_streams_apart_and_passes_any_bytes_and_the_exit_code(sit
 
 
 def test_exec_runs_inside_the_container_and_without_stdin_reads_nothing(site, box):
-    with converse(site, box, "sh", "-c", 'cat; echo "$FROM_IMAGE" > made') as conversation:
-        assert gather(conversation) == (0, b"", b"")
+    with open_exec(site, box, "sh", "-c", 'cat; echo "$FROM_IMAGE" > made') as session:
+        assert gather(session) == (0, b"", b"")
     assert (site.work(box) / "made").read_text() == ("yes\n" if site.image else "\n")
 
 
 def test_a_missing_program_is_named(site, box):
-    with converse(site, box, "no-such-program") as conversation:
-        code, stdout, stderr = gather(conversation)
+    with open_exec(site, box, "no-such-program") as session:
+        code, stdout, stderr = gather(session)
     assert code in ((255,) if site.engine_name == "apptainer" else (126, 127))
     assert b"no-such-program" in stdout + stderr
 
@@ -86,7 +86,7 @@ def test_a_terminal_merges_the_streams_follows_resizes_and_is_restored(site, box
 def test_what_exec_started_ends_with_its_client(site, box):
     seconds = odd_sleep()
     script = "trap '' HUP TERM; (setsid sleep $0 &); env -i sleep $0; :"
-    with converse(site, box, "sh", "-c", script, seconds):
+    with open_exec(site, box, "sh", "-c", script, seconds):
         until(lambda: len(sleepers(seconds)) >= 2)
     until(lambda: not sleepers(seconds))
     assert site.client.get(box)["state"] == "Running"
@@ -105,7 +105,7 @@ def test_what_exec_started_ends_with_the_container(site):
 
 def test_a_reader_that_stalls_holds_the_command_back_and_loses_nothing(plain):
     uuid, size = plain.running(), 96 * 2**20
-    with converse(plain, uuid, "head", "-c", str(size), "/dev/zero") as conversation:
+    with open_exec(plain, uuid, "head", "-c", str(size), "/dev/zero") as session:
         wanted = ["head", "-c", str(size), "/dev/zero"]
         [writer] = [p for p in psutil.process_iter(["cmdline"]) if p.info["cmdline"] == wanted]
         written = []
@@ -116,7 +116,7 @@ def test_a_reader_that_stalls_holds_the_command_back_and_loses_nothing(plain):
 
         until(stalled)
         assert written[-1] < size / 2
-        assert sum(len(data) for _, data in conversation.outputs()) == size
+        assert sum(len(data) for _, data in session.outputs()) == size
 
 
 def test_a_command_that_never_reads_still_ends_with_a_client_that_floods_it(plain):
@@ -141,9 +141,9 @@ def test_exec_in_a_container_that_does_not_run_says_why(plain):
 
 async def test_the_route_gives_the_exit_code_as_a_field_and_refuses_what_is_wrong(plain):
     url = f"{plain.client.server().url}/api/v1/containers/{plain.running()}"
-    async with aiohttp.ClientSession() as stranger:
+    async with aiohttp.ClientSession() as anonymous:
         with pytest.raises(aiohttp.WSServerHandshakeError, match="401"):
-            await stranger.ws_connect(f"{url}/exec")
+            await anonymous.ws_connect(f"{url}/exec")
     async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {TOKEN}"}) as session:
 
         async def replies(opening, count):

@@ -60,8 +60,8 @@ def test_a_container_whose_client_has_gone_is_cancelled_and_never_sees_an_end(tm
     with serving(tmp_path, stdin_timeout="2s") as site:
         never_fed = site.submit("cat; echo whole", stdin=True)
         left = site.running("cat; echo whole", stdin=True)
-        with ExecSocket(site.client, left, "stdin", {}) as conversation:
-            conversation.write(b"half")
+        with ExecSocket(site.client, left, "stdin", {}) as session:
+            session.write(b"half")
             until(lambda: site.log(left) == b"up\nhalf")
         for uuid in (never_fed, left):
             ended = site.ended(uuid)

@@ -232,7 +232,7 @@ def test_what_capacity_says_can_be_bought_is_what_a_plan_gets(world):
         cap, most = rng.choice([0, 0.1, 0.3, 0.75, 2.2]), rng.randint(1, 9)
         world.reconfigure(MaxInstances=most, dispatch={"MaxPricePerHour": cap})
         found = capacity(world)
-        lots = world.do(bulk.most, found.holds, found.market)
+        lots = world.do(bulk.most, found.per_type, found.market)
         copies = sum(lot.copies for lot in lots)
         for asked in range(1, copies + 1):
             shares = world.do(found.plan, Ask(Strategy.DRAINED, asked))

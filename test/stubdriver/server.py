@@ -21,7 +21,7 @@ BOOT_PROBE = "has-booted"
 
 
 class StubServer:
-    """It keeps its port until it is closed, so that no client reaches a stranger there."""
+    """It keeps its port until it is closed, so that no client reaches another server there."""
 
     def __init__(self, machine):
         self.machine = machine

@@ -76,8 +76,7 @@ async def show_fleet(request: web.Request, query: FleetQuery) -> web.Response:
 async def show_worker(request: web.Request, query: WorkerQuery) -> Json:
     core, recent, instance_id = request.app[CORE], request.app[RECENT], query.id
     await recent.refresh(patience_s=5)
-    living = (f.by_id[instance_id] for f in core.pool.fleets.values() if instance_id in f.by_id)
-    vm = next(living, None) or await recent.records.last_of(instance_id)
+    vm = core.pool.worker_by_id(instance_id) or await recent.records.last_of(instance_id)
     if vm is None:
         raise NotFound(f"there is no instance {instance_id!r}, nor a record of one")
     record, now = timeline.record_of(vm), time.time()

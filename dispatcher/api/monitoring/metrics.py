@@ -213,8 +213,7 @@ def _lifecycle(stats: PoolStats) -> Iterator[Family]:
 def _drivers(pool: Pool) -> Iterable[Family]:
     """Clouds with one driver add up."""
     merged: dict[str, Family] = {}
-    for fleet in pool.fleets.values():
-        driver = fleet.cloud.driver
+    for driver in pool.drivers.values():
         for family in driver.metrics() if isinstance(driver, Metered) else ():
             earlier = merged[family.name].values if family.name in merged else {}
             sums = Counter(earlier)

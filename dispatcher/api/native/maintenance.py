@@ -55,7 +55,7 @@ def reply(core: Core) -> MaintenanceJson:
     unsure = (
         core.scheduler.has_orphans()
         or any(worker.state is UNKNOWN and worker not in held for worker in bought)
-        or not all(fleet.lister.has_listed for fleet in core.pool.fleets.values())
+        or bool(core.pool.unlisted_clouds())
     )
     leaving = maintenance.mode is Mode.DRAINING and len(bought) > len(held)
     return {

@@ -201,7 +201,7 @@ def _share_reply(share: Allotment) -> PlanShareJson:
 
 
 def _buyable_reply(found: Capacity) -> BuyableJson:
-    lots = bulk.most(found.holds, found.market)
+    lots = bulk.most(found.per_type, found.market)
     endless = any(lot.instances == bulk.ENDLESS for lot in lots)
     return {
         "copies": None if endless else sum(lot.copies for lot in lots),

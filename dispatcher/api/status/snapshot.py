@@ -105,8 +105,8 @@ MONITOR = web.AppKey("monitor", StatusMonitor)
 
 def _all_waits(scheduler: SchedulerView, counts: QueueCounts) -> list[Wait]:
     """Gives every container that does not run yet a reason, a group at a time."""
-    standstill = scheduler.standstill
-    found = [] if standstill else list(scheduler.waits())
+    why_stopped = scheduler.why_stopped
+    found = [] if why_stopped else list(scheduler.waits())
     unexplained: Counter[str] = Counter()
     for wait in found:
         unexplained[wait.owner] -= wait.size
@@ -120,6 +120,9 @@ def _all_waits(scheduler: SchedulerView, counts: QueueCounts) -> list[Wait]:
         elif phase is not Phase.RUNNING:
             found.append(Wait(*_BY_PHASE[phase], owner, group.size))
     why = Why.PLACING, "they are about to be placed"
-    if standstill:
-        why = Why.PAUSED if standstill == scheduler.maintenance.status else Why.RESTORE, standstill
+    if why_stopped:
+        why = (
+            Why.PAUSED if why_stopped == scheduler.maintenance.status else Why.RESTORE,
+            why_stopped,
+        )
     return found + [Wait(*why, owner, size) for owner, size in (+unexplained).items()]

@@ -30,11 +30,11 @@ class Capacity:
     lane: Lane
     hosts: dict[Worker, Host]
     """The workers of a type that suits it, ready or on their way."""
-    holds: dict[InstanceType, int]
+    per_type: dict[InstanceType, int]
     """Copies on a new instance of each type that it may buy."""
     market: Market
     closed: str
-    """Why `holds` lacks some types."""
+    """Why `per_type` lacks some types."""
 
     @property
     def allowed(self) -> int | None:
@@ -44,7 +44,7 @@ class Capacity:
 
     @property
     def buying_limit(self) -> str:
-        return self.closed or bulk.limits(self.holds, self.market)
+        return self.closed or bulk.limits(self.per_type, self.market)
 
     def plan(self, ask: Ask) -> list[Allotment]:
         """The whole plan, or a Conflict. It buys only for what the workers cannot take."""
@@ -52,10 +52,10 @@ class Capacity:
         allowed = sys.maxsize if self.allowed is None else self.allowed
         new: dict[str, InstanceType] = {}
         if not ask.strategy.per_worker:
-            holds = {kind: takes(ask, copies) for kind, copies in self.holds.items()}
+            per_type = {kind: takes(ask, copies) for kind, copies in self.per_type.items()}
             at_hand = sum(takes(ask, host.capacity, host.present) for host in hosts)
             short = ask.copies - at_hand
-            lots = bulk.cheapest(short, holds, self.market) if short > 0 else []
+            lots = bulk.cheapest(short, per_type, self.market) if short > 0 else []
             room = at_hand + sum(lot.copies for lot in lots)
             if allowed < min(room, ask.copies):
                 raise DoesNotFit(ask, allowed, self._owners_limit())
@@ -63,7 +63,7 @@ class Capacity:
                 raise DoesNotFit(ask, room, self.buying_limit)
             kinds = (lot.kind for lot in lots for _ in range(lot.instances))
             new = {f"new {number}": kind for number, kind in enumerate(kinds)}
-            hosts += [Host(n, self.holds[k], 0, Resources(), k.size) for n, k in new.items()]
+            hosts += [Host(n, self.per_type[k], 0, Resources(), k.size) for n, k in new.items()]
         added = share_out(ask, hosts, need)
         if added.total() > allowed:
             raise DoesNotFit(ask, self._most_allowed(ask, allowed), self._owners_limit())
@@ -102,10 +102,10 @@ def capacity_of(
     """`spoken_for` has the clouds in which waiting containers need all that can be bought."""
     hosts = {}
     for worker, room in rooms.items():
-        size, copies = room.instance_type.size, room.copies(lane) if room.holds(lane) else 0
+        size, copies = room.instance_type.size, room.copies(lane) if room.fits(lane) else 0
         hosts[worker] = Host(room.worker, copies, present[worker], size.minus(room.free), size)
     on_sale = [kind for kind in lane.types if not kind.owned]
-    holds = {
+    per_type = {
         kind: min(market.offers[kind.cloud].slots_per_instance, lane.shape.copies_in(kind.size))
         for kind in on_sale
         if kind.cloud not in spoken_for
@@ -113,7 +113,7 @@ def capacity_of(
     closed = ""
     if not on_sale:
         closed = "only our own machines suit it"
-    elif len(holds) < len(on_sale):
+    elif len(per_type) < len(on_sale):
         limit = bulk.limits(dict.fromkeys(on_sale, 1), market)
         closed = f"waiting containers need all that can be bought: {limit}"
-    return Capacity(lane, hosts, holds, market, closed)
+    return Capacity(lane, hosts, per_type, market, closed)

@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
+from dispatcher.config.schema import Config
 from dispatcher.scheduler.claims import Claim, Purpose, Rank, user_of
 from dispatcher.scheduler.policy.backlog import Lane
 from dispatcher.scheduler.policy.buy import STARVED_AFTER_S, PurchasePlan
 from dispatcher.scheduler.policy.fairness import Shares
+from dispatcher.scheduler.policy.fit import EligibleTypes
 from dispatcher.scheduler.policy.place import Placement
 from dispatcher.scheduler.protocols import Feature, Workers
 from dispatcher.scheduler.scheduler import Scheduler
@@ -38,7 +40,10 @@ class Holds(Feature):
         self._forecast = scheduler.forecast
         self._shares = shares
 
-    def planned(self, plan: PurchasePlan) -> None:
+    def configure(self, config: Config, types: EligibleTypes, paused: str | None) -> None:
+        self._has_users = bool(config.dispatch.users)
+
+    def purchases_planned(self, plan: PurchasePlan) -> None:
         blocked = list(plan.blocked())
         handed_over = self._hand_overs(plan, blocked) if self._claims.isolates else {}
         starved = _first_of_each_user(b for b in blocked if not plan.prospects[b].covered)
@@ -47,7 +52,7 @@ class Holds(Feature):
 
     def began(self, run: Run, placement: Placement) -> None:
         """With several users a hold serves one container, or it would outlast its user's turn."""
-        used = placement.room.held_for is placement.lane and self._shares.users
+        used = placement.room.held_for is placement.lane and self._has_users
         if used and Claim(run.worker.token, lane=placement.lane) in self._claims.of(STARVED):
             self._claims.replace(STARVED, (), on=run.worker.token)
             self._passes.review_at(now())
@@ -74,14 +79,15 @@ class Holds(Feature):
             ready = [worker for worker in self._pool.workers() if worker.takes_work]
             if len(held) < max(1, len(ready) // WORKERS_FOR_EACH_HELD):
                 free = [w for w in ready if w not in held and w not in handed_over]
-                gains = [worker for worker in free if not _is_full_of(lane, worker)]
+                # A user gains no share by a hold on a worker that is full of their own work.
+                gains = [w for w in free if not (self._has_users and _is_full_of(lane, w))]
                 if worker := self._first_to_empty(lane, gains or free):
                     held[worker] = lane
         return held
 
     def _is_starved(self, lane: Lane) -> bool:
         """If only time is lacking, a new plan is asked for when that will have passed."""
-        if self._shares.users:
+        if self._has_users:
             # A long wait for its user's turn is no starvation.
             if not lane.overtaken:
                 return False

@@ -88,7 +88,7 @@ class Plans(Feature):
     # Making a plan
 
     def capacity(self, spec: Spec, owner: str) -> Capacity:
-        if why := self._scheduler.standstill:
+        if why := self._scheduler.why_stopped:
             raise Conflict(f"0 would fit: {why}")
         sample, types = _sample(spec, owner), self._types
         if not types.eligible(shape := types.shape(sample)):
@@ -147,7 +147,7 @@ class Plans(Feature):
             if usable and worker.instance_type.name in lane.type_names:
                 room = rooms[worker] = self._claims.room(worker, lane=lane)
                 claimed = room.held_for or any(other.entries for other in room.booked)
-                if claimed or (is_unoffered(worker) and any(map(room.holds, waiting))):
+                if claimed or (is_unoffered(worker) and any(map(room.fits, waiting))):
                     room.free_slots = 0
         return rooms
 

@@ -110,8 +110,8 @@ class Resizes(Feature):
             self._need_of(container, *wanted[:2]),
         )
         assert worker, "the runs of a worker that is gone are over"
-        # It may take standby room, which can be found elsewhere, but not what was promised.
-        room = self._claims.room(worker, Rank.STANDBY)
+        # It may take a warm pool's room, which can be found elsewhere, but not what was promised.
+        room = self._claims.room(worker, Rank.SET_ASIDE)
         size = worker.instance_type.size
         refusal = f"container {container.uuid} keeps its size"
         instance = f"instance {worker.record.instance_id}"
@@ -128,11 +128,15 @@ class Resizes(Feature):
                 f"{refusal}: it needs {format_size(more.ram_bytes)} more RAM, "
                 f"and {instance} has {format_size(spare)} free"
             )
-        growth, allowance = _growth(run, need), self._passes.market(Rank.STANDBY).allowance
+        growth, allowance = _growth(run, need), self._passes.market(Rank.SET_ASIDE).allowance
         quota = allowance.quota(container.owner)
         if any(growth) and quota and (limit := quota.refusal(growth)):
             raise Conflict(f"{refusal}: {limit}")
-        held = self._claims.waiting_lane(worker.token, Rank.HELD)
+        held = (
+            None
+            if self._scheduler.why_stopped
+            else self._claims.waiting_lane(worker.token, Rank.HELD)
+        )
         awaited = held and room.user in (None, held.owner) and held.shape.need
         # What must wait for this container's end anyway loses nothing by its growth.
         if any(growth) and awaited and awaited.fits_in(size.minus(run.need)):

@@ -14,7 +14,7 @@ from dispatcher.scheduler.policy.backlog import Lane
 from dispatcher.scheduler.policy.buy import STARVED_AFTER_S, PurchasePlan
 from dispatcher.scheduler.policy.fit import EligibleTypes
 from dispatcher.scheduler.policy.place import place
-from dispatcher.scheduler.policy.warm import OwnSlots, Site, Slots, WarmTarget, allocate
+from dispatcher.scheduler.policy.warm import OwnSlots, Slots, WarmHost, WarmTarget, allocate
 from dispatcher.scheduler.protocols import Feature
 from dispatcher.scheduler.scheduler import Scheduler
 from dispatcher.worker.pool import Pool
@@ -23,7 +23,7 @@ from dispatcher.worker.states import BOOTING, IDLE, SHUTDOWN
 from dispatcher.worker.timing import now
 from dispatcher.worker.worker import Worker
 
-WARM = Purpose("it is kept warm for an environment", Rank.STANDBY)
+WARM = Purpose("it is kept warm for an environment", Rank.SET_ASIDE)
 
 TIDY_GAP_S = 1.0
 """Full pools are moved to better workers at most this often, since that looks at every worker."""
@@ -74,7 +74,7 @@ class WarmPool:
     @property
     def workers(self) -> Iterable[str]:
         slots = self.slots
-        return {**slots.free, **slots.booting, **slots.occupied, **slots.homes}
+        return {**slots.free, **slots.booting, **slots.occupied, **slots.preferred}
 
     @property
     def shortfall(self) -> str | None:
@@ -224,13 +224,13 @@ class WarmPools(Feature):
             and w not in self._loans.values()
             and not (self._claims.isolates and user_of(w) is not None)
         }
-        sites, market = list(map(self._site, workers.values())), self._passes.market()
+        hosts, market = list(map(self._host, workers.values())), self._passes.market()
         blocked = [lane for lane in self._passes.plan.blocked() if lane.entries]
         for pool in self.pools.values():
             # Or its backlog would get every slot that comes free, ahead of all other work.
             in_use = pool.count_taken() if any(map(pool.serves, blocked)) else 0
             pool.target = max(0, pool.settings.warm - in_use)
-            pool.slots = allocate(pool.want, pool.target, sites, pool.slots, pool.has_image, market)
+            pool.slots = allocate(pool.want, pool.target, hosts, pool.slots, pool.has_image, market)
             pool.note_level(now())
             if pool.image:
                 pool.image.keep_on(workers[token] for token in pool.workers)
@@ -250,13 +250,13 @@ class WarmPools(Feature):
     def _claim(self) -> None:
         self._claims.replace(WARM, (claim for p in self.pools.values() for claim in p.claims()))
 
-    def _site(self, worker: Worker) -> Site:
+    def _host(self, worker: Worker) -> WarmHost:
         room = self._claims.room(worker, WARM.rank)
         size, slots = worker.instance_type.size, most_slots(worker)
         if held_for := self._claims.waiting_lane(worker.token, Rank.HELD):
             size, slots = size.minus(held_for.shape.need), slots - 1
         ready, awaited = worker.takes_work, self._is_awaited(worker)
-        return Site(
+        return WarmHost(
             room.worker, room.instance_type, ready, room.free, room.free_slots, size, slots, awaited
         )
 
@@ -271,7 +271,7 @@ class WarmPools(Feature):
         booting = worker.state is BOOTING and worker.will_take_work and not worker.permanent
         if may_cancel and booting:
             worker.shut_down("the warm pool that it was for no longer wants it")
-        # A VM's last minute is still the pool's doing.
+        # One that is shutting down stays marked, so that the pool is charged for it to the end.
         if worker.state is not SHUTDOWN:
             worker.mark_warm(False)
 
@@ -294,7 +294,7 @@ class WarmPools(Feature):
         return min([wait_s, *map(self._resync, self.pools.values())])
 
     def _buy_for(self, pool: WarmPool, plan: PurchasePlan) -> bool:
-        missing, bought = pool.target - sum(pool.slots.homes.values()), False
+        missing, bought = pool.target - sum(pool.slots.preferred.values()), False
         pool.obstacle = None
         if missing <= 0 or pool.misfit:
             return False

@@ -105,7 +105,7 @@ class _Planner:
         for room in self._rooms:
             if prospect.covered == wanted:
                 break
-            if room.holds(lane) and self._policy.shares(lane, room, self._market):
+            if room.fits(lane) and self._policy.shares(lane, room, self._market):
                 yield _book(room, lane, prospect, wanted)
         while prospect.covered < wanted:
             rest = demand._replace(slots=demand.slots - prospect.covered)

@@ -7,7 +7,7 @@ from dispatcher.model.instance_type import InstanceType
 from dispatcher.scheduler.policy.runtimes import Family, Runtimes
 
 
-class Horizons:
+class BusyTimes:
     def __init__(self, runtimes: Runtimes) -> None:
         self._runtimes = runtimes
         self._running: dict[str, dict[str, tuple[Family, float]]] = {}

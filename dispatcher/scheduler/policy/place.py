@@ -46,7 +46,7 @@ def place(
     # Otherwise a small container could take the room of a large one, which is then bought again.
     for room in rooms:
         for lane in room.booked:
-            while lane.entries and room.holds(lane) and allowance.left(lane):
+            while lane.entries and room.fits(lane) and allowance.left(lane):
                 allowance.take(lane, 1)
                 yield _take(backlog, lane, room, "it had waited for this instance to boot")
     open_rooms = sum(not room.full for room in rooms)
@@ -65,10 +65,10 @@ def place(
             next_lane[user] += 1
             continue
         if head not in untried:
-            fitting = [room for room in rooms if room.holds(head)]
+            fitting = [room for room in rooms if room.fits(head)]
             untried[head] = fitting and policy.order_rooms(head, fitting, market)[::-1]
         choices = untried[head]
-        while choices and not choices[-1].holds(head):
+        while choices and not choices[-1].fits(head):
             choices.pop()
         if choices and (reason := policy.accept(head, choices[-1], market)):
             allowance.take(head, 1)

@@ -31,7 +31,7 @@ class Room:
     def full(self) -> bool:
         return self.free_slots <= 0 or self.free.centi_cpus <= 0
 
-    def holds(self, lane: Lane) -> bool:
+    def fits(self, lane: Lane) -> bool:
         return (
             self.free_slots > 0
             and lane.shape.need.fits_in(self.free)

@@ -12,7 +12,7 @@ from dispatcher.model.instance_type import InstanceType
 from dispatcher.model.resources import CENTI
 from dispatcher.model.units import format_duration, format_price
 from dispatcher.scheduler.policy.backlog import Lane
-from dispatcher.scheduler.policy.learning import Horizons, SpotRisk
+from dispatcher.scheduler.policy.learning import BusyTimes, SpotRisk
 from dispatcher.scheduler.policy.market import Market
 from dispatcher.scheduler.policy.plain import fullest_first
 from dispatcher.scheduler.policy.protocol import Demand
@@ -43,10 +43,10 @@ class Thrifty:
     """
 
     def __init__(
-        self, runtimes: Runtimes, horizons: Horizons, spot: SpotRisk, patience: float
+        self, runtimes: Runtimes, busy_times: BusyTimes, spot: SpotRisk, patience: float
     ) -> None:
         self._runtimes = runtimes
-        self._horizons = horizons
+        self._busy_times = busy_times
         self._spot = spot
         self._patience = patience
 
@@ -84,7 +84,7 @@ class Thrifty:
         kind = room.instance_type
         if kind.owned:
             return 0.0
-        beyond_s = estimate.beyond_s(self._horizons.left_s(room.worker, market.now))
+        beyond_s = estimate.beyond_s(self._busy_times.left_s(room.worker, market.now))
         together = min(lane.family_size, self._copies(lane, kind, market))
         return kind.price / 3600 * min(beyond_s, estimate.longest_s(together) / together)
 

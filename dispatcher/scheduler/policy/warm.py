@@ -11,12 +11,12 @@ from dispatcher.scheduler.policy.market import Market
 from dispatcher.scheduler.policy.plain import Plain
 from dispatcher.scheduler.policy.room import Room
 
-DEAREST_HOME = 1.5
+PRICE_RATIO_MAX = 1.5
 """Times the least price of a slot. Otherwise one slot would keep a huge VM for ever."""
 
 
 @dataclass(slots=True, eq=False)
-class Site:
+class WarmHost:
     """One worker, as the pools share it out."""
 
     worker: str
@@ -41,7 +41,7 @@ class Slots:
     booting: dict[str, int] = field(default_factory=dict)
     occupied: dict[str, int] = field(default_factory=dict)
     """Containers run there, and the room comes to the pool as they end."""
-    homes: dict[str, int] = field(default_factory=dict)
+    preferred: dict[str, int] = field(default_factory=dict)
     """Where it would be if it used no dear worker. What this lacks is to be bought."""
 
     def on(self, worker: str) -> int:
@@ -68,7 +68,7 @@ class WarmTarget:
             if market.price_headroom.could_afford(t)
             and not (market.offers[t.cloud].closed or market.refusal(t))
         )
-        ceiling = DEAREST_HOME * min(on_sale, default=math.inf)
+        ceiling = PRICE_RATIO_MAX * min(on_sale, default=math.inf)
         return [t for t in self.types if t.owned or prices[t] <= ceiling]
 
     def best_buy(self, slots: int, kinds: Iterable[InstanceType], market: Market) -> InstanceType:
@@ -86,60 +86,60 @@ class WarmTarget:
 def allocate(
     want: WarmTarget,
     count: int,
-    sites: Iterable[Site],
+    hosts: Iterable[WarmHost],
     before: Slots,
     has_image: Callable[[str], bool],
     market: Market,
 ) -> Slots:
-    """Take `count` slots out of the sites: ready soonest, and then on the fewest workers."""
+    """Take `count` slots out of the hosts: ready soonest, and then on the fewest workers."""
     need, names = want.need, {kind.name for kind in want.types}
     economical = {kind.name for kind in want.economical(market)}
-    usable = [site for site in sites if site.kind.name in names]
+    usable = [host for host in hosts if host.kind.name in names]
 
-    def vacant(site: Site) -> int:
-        most = before.on(site.worker) if site.booked else count
-        return min(need.copies_in(site.free), need.copies_in(site.size), site.free_slots, most)
+    def vacant(host: WarmHost) -> int:
+        most = before.on(host.worker) if host.booked else count
+        return min(need.copies_in(host.free), need.copies_in(host.size), host.free_slots, most)
 
-    def is_home(site: Site) -> bool:
-        return site.kind.name in economical or site.shared
+    def is_preferred(host: WarmHost) -> bool:
+        return host.kind.name in economical or host.shared
 
-    def rank(site: Site) -> tuple[float, ...]:
-        soonest = not site.booted, not has_image(site.worker)
-        cheapest = not is_home(site), not site.kind.owned, -vacancies[site], site.kind.price
-        return *soonest, *cheapest, not before.on(site.worker)
+    def rank(host: WarmHost) -> tuple[float, ...]:
+        soonest = not host.booted, not has_image(host.worker)
+        cheapest = not is_preferred(host), not host.kind.owned, -vacancies[host], host.kind.price
+        return *soonest, *cheapest, not before.on(host.worker)
 
-    vacancies = {site: slots for site in usable if (slots := vacant(site)) > 0}
-    ranked = {site: vacancies[site] for site in sorted(vacancies, key=rank)}
-    homes = _first(count, {site: slots for site, slots in ranked.items() if is_home(site)})
-    found = Slots(homes={site.worker: slots for site, slots in homes.items()})
-    for site, slots in _first(count, ranked).items():
-        (found.free if site.booted else found.booting)[site.worker] = slots
-        _take(site, need, slots)
+    vacancies = {host: slots for host in usable if (slots := vacant(host)) > 0}
+    ranked = {host: vacancies[host] for host in sorted(vacancies, key=rank)}
+    preferred = _first(count, {host: slots for host, slots in ranked.items() if is_preferred(host)})
+    found = Slots(preferred={host.worker: slots for host, slots in preferred.items()})
+    for host, slots in _first(count, ranked).items():
+        (found.free if host.booted else found.booting)[host.worker] = slots
+        _take(host, need, slots)
         count -= slots
     if count:
-        busy = [site for site in usable if site.booted and not site.booked]
-        busy.sort(key=lambda site: (not before.on(site.worker), -site.free.centi_cpus))
-        later = {site: min(need.copies_in(site.size), site.slots) for site in busy}
-        for site, slots in _first(count, later).items():
-            found.occupied[site.worker] = slots
-            _take(site, need, slots)
+        busy = [host for host in usable if host.booted and not host.booked]
+        busy.sort(key=lambda host: (not before.on(host.worker), -host.free.centi_cpus))
+        later = {host: min(need.copies_in(host.size), host.slots) for host in busy}
+        for host, slots in _first(count, later).items():
+            found.occupied[host.worker] = slots
+            _take(host, need, slots)
     return found
 
 
-def _first(count: int, offered: Mapping[Site, int]) -> dict[Site, int]:
+def _first(count: int, offered: Mapping[WarmHost, int]) -> dict[WarmHost, int]:
     taken = {}
-    for site, slots in offered.items():
+    for host, slots in offered.items():
         if count and slots > 0:
-            taken[site] = min(slots, count)
-            count -= taken[site]
+            taken[host] = min(slots, count)
+            count -= taken[host]
     return taken
 
 
-def _take(site: Site, need: Resources, slots: int) -> None:
-    site.free, site.size = site.free.minus(need, slots), site.size.minus(need, slots)
-    site.free_slots -= slots
-    site.slots -= slots
-    site.shared = True
+def _take(host: WarmHost, need: Resources, slots: int) -> None:
+    host.free, host.size = host.free.minus(need, slots), host.size.minus(need, slots)
+    host.free_slots -= slots
+    host.slots -= slots
+    host.shared = True
 
 
 class OwnSlots(Plain):

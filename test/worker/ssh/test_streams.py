@@ -16,7 +16,7 @@ async def test_streams_take_turns_and_probes_go_on(tmp_path, nodes, max_sessions
     async with Sshd(tmp_path, PUBLIC_KEY, MaxSessions=max_sessions, ForceCommand=noisy) as sshd:
         node, heard = nodes.connect(sshd.endpoint(host_key=sshd.host_key))
 
-        async def converse(number):
+        async def exchange(number):
             framed = Framed(await node.open_stream("stage"))
             await framed.send({"op": "begin", "attempt": f"a{number}"})
             await node.report()
@@ -26,7 +26,7 @@ async def test_streams_take_turns_and_probes_go_on(tmp_path, nodes, max_sessions
                 replies.append(frame.header)
             return {} in replies
 
-        assert await asyncio.gather(*map(converse, range(count))) == [True] * count
+        assert await asyncio.gather(*map(exchange, range(count))) == [True] * count
         assert (sshd.logins(), heard.breaks) == (1, 0)
 
 
