@@ -128,6 +128,11 @@ class ModelStore:
             self.on_fault("call during an outage" if self.down else "call fails", url)
             raise TransferFailed("the store does not answer", transient=True)
 
+    def require_room(self, url: str) -> None:
+        if self.full or self._rng.random() < self.failure_rate:
+            self.on_fault("full disk", url)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
     def require_unchanged(self, url: str, version: str, transient: bool) -> None:
         if key_of(self.files[url]) != version:
             self.on_fault("input changes while it is read", url)
@@ -240,9 +245,7 @@ class _FolderDraft:
 
     async def _require_room(self) -> None:
         await self._storage.call(self._url)
-        if self._store.full:
-            self._store.on_fault("full disk", self._url)
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        self._store.require_room(self._url)
 
     async def publish(self) -> Versions:
         tree = unpack(self._store.drafts[self._label])
