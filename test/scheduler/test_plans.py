@@ -248,7 +248,7 @@ def test_usable_memory_is_below_physical(world):
     world.start(types={"large": LARGE | {"VCPUs": 16}})
     reserve = world.config.containers.reserve_extra_ram_bytes
     quarter = sleeper(1, ram=4 * GIB - reserve)
-    assert list(capacity(world, quarter).holds.values()) == [3]
+    assert list(capacity(world, quarter).per_type.values()) == [3]
     with pytest.raises(Conflict, match=r"0 would fit: it needs .* of RAM"):
         capacity(world, sleeper(1, ram=16 * GIB - reserve))
 
