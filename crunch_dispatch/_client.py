@@ -1,8 +1,11 @@
 """The stable, typed face of the client that the commands use."""
 
 import math
+import os
 import time
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from datetime import timedelta
 from os import PathLike, fspath
 from pathlib import Path
@@ -11,8 +14,19 @@ from typing import Any, Literal, TypeVar, overload
 from crunch_dispatch._container import Container, ExecResult, NewContainer, State, from_reply
 from dispatcher.client import following
 from dispatcher.client.api import ApiClient
+from dispatcher.client.background import Background
 from dispatcher.client.discovery import locator
+from dispatcher.client.own_files.drafts import remove_dead_drafts
+from dispatcher.client.own_files.paths import (
+    FIELDS,
+    has_own_files,
+    is_relative,
+    own_path,
+    with_urls,
+)
+from dispatcher.client.own_files.whereabouts import with_whereabouts
 from dispatcher.client.transport import READ_TIMEOUT_S
+from dispatcher.client.watch import ContainerWatch
 from dispatcher.model.errors import DispatchError, InvalidInput
 
 LONG_POLL_S = READ_TIMEOUT_S / 2
@@ -40,12 +54,26 @@ class Client:
 
     @overload
     def submit(
-        self, containers: NewContainer, /, *, idempotency_key: str | None = None
+        self,
+        containers: NewContainer,
+        /,
+        *,
+        idempotency_key: str | None = None,
+        max_running: int | None = None,
+        reuse: bool | None = None,
+        local_files: bool = False,
     ) -> Container: ...
 
     @overload
     def submit(
-        self, containers: Iterable[NewContainer], /, *, idempotency_key: str | None = None
+        self,
+        containers: Iterable[NewContainer],
+        /,
+        *,
+        idempotency_key: str | None = None,
+        max_running: int | None = None,
+        reuse: bool | None = None,
+        local_files: bool = False,
     ) -> list[Container]: ...
 
     def submit(
@@ -54,17 +82,54 @@ class Client:
         /,
         *,
         idempotency_key: str | None = None,
+        max_running: int | None = None,
+        reuse: bool | None = None,
+        local_files: bool = False,
     ) -> Container | list[Container]:
-        """Store one container, or several as one submission: all or none, and never twice."""
+        """Store one container, or several as one submission: all or none, and never twice.
+
+        A relative `url` names a file on this machine, and with `local_files` so does an absolute
+        path. Such inputs are uploaded first, and `fetch` downloads such outputs.
+        """
         key = idempotency_key
         if key is not None and not (key and key.isascii() and key.isprintable()):
             raise InvalidInput("idempotency_key: must be 1 to 255 printable ASCII characters")
         if isinstance(containers, str):
             raise InvalidInput('a container is a dict, such as {"command": ["echo", "hi"]}')
-        if isinstance(containers, Mapping):
-            return from_reply(self._api.submit(_entry(containers), key)[0])
-        entries = list(map(_entry, containers))
-        return list(map(from_reply, self._api.submit(entries, key))) if entries else []
+        is_one = isinstance(containers, Mapping)
+        entries = [_entry(fields, reuse) for fields in ([containers] if is_one else containers)]
+        if not entries:
+            return []
+        entries = _with_own_paths(entries, local_files)
+        with self._uploaded(entries, key) as entries:
+            stored = self._api.submit(
+                entries[0] if is_one else entries, key, max_running=max_running
+            )
+        return from_reply(stored[0]) if is_one else list(map(from_reply, stored))
+
+    def fetch(
+        self,
+        submission: Container | str,
+        /,
+        folder: str | PathLike[str] = ".",
+        *,
+        wait: bool = False,
+    ) -> list[Container]:
+        """Download the outputs of what has ended, with the relative ones below `folder`.
+
+        Takes a submission's id, or any of its containers, and returns them all. With `wait`, it
+        downloads the rest as they end.
+        """
+        from dispatcher.client.own_files.download import Downloader, whole_result
+
+        remove_dead_drafts()
+        chosen = submission.submission if isinstance(submission, Container) else submission
+        watch = ContainerWatch(self._api, whole_result(self._api, chosen))
+        with closing(Downloader(self._api, fspath(folder), warnings.warn)) as downloader:
+            downloader.follow(watch, Background(watch.wait) if wait else Background())
+        downloader.raise_problems()
+        located = with_whereabouts(self._api, watch.containers, downloader.downloaded_to)
+        return list(map(from_reply, located))
 
     def get(self, container: Container | str, /) -> Container:
         return from_reply(self._api.get(_uuid(container)))
@@ -169,6 +234,18 @@ class Client:
         found = self._api.ports(_uuid(container))
         return {item["port"]: (item["address"], item["node_port"]) for item in found}
 
+    @contextmanager
+    def _uploaded(self, entries: list[Any], key: str | None) -> Iterator[list[Any]]:
+        """Submit, within the block, the entries that this yields."""
+        if not has_own_files(entries):
+            yield entries
+            return
+        from dispatcher.client.own_files.upload import Upload
+
+        upload = Upload(self._api, entries, warnings.warn, key)
+        with upload.sent():
+            yield upload.entries
+
     def _copy(self, container: Container | str, source: str, target: str, inward: bool) -> None:
         from dispatcher.client.copying import copy
 
@@ -191,15 +268,31 @@ class Client:
                 raise TimeoutError(": ".join(filter(None, [problem, container.scheduling_status])))
 
 
-def _entry(fields: Any) -> Any:
+def _entry(fields: Any, reuse: bool | None = None) -> Any:
     """With uuids for the Containers that it comes after. The server judges the rest."""
     if not isinstance(fields, Mapping):
         return fields
-    entry = dict(fields)
+    entry = dict(fields) if reuse is None else {**fields, "reuse": reuse}
     for key in ("after", "after_any"):
         if isinstance(earlier := entry.get(key), list | tuple):
             entry[key] = [each.uuid if isinstance(each, Container) else each for each in earlier]
+    for key in FIELDS:
+        if isinstance(files := entry.get(key), list | tuple):
+            entry[key] = list(map(_file, files))
     return entry
+
+
+def _file(fields: Any) -> Any:
+    if not isinstance(fields, Mapping):
+        return fields
+    return {k: os.fsdecode(v) if isinstance(v, PathLike) else v for k, v in fields.items()}
+
+
+def _with_own_paths(entries: list[Any], absolute_too: bool) -> list[Any]:
+    def resolve(url: str) -> str:
+        return own_path(url) if is_relative(url) or (absolute_too and url[:1] == "/") else url
+
+    return with_urls(entries, resolve)
 
 
 def _seconds(time_span: timedelta | _Other) -> float | _Other:

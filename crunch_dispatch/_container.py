@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from os import PathLike
+from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from dispatcher.client.replies import Json, is_final, succeeded
@@ -44,6 +45,7 @@ class NewContainer(TypedDict, total=False):
     network: str
     ports: Sequence[int | str]
     ulimits: Mapping[str, object]
+    reuse: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +71,17 @@ class Container:
     def end_reason(self) -> str | None:
         """The outcome, or `inactivity` for a sandbox that was left alone."""
         return self.reply.get("end_reason", self.outcome)  # type: ignore[no-any-return]
+
+    @property
+    def reused_from(self) -> str | None:
+        """The uuid of the container whose success it took over, if it did not have to run."""
+        return self.reply.get("reused_from")
+
+    @property
+    def downloaded(self) -> tuple[Path, ...]:
+        """For one that `fetch` has returned: where its outputs are on this machine."""
+        found = (output.get("downloaded_to") for output in self.reply["collected"])
+        return tuple(map(Path, filter(None, found)))
 
     @property
     def final(self) -> bool:

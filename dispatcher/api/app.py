@@ -9,7 +9,7 @@ from functools import partial
 
 from aiohttp import web
 
-from dispatcher.api import arvados, management, openapi
+from dispatcher.api import arvados, management, openapi, transfer_areas
 from dispatcher.api.actions import log_actions
 from dispatcher.api.auth import AUTHENTICATOR, Authenticator
 from dispatcher.api.core import CORE, PARTS, Cluster, Core, Parts
@@ -90,7 +90,7 @@ def make_app(
     app[STREAMS] = Streams()
     app[WATCHES] = Watches(queue)
     app[LOOKUPS] = Lookups(queue)
-    transfers.set_up(app)
+    transfer_areas.set_up(app)
     add_routes(app, _WITH_OUR_OWN_QUEUE)
     app.on_shutdown.append(_end_long_requests)
     return app

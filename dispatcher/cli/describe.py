@@ -7,7 +7,7 @@ from datetime import datetime
 
 from dispatcher.cli.terminal import table
 from dispatcher.client.replies import Json, is_final, succeeded
-from dispatcher.model.files import with_own_paths
+from dispatcher.model.files import split_transfer
 from dispatcher.model.units import format_duration, format_size
 
 COUNTS = ("total", "queued", "running", "succeeded", "failed", "cancelled")
@@ -67,10 +67,17 @@ def lacks_its_program(container: Json) -> bool:
 
 def stored(container: Json) -> list[str]:
     """Where its outputs went."""
-    return [
-        with_own_paths(f"{o['path']} in {o['url']}" if o["url"].endswith("/") else o["url"])
-        for o in container["collected"]
-    ]
+    return list(map(place_of, container["collected"]))
+
+
+def place_of(output: Json) -> str:
+    """For an item of `collected`. One that `run` carries is here only once it is downloaded."""
+    path, place = output["path"], str(output.get("downloaded_to", output["url"]))
+    if not split_transfer(place):
+        return f"{path} in {place}" if place.endswith("/") else place
+    if output.get("on_server", True):
+        return f"{path} (on the server, not downloaded here)"
+    return f"{path} (no longer on the server, and not found here)"
 
 
 def _result(container: Json) -> str | None:
@@ -101,7 +108,7 @@ def _runtime(record: Json) -> str | None:
     return elapsed(until - datetime.fromisoformat(record["started_at"]).timestamp())
 
 
-def _local_time(stamp: str | None) -> str | None:
+def local_time(stamp: str | None) -> str | None:
     return f"{datetime.fromisoformat(stamp).astimezone():%Y-%m-%d %H:%M:%S}" if stamp else None
 
 
@@ -120,7 +127,7 @@ def container_table(containers: Sequence[Json]) -> list[str]:
             _name(c),
             c["state"],
             _result(c),
-            _local_time(c["created_at"]),
+            local_time(c["created_at"]),
             _runtime(c),
             status(c),
         )
@@ -144,7 +151,7 @@ def _user(record: Json) -> str | None:
 
 def submission_table(submissions: Sequence[Json]) -> list[str]:
     rows = [
-        (s["id"], _local_time(s["created_at"]), *(s[n] for n in COUNTS), s["name"], _notes(s))
+        (s["id"], local_time(s["created_at"]), *(s[n] for n in COUNTS), s["name"], _notes(s))
         for s in submissions
     ]
     heading = ("SUBMISSION", "CREATED", *map(str.upper, COUNTS), "NAME", "NOTES")
@@ -197,9 +204,9 @@ def container_page(c: Json) -> list[str]:
         ("instance", c["instance"]),
         ("why there", c["attempts"][-1]["reason"] if c["attempts"] else None),
         ("cost", f"{c['cost']:.6f}" if c["cost"] else None),
-        ("created", _local_time(c["created_at"])),
-        ("started", _local_time(c["started_at"])),
-        ("finished", _local_time(c["finished_at"])),
+        ("created", local_time(c["created_at"])),
+        ("started", local_time(c["started_at"])),
+        ("finished", local_time(c["finished_at"])),
     )
     if not c["attempts"]:
         return lines
@@ -263,8 +270,8 @@ def instance_page(i: Json) -> list[str]:
         ("vcpus used", _vcpus_used(i)),
         ("ram used", f"{i['used_ram'] / 2**30:.1f}/{i['ram'] / 2**30:.1f} GiB"),
         ("containers", " ".join(i["containers"])),
-        ("created", _local_time(i["created_at"])),
-        ("gone" if i["gone"] else "last busy", _local_time(i["last_busy"])),
+        ("created", local_time(i["created_at"])),
+        ("gone" if i["gone"] else "last busy", local_time(i["last_busy"])),
     )
-    moves = [(_local_time(move["at"]), move["state"], move["reason"]) for move in i["history"]]
+    moves = [(local_time(move["at"]), move["state"], move["reason"]) for move in i["history"]]
     return [*lines, "", *table([("AT", "STATE", "REASON"), *moves])]

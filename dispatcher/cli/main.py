@@ -22,6 +22,7 @@ MODULE_OF_COMMAND = {
     "show": "containers",
     "logs": "logs",
     "wait": "containers",
+    "fetch": "fetch",
     "cancel": "containers",
     "rerun": "submissions",
     "update": "containers",

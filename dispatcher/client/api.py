@@ -13,6 +13,7 @@ from dispatcher.model.errors import NotFound
 CONTAINERS = "/api/v1/containers"
 SUBMISSIONS = "/api/v1/submissions"
 MAINTENANCE = "/api/v1/maintenance"
+TRANSFERS = "/api/v1/transfers"
 PAGE_SIZE = 1000
 
 
@@ -35,6 +36,9 @@ class ApiClient(Transport):
 
     def submission_page(self, **query: object) -> Json:
         return self._call("GET", SUBMISSIONS, query)
+
+    def submission(self, submission: str) -> Json:
+        return self._call("GET", _submission_path(submission))
 
     def cancel_submission(self, submission: str) -> Json:
         return self._call("POST", _submission_path(submission) + "/cancel")
@@ -79,9 +83,9 @@ class ApiClient(Transport):
     def set_mode(self, mode: str, reason: str = "") -> Json:
         return self._call("PUT", MAINTENANCE, body={"mode": mode, "reason": reason})
 
-    def call(self, method: str, path: str, query: Query | None = None) -> Json:
+    def call(self, method: str, path: str, query: Query | None = None, body: object = None) -> Json:
         """Only for a request that may safely be repeated."""
-        return self._call(method, path, query)
+        return self._call(method, path, query, body)
 
     def upload(self, path: str, query: Query, body: Callable[[], Iterator[bytes]]) -> None:
         pause, headers = self._backoff(), {"Content-Type": "application/octet-stream"}

@@ -55,3 +55,16 @@ class Deposed(DispatchError):
 
 class Occupied(Conflict):
     """Another dispatcher holds the lease."""
+
+
+class TransferFailed(DispatchError):
+    """`transient` says that another try may pass. The message never holds a signed URL."""
+
+    def __init__(self, message: str, transient: bool = False) -> None:
+        super().__init__(message)
+        self.message = message
+        self.transient = transient
+
+
+class WouldReplace(Exception):
+    """A draft that must replace nothing has found a file in its way."""

@@ -11,8 +11,13 @@ from urllib.parse import unquote
 
 from crunch_run.staging.listing import FAILED_DIRECTORY
 
+TRANSFER_ID = r"[0-9a-f]{32}"
+APART = "/.apart"
+"""In the area of a `run`, it holds the inputs that nothing else may be added to."""
+_TRANSFER_URL = re.compile(rf"transfer://({TRANSFER_ID})(/.+)", re.DOTALL)
 _TRANSFER = re.compile(
-    r"transfer://[0-9a-f]{32}(?=/)|(?<=')/[^']*/transfers/[0-9a-f]{32}[^'/]*/files(?=/)"
+    rf"(transfer://{TRANSFER_ID}|(?<=')/[^']*/transfers/{TRANSFER_ID}[^'/]*/files)"
+    rf"({re.escape(APART)})?(?=/)"
 )
 
 Versions = Mapping[str, str]
@@ -103,6 +108,12 @@ def aside_urls(url: str, uuid: str) -> list[str]:
     if name in ("", ".", ".."):
         return [f"{url.removesuffix('/')}/{FAILED_DIRECTORY}/{uuid}/"]
     return [f"{above}/{FAILED_DIRECTORY}/{uuid}/{name}" for above in (folder, url)]
+
+
+def split_transfer(url: str) -> tuple[str, str] | None:
+    """For a file that `run` carries: the id of its area, and its absolute path there."""
+    match = _TRANSFER_URL.fullmatch(url)
+    return (match[1], match[2]) if match else None
 
 
 def with_own_paths(text: str) -> str:

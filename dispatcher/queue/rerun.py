@@ -38,14 +38,6 @@ def specs_of(
     for container in originals:
         if container.spec.stdin:
             raise Conflict(f"container {container.uuid} read a client's stdin, which is not kept")
-        urls = [i.url or "" for i in container.spec.inputs] + [
-            o.url for o in container.spec.outputs
-        ]
-        if any(url.startswith("transfer://") for url in urls):
-            raise Conflict(
-                f"container {container.uuid} used files that `run` uploaded from a client, which "
-                "are not kept; repeat that command, with --rows or --array for what failed"
-            )
         for parent in (latest(uuid) for uuid in container.spec.after if uuid not in inside):
             if parent.state.final and not parent.succeeded:
                 raise Conflict(

@@ -3,8 +3,6 @@
 import asyncio
 import hashlib
 import os
-import stat
-import time
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -15,10 +13,10 @@ from typing import TypeVar
 from crunch_run.frames import Frame
 from crunch_run.staging import archive, patterns
 from crunch_run.staging.cache import LARGE_BYTES
-from crunch_run.staging.listing import Listing, TreeEntry, Unfollowed, item_of, look_at
+from crunch_run.staging.listing import Listing, TreeEntry, Unfollowed, look_at
 from dispatcher.model.errors import Deposed, InvalidInput
 from dispatcher.model.files import DIRECTORY, Versions
-from dispatcher.storage.draft_tree import DraftTree
+from dispatcher.storage.areas import Area
 from dispatcher.storage.protocol import (
     Draft,
     Frames,
@@ -29,15 +27,13 @@ from dispatcher.storage.protocol import (
     WouldReplace,
 )
 from dispatcher.storage.roots import LocalPath, Roots
+from dispatcher.trees.draft_tree import DraftTree
+from dispatcher.trees.versions import look_up, rest_of_tick_s, version_by_stat
 
 T = TypeVar("T")
 THREADS = 8
 FLOWS_MAX = 16
 BLOCK_BYTES = 4096
-TICK_S = 0.02
-"""A kernel may stamp files with a clock that moves only this often."""
-COARSE_TICK_S = 2.0
-"""The same, for a file system that keeps whole seconds."""
 
 
 class LocalDisks:
@@ -71,18 +67,12 @@ class LocalDisks:
         self._threads.shutdown(wait=False)
 
 
-def version_by_stat(file: TreeEntry) -> str:
-    """It leaves out the device's number, which a reboot or another host may change."""
-    return f"{file.inode[1]:x}-{file.size:x}-{file.mtime_ns:x}-{file.ctime_ns:x}"
-
-
 class LocalPlace:
     """A path below a storage root.
 
     As an input, each large file is a part of its own, and all the rest are one archive. As an
-    output it is written beside its destination, and published by a rename. `version_of` gives a
-    file's version, and `is_taken` knows of files that a copy of this folder has elsewhere. Both are
-    called in a thread.
+    output it is written beside its destination, and published by a rename. If it lies in the
+    `area` of a `run`, that knows each file's version, and which files the client has.
     """
 
     def __init__(
@@ -91,15 +81,15 @@ class LocalPlace:
         roots: Roots,
         url: str,
         location: LocalPath,
-        version_of: Callable[[TreeEntry], str] = version_by_stat,
-        is_taken: Callable[[Path], bool] = lambda path: False,
+        area: Area | None = None,
     ) -> None:
         self._disks = disks
         self._roots = roots
         self._url = url
         self._location = location
-        self._version_of = version_of
-        self._is_taken = is_taken
+        self._version_of = area.version_of if area else version_by_stat
+        self._identify = area.identify if area else lambda file: file
+        self._is_taken = area.is_taken if area else lambda path: False
 
     async def input_parts(
         self, scope: str, names: Sequence[str] | None = None
@@ -120,13 +110,13 @@ class LocalPlace:
     def _items(self, names: Sequence[str] | None) -> list[TreeEntry]:
         if names is None:
             return _list(self._roots, self._url, self._location)
-        return _look_up(self._location.path, names, (FileNotFoundError, NotADirectoryError))
+        return look_up(self._location.path, names, (FileNotFoundError, NotADirectoryError))
 
     def _list_parts(self, names: Sequence[str] | None) -> list[InputPart]:
         items = self._items(names)
         large = [
             InputPart(
-                _key([item._replace(name="")]),
+                _key([item._replace(name="")], self._identify),
                 partial(self._send_file, item),
                 self._versions_of([item]),
             )
@@ -137,7 +127,7 @@ class LocalPlace:
             return large
         disk_bytes = sum(-(-item.size // BLOCK_BYTES) * BLOCK_BYTES for item in small)
         send = partial(self._send_archive, small, disk_bytes)
-        return [InputPart(_key(small), send, self._versions_of(small)), *large]
+        return [InputPart(_key(small, self._identify), send, self._versions_of(small)), *large]
 
     async def _send_archive(self, items: list[TreeEntry], disk_bytes: int, sink: InputSink) -> None:
         await sink.archive(
@@ -149,7 +139,7 @@ class LocalPlace:
 
     async def _read(self, items: list[TreeEntry], frames: Generator[Frame, None, None]) -> Frames:
         with closing(frames):
-            await asyncio.sleep(_rest_of_tick_s(items))
+            await asyncio.sleep(rest_of_tick_s(items))
             async with self._disks.flows:
                 while frame := await self._disks.run(next, frames, None):
                     yield frame
@@ -171,8 +161,6 @@ class _LocalDraft:
         self._replaces = keep_before is None
         self._versions_of = versions_of
         self._is_taken = is_taken
-        self._names: list[str] = []
-        self._ours: set[object] = set()
 
     async def fill(self, source: OutputSource) -> int:
         run, tree = self._disks.run, self._tree
@@ -180,7 +168,7 @@ class _LocalDraft:
             await run(self._require_vacant, await source.files())
         async with self._disks.flows:
             await run(tree.begin, source.count, source.size)
-            await source.archive(partial(run, self._take))
+            await source.archive(partial(run, tree.take))
         await run(self._seal)
         return tree.files
 
@@ -192,51 +180,19 @@ class _LocalDraft:
             raise WouldReplace
         self._tree.require_vacant(files)
 
-    def _take(self, frame: Frame) -> None:
-        self._tree.take(frame)
-        self._names += (entry.name for entry in archive.read_entries(frame))
-
     def _seal(self) -> None:
         self._tree.seal()
         self._tree.check()
-        self._ours = {_unmoved(i) for i in _look_up(self._tree.path, self._names, (OSError,))}
 
     def _publish(self) -> Versions:
-        """A rename changes a file's ctime, so we look after it, when it may be another's file."""
-        self._tree.publish()
-        there = _look_up(self._destination, self._names, (OSError,))
-        found = self._versions_of(i for i in there if i.is_directory or _unmoved(i) in self._ours)
-        return {name: found.get(name, "unknown") for name in self._names}
+        found = self._versions_of(self._tree.publish())
+        return {name: found.get(name, "unknown") for name in self._tree.names}
 
     async def discard(self) -> None:
         try:
             await self._disks.run(self._tree.discard)
         except Deposed:
             self._tree.close()
-
-
-def _unmoved(item: TreeEntry) -> tuple[object, ...]:
-    return item.inode, item.size, item.mtime_ns
-
-
-def _rest_of_tick_s(items: list[TreeEntry]) -> float:
-    """Until the clock has moved on, a file that is rewritten can keep its version."""
-    newest_ns = max(item.ctime_ns for item in items)
-    tick_s = TICK_S if newest_ns % 10**9 else COARSE_TICK_S
-    age_s = time.time() - newest_ns / 1e9
-    return tick_s - age_s if abs(age_s) < tick_s else 0
-
-
-def _look_up(top: Path, names: Iterable[str], absent: tuple[type[OSError], ...]) -> list[TreeEntry]:
-    """A symlink on the way leads nowhere new: only a file of a known version is ever read."""
-    items = []
-    for name in names:
-        path = f"{top}/{name}" if name else str(top)
-        with suppress(*absent):
-            item = item_of(name, path, os.lstat(path))
-            if item.is_directory or stat.S_ISREG(item.mode):
-                items.append(item)
-    return items
 
 
 def _contents(item: TreeEntry) -> Generator[Frame, None, None]:
@@ -272,9 +228,10 @@ def _follow(roots: Roots, link: str) -> str:
     return str(target.path)
 
 
-def _key(items: list[TreeEntry]) -> str:
+def _key(items: list[TreeEntry], identify: Callable[[TreeEntry], object]) -> str:
     digest = hashlib.sha256()
     for item in items:
         # A directory's times and inode change with files that a glob does not even match.
-        digest.update(ascii((item.name, item.mode) if item.is_directory else item).encode())
+        identity = (item.name, item.mode) if item.is_directory else identify(item)
+        digest.update(ascii(identity).encode())
     return digest.hexdigest()

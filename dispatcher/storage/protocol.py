@@ -10,26 +10,14 @@ from typing import NamedTuple, Protocol
 
 from crunch_run.frames import Frame
 from crunch_run.staging.listing import TreeEntry
-from dispatcher.model.errors import DispatchError
+from dispatcher.model.errors import TransferFailed as TransferFailed
+from dispatcher.model.errors import WouldReplace as WouldReplace
 from dispatcher.model.files import Versions
 
 DEFAULT_MODE = 0o644
 """For a file from a place that keeps no mode."""
 
 Frames = AsyncGenerator[Frame, None]
-
-
-class TransferFailed(DispatchError):
-    """`transient` says that another try may pass. The message never holds a signed URL."""
-
-    def __init__(self, message: str, transient: bool = False) -> None:
-        super().__init__(message)
-        self.message = message
-        self.transient = transient
-
-
-class WouldReplace(Exception):
-    """A draft that must replace nothing has found a file in its way."""
 
 
 class Download(NamedTuple):

@@ -14,11 +14,11 @@ from dispatcher.config.schema import Config
 from dispatcher.config.sections.storage import ANY_BUCKET, BUCKET, StorageRoot
 from dispatcher.model.container import ADMIN
 from dispatcher.model.errors import InvalidInput
+from dispatcher.model.files import split_transfer
 
 KEY_MAX_BYTES = 1024
 TRANSFERS = "transfers"
 """The folder of the state directory that `transfer://ID/PATH` leads to."""
-TRANSFER_ID = r"[0-9a-f]{32}"
 NO_BOTO3 = "s3: URLs need boto3 on the dispatcher: pip install 'crunch-dispatch[s3]'"
 
 
@@ -113,11 +113,10 @@ class Roots:
         raise InvalidInput(f"{url!r} must be an absolute path, or a file:, s3: or http(s): URL")
 
     def in_transfer(self, url: str) -> LocalPath:
-        match = re.fullmatch(rf"transfer://({TRANSFER_ID})/(.+)", url, re.DOTALL)
-        if not match:
+        if not (found := split_transfer(url)):
             raise InvalidInput(f"{url!r} must look like transfer://ID/PATH")
-        area = _resolved(self._state_dir) / TRANSFERS / area_name(match[1], self._user) / "files"
-        path = _resolved(f"{area}/{match[2]}")
+        area = _resolved(self._state_dir) / TRANSFERS / area_name(found[0], self._user) / "files"
+        path = _resolved(f"{area}{found[1]}")
         if area not in path.parents:
             raise InvalidInput(f"{url!r} leads out of its transfer")
         if not area.is_dir():

@@ -7,7 +7,8 @@ from functools import cache, partial
 from crunch_run.protocol import Refused
 from dispatcher.config.schema import Config
 from dispatcher.model.errors import InvalidInput
-from dispatcher.model.files import Versions
+from dispatcher.model.files import Versions, split_transfer
+from dispatcher.storage.areas import area_at
 from dispatcher.storage.local import LocalDisks, LocalPlace
 from dispatcher.storage.protocol import (
     Download,
@@ -73,7 +74,8 @@ class Stores:
         """It blocks."""
         match roots.check(url, writing):
             case LocalPath() as path:
-                return LocalPlace(self._disks, roots, url, path)
+                area = area_at(path.root.parent) if split_transfer(url) else None
+                return LocalPlace(self._disks, roots, url, path, area)
             case S3Location() as location:
                 return S3Place(self._s3, location)
             case HttpUrl():

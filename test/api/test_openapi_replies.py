@@ -13,7 +13,7 @@ from dispatcher.api.intake import requests
 from dispatcher.api.native import check, cost
 from dispatcher.cost.sizing import Advice, Use
 from dispatcher.model.resources import Resources
-from dispatcher.storage.transfers.body import packed
+from dispatcher.trees.body import packed
 from dispatcher.worker.audit import Difference, Kind
 from test.api.conftest import (
     CONTAINERS,
@@ -194,6 +194,16 @@ async def transfers(tour, file):
         data=b"".join(packed([item_of("", str(file), file.stat())])),
     )
     await tour.call("post", AREA + "/download", id=area, json={"path": "b"}, status=404)
+    await tour.call("put", AREA + "/destinations", id=area, json={"places": [], "taken": []})
+    offers = {"items": [["in/c", "1f", 0, 0]]}
+    assert (await tour.call("post", AREA + "/links", id=area, json=offers))["missing"] == ["1f"]
+    items = [item_of("", "", file.parent.stat()), item_of("1f", str(file), file.stat())]
+    await tour.call("put", AREA + "/versions", id=area, data=b"".join(packed(items)))
+    assert not (await tour.call("post", AREA + "/links", id=area, json=offers))["missing"]
+    assert (await tour.call("get", AREA, id=area))["kept_until"]
+    await tour.call("post", "/api/v1/transfers/versions", json={"items": []})
+    nothing = {"container": "nothing", "index": 0}
+    await tour.call("post", "/api/v1/transfers/download", json=nothing, status=404)
     await tour.call("delete", AREA, id=area)
 
 

@@ -23,7 +23,7 @@ def test_a_failure_names_what_it_stored_and_puts_what_is_missing_second(daemon, 
     assert alone.stderr.splitlines()[-1] == f"  {tmp_path}/a"
     outputs = [{"path": name, "url": name} for name in ("a", "b")]
     result = run_file(daemon, tmp_path, {"command": command, "outputs": outputs})
-    headline, cause, aside, heading, place = result.stderr.splitlines()[-5:]
+    headline, cause, aside, heading, place, _ = result.stderr.splitlines()[-6:]
     assert headline.endswith(": exit code 127") and "bwaa" in cause
     assert aside == "    also: output 'b' is missing"
     assert heading.startswith("stored despite the failure") and place == f"  {tmp_path}/a"

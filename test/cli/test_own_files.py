@@ -25,7 +25,7 @@ STEPS = """
 
 
 def areas(daemon):
-    return list(daemon.folder.glob("state/transfers/*"))
+    return list(daemon.folder.glob("state/transfers/[!.]*"))
 
 
 def restart_with(daemon, keys):
@@ -71,14 +71,12 @@ def test_files_go_there_and_back_despite_a_failure(daemon, home, where):
     (home / "tool").chmod(0o750)
     args = ["--input", "in", "--input", home / "tool", "--output", "copy:new/copy"]
     args += ["--output", "*.sh", "--output", "absent", "--", "./tool"]
-    others = areas(daemon)
     argv = ["run", "--local", *args] if where == "local" else daemon.args("run", *args)
     result = cli(*argv, cwd=home, env=os.environ | {"TMPDIR": str(home)})
     assert result.returncode == 3, result.stderr
     assert (home / "new/copy" / ODD).read_text() == "odd"
     assert (home / "tool.sh").stat().st_mode & 0o777 == 0o750
     assert sorted(os.listdir(home)) == ["in", "job.yaml", "new", "tool", "tool.sh"]
-    assert set(areas(daemon)) <= set(others)
 
 
 def test_a_step_reads_an_earlier_steps_output_on_a_server_with_no_roots(daemon, home):

@@ -28,7 +28,7 @@ def client(daemon):
 
 
 def test_the_example_prints_what_the_page_says(daemon):
-    code, printed = re.findall(r"```\w+\n(.*?)```", PAGE, re.S)
+    code, printed, _ = re.findall(r"```\w+\n(.*?)```", PAGE, re.S)
     server = daemon.client.server()
     found = {"CRUNCH_DISPATCH_URL": server.url, "CRUNCH_DISPATCH_TOKEN": server.token}
     command = [sys.executable, "-X", "dev", "-c", code]

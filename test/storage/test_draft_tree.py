@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from crunch_run.frames import Frame
-from dispatcher.storage.draft_tree import DraftTree
 from dispatcher.storage.protocol import TransferFailed
+from dispatcher.trees.draft_tree import DraftTree
 
 FILE, FOLDER, LOCKED = stat.S_IFREG | 0o644, stat.S_IFDIR | 0o755, stat.S_IFDIR | 0o555
 NOBODY = 65534

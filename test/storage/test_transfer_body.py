@@ -6,7 +6,7 @@ import pytest
 from crunch_run import frames
 from crunch_run.protocol import Refused
 from dispatcher.storage.protocol import TransferFailed
-from dispatcher.storage.transfers.body import BodyReceiver, Expected
+from dispatcher.trees.body import BodyReceiver, Expected
 
 FILE, FOLDER, LINK = stat.S_IFREG | 0o644, stat.S_IFDIR | 0o755, stat.S_IFLNK | 0o777
 GOOD = [["", FOLDER, 0, 0], ["a.txt", FILE, 1, 0]]

@@ -22,6 +22,8 @@ from dispatcher.api.routing import (
     any_user,
     submission_owner,
 )
+from dispatcher.api.transfer_areas import TRANSFERS
+from dispatcher.model.container import Spec
 from dispatcher.model.submission import SubmissionLimits, SubmissionProgress
 from dispatcher.queue.rerun import Amendment
 
@@ -118,18 +120,24 @@ async def rerun(request: web.Request, body: Rerun) -> ContainersJson:
     [The new containers](batches.md#reruns), each with `rerun_of`; none if all had succeeded. 409 if
     it cannot be rerun.
     """
-    parts = request.app[PARTS]
+    parts, transfers = request.app[PARTS], request.app[TRANSFERS]
+    old = (await parts.queue.reader.submission(request.match_info["id"])).submission
     if body.notify:
-        original = await parts.queue.reader.submission(request.match_info["id"])
-        check_targets(body.notify, original.submission.owner, parts.config())
-    copies = await parts.queue.rerun(
-        request.match_info["id"],
-        amendment=Amendment(body.amounts(), body.timeout, body.priority),
-        limits=SubmissionLimits(body.max_running, body.max_failures),
-        idempotency_key=requests.idempotency_key(request),
-        vet=lambda specs: require_images(specs, caller(request), parts.config()),
-        notify=body.notify,
-    )
+        check_targets(body.notify, old.owner, parts.config())
+
+    def vet(specs: Sequence[Spec]) -> None:
+        require_images(specs, caller(request), parts.config())
+        transfers.require_files(specs, old.owner)
+
+    async with transfers.rerunning(old.id) as copies:
+        copies += await parts.queue.rerun(
+            old.id,
+            amendment=Amendment(body.amounts(), body.timeout, body.priority),
+            limits=SubmissionLimits(body.max_running, body.max_failures),
+            idempotency_key=requests.idempotency_key(request),
+            vet=vet,
+            notify=body.notify,
+        )
     return {"items": (container_reply(container, parts.scheduler) for container in copies)}
 
 

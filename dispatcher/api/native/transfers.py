@@ -3,46 +3,76 @@
 import asyncio
 import errno
 import os
-from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing, contextmanager, suppress
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
-from typing import TypeVar, TypeVarTuple
+from typing import Annotated, NamedTuple
 
-import structlog
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
+from pydantic import AfterValidator, Field
 from typing_extensions import TypedDict
 
 from crunch_run.protocol import Refused
 from crunch_run.staging import archive
-from dispatcher.api.auth import caller
-from dispatcher.api.core import PARTS, Parts
+from crunch_run.staging.listing import TreeEntry
+from dispatcher.api.auth import caller, known_owner
+from dispatcher.api.core import PARTS
 from dispatcher.api.intake import fields, requests
-from dispatcher.api.replies import NothingJson
+from dispatcher.api.lookups import LOOKUPS
+from dispatcher.api.replies import NothingJson, Timestamp, timestamp
 from dispatcher.api.routing import BYTES, Route, any_user
-from dispatcher.api.streams import STREAMS, paced
-from dispatcher.model.errors import Conflict, DispatchError, InvalidInput, StorageFull
-from dispatcher.model.units import format_size
+from dispatcher.api.streams import STREAMS
+from dispatcher.api.transfer_areas import TRANSFERS, TransferThread
+from dispatcher.model.container import ADMIN
+from dispatcher.model.errors import Conflict, DispatchError, InvalidInput, NotFound, StorageFull
+from dispatcher.model.files import DIRECTORY, TRANSFER_ID, Collected, Versions, split_transfer
+from dispatcher.storage.areas import Area
 from dispatcher.storage.protocol import TransferFailed
-from dispatcher.storage.roots import TRANSFER_ID, Roots, area_name, roots_for
-from dispatcher.storage.transfers.areas import Areas
-from dispatcher.storage.transfers.body import BodyReceiver, Expected, packed, shared_mark
+from dispatcher.storage.roots import Roots, area_name, roots_for
+from dispatcher.trees.body import BodyReceiver, Expected, packed, shared_mark
 
-T = TypeVar("T")
-Args = TypeVarTuple("Args")
 AREA = f"/api/v1/transfers/{{id:{TRANSFER_ID}}}"
-AT_ONCE = 8
 SILENCE_MAX_S = 120
-SWEEP_S = 60
+ITEMS_MAX = 100_000
+OUTPUTS_MAX = 1000
 
-log = structlog.get_logger()
+
+def _plain(path: str) -> str:
+    if not {"", ".", ".."}.isdisjoint(path.split("/")):
+        raise ValueError("must be a relative path with no '.' or '..'")
+    return path
+
+
+PlainPath = Annotated[fields.Argument, AfterValidator(_plain)]
+Version = Annotated[str, Field(pattern=rf"^([0-9a-f-]{{1,80}}|{DIRECTORY})$")]
+Nanoseconds = Annotated[int, Field(gt=-(2**63), lt=2**63)]
 
 
 class Room(requests.Request):
     bytes: fields.Offset = 0
+
+
+class Whose(requests.Request):
+    user: fields.Text | None = None
+
+
+class Leaving(requests.Request):
+    spare: fields.Flag = False
+
+
+class Destinations(requests.Request):
+    places: list[tuple[fields.Argument, fields.Argument]]
+    """Each relative destination, and where it lies below the user's folder."""
+    taken: Annotated[list[Version], Field(max_length=ITEMS_MAX)]
+    """A token for each path there at which the client has a file."""
+
+
+class Offers(requests.Request):
+    items: Annotated[
+        list[tuple[PlainPath, Version, fields.Offset, Nanoseconds]], Field(max_length=ITEMS_MAX)
+    ]
 
 
 class Wanted(requests.Request):
@@ -50,73 +80,14 @@ class Wanted(requests.Request):
     outputs: tuple[str, ...] = ()
 
 
-class Transfers:
-    """Looks after the folders that hold the files of each `run`, called areas.
-
-    It limits an area's size and the number of transfers at once. An area is removed only when no
-    request and no unfinished container uses it.
-    """
-
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
-        self._busy: Counter[str] = Counter()
-        self._turns = asyncio.Semaphore(AT_ONCE)
-        self.areas = Areas(parts.config().dispatch.state_dir)
-
-    @asynccontextmanager
-    async def turn(self, area: str) -> AsyncIterator["_Thread"]:
-        self._busy[area] += 1
-        try:
-            async with self._turns:
-                with closing(_Thread()) as thread:
-                    yield thread
-        finally:
-            self._busy -= Counter([area])
-
-    def check_size(self, area: str, size_bytes: int) -> None:
-        """Blocks."""
-        total = self.areas.uploaded_bytes(area) + size_bytes
-        if total > (limit := self._parts.config().dispatch.transfers.max_bytes):
-            text = (
-                f"the upload is larger than Dispatch.Transfers.MaxSize, {format_size(limit)}: "
-                "raise that, or put the data below one of Dispatch.StorageRoots"
-            )
-            raise web.HTTPRequestEntityTooLarge(limit, total, text=text)
-        self.areas.check_room(size_bytes)
-
-    async def sweep(self, areas: list[str]) -> None:
-        in_use: set[str] = set()
-        async for container in paced(list(self._parts.queue.unfinished.values()) if areas else []):
-            spec = container.spec
-            for url in [*(i.url or "" for i in spec.inputs), *(o.url for o in spec.outputs)]:
-                if url.lower().startswith("transfer://"):
-                    in_use.add(area_name(url.split("/")[2], container.owner))
-        lifetime_s = self._parts.config().dispatch.transfers.lifetime_s
-        await asyncio.to_thread(self.areas.sweep, areas, in_use | set(self._busy), lifetime_s)
-
-    async def keep_sweeping(self) -> None:
-        while True:
-            lifetime_s = self._parts.config().dispatch.transfers.lifetime_s
-            await asyncio.sleep(max(0.1, min(SWEEP_S, lifetime_s / 4)))
-            try:
-                await self.sweep(await asyncio.to_thread(self.areas.ids))
-            except OSError as error:
-                log.warning("cannot remove the files of a run", cause=error.strerror)
+class StoredOutput(requests.Request):
+    container: fields.Text
+    index: fields.Offset
+    """In its `collected`."""
 
 
-TRANSFERS = web.AppKey("transfers", Transfers)
-
-
-def set_up(app: web.Application) -> None:
-    async def sweeping(app: web.Application) -> AsyncIterator[None]:
-        task = asyncio.create_task(app[TRANSFERS].keep_sweeping())
-        yield
-        task.cancel()
-        with suppress(asyncio.CancelledError):
-            await task
-
-    app[TRANSFERS] = Transfers(app[PARTS])
-    app.cleanup_ctx.append(sweeping)
+class StoredOutputs(requests.Request):
+    items: Annotated[list[StoredOutput], Field(max_length=OUTPUTS_MAX)]
 
 
 class RootJson(TypedDict):
@@ -131,6 +102,21 @@ class RootsJson(TypedDict):
 
 class AreaJson(TypedDict):
     url: str
+    lifetime: float
+
+
+class AreaStateJson(TypedDict):
+    places: dict[str, str]
+    submitted: bool
+    kept_until: Timestamp | None
+
+
+class MissingJson(TypedDict):
+    missing: list[str]
+
+
+class StoredVersionsJson(TypedDict):
+    items: list[dict[str, str] | None]
 
 
 @Route("GET", "/api/v1/transfers/roots", access=any_user, allow_head=True)
@@ -153,64 +139,193 @@ async def list_roots(request: web.Request) -> RootsJson:
 async def create(request: web.Request, query: Room) -> AreaJson:
     """Make room for the files of a `run`."""
     transfers, area = request.app[TRANSFERS], _area(request)
-    with _as_api_errors():
+    with _as_api_errors(), transfers.holding([area.folder.name]):
+        if not await asyncio.to_thread(transfers.areas.has_room, query.bytes):
+            await transfers.sweep(wanted_bytes=query.bytes)
         await asyncio.to_thread(transfers.check_size, area, query.bytes)
-        await asyncio.to_thread(transfers.areas.create, area)
-    return {"url": f"transfer://{request.match_info['id']}/"}
+        await asyncio.to_thread(area.create)
+    return {"url": f"transfer://{request.match_info['id']}/", "lifetime": transfers.lifetime_s}
+
+
+@Route("GET", AREA, access=any_user, allow_head=True)
+async def show(request: web.Request, query: Whose) -> AreaStateJson:
+    """Say how long those files stay, and where the outputs belong."""
+    transfers = request.app[TRANSFERS]
+    area = _area(request, known_owner(request, query.user))
+    in_use = area.folder.name in await transfers.in_use()
+    with _as_api_errors():
+        await asyncio.to_thread(_require, area)
+        until = await asyncio.to_thread(area.used_at) + transfers.lifetime_s
+        return {
+            "places": await asyncio.to_thread(area.places),
+            "submitted": bool(transfers.submissions_of(area.folder.name)),
+            "kept_until": None if in_use else timestamp(until),
+        }
 
 
 @Route("DELETE", AREA, access=any_user)
-async def release(request: web.Request) -> NothingJson:
-    """Give that room up."""
-    transfers, area = request.app[TRANSFERS], _area(request)
+async def release(request: web.Request, query: Leaving) -> NothingJson:
+    """Give that room up, at once or when the server needs it."""
+    area = _area(request)
     with _as_api_errors():
-        await asyncio.to_thread(transfers.areas.release, area)
-        await transfers.sweep([area])
+        await asyncio.to_thread(area.mark, "spare" if query.spare else "released")
+        await request.app[TRANSFERS].sweep([area.folder.name])
     return {}
+
+
+@Route("PUT", f"{AREA}/destinations", access=any_user)
+async def describe(request: web.Request, body: Destinations) -> NothingJson:
+    """Say where the outputs belong, and what they would replace there."""
+    area = _area(request)
+    with _as_api_errors():
+        await asyncio.to_thread(_require, area)
+        await asyncio.to_thread(area.describe, dict(body.places), body.taken)
+    return {}
+
+
+@Route("POST", f"{AREA}/links", access=any_user)
+async def link(request: web.Request, body: Offers) -> MissingJson:
+    """Put versions of files at their paths, and list those that the server lacks."""
+    area = _area(request)
+    with _as_api_errors():
+        async with request.app[TRANSFERS].turn(area.folder.name) as thread:
+            await thread.run(_require, area)
+            return {"missing": sorted(await thread.run(area.link, body.items))}
+
+
+@Route("PUT", f"{AREA}/versions", access=any_user, takes_bytes=True)
+async def upload_versions(request: web.Request) -> NothingJson:
+    """Upload a directory of files, each named by its version."""
+    area = _area(request)
+    with _as_api_errors():
+        async with request.app[TRANSFERS].turn(area.folder.name) as thread:
+            await thread.run(_require, area)
+            await thread.run(area.note_size, await _receive(request, thread, area.versions))
+    return {}
+
+
+@Route("POST", "/api/v1/transfers/versions", access=any_user)
+async def list_versions(request: web.Request, body: StoredOutputs) -> StoredVersionsJson:
+    """List the files of some outputs, or null for one that is no longer kept."""
+    outputs = await _find(request, body.items)
+
+    def versions(output: _Output) -> dict[str, str] | None:
+        with suppress(NotFound):
+            version_of = output.area.version_of
+            return {i.name: DIRECTORY if i.is_directory else version_of(i) for i in output.items()}
+        return None
+
+    with _as_api_errors():
+        return {"items": await asyncio.to_thread(list, map(versions, outputs))}
+
+
+@Route("POST", "/api/v1/transfers/download", access=any_user, reply=BYTES)
+async def download_output(request: web.Request, body: StoredOutput) -> web.StreamResponse:
+    """Download what a container stored as one output. It is empty if another has replaced it."""
+    [output] = await _find(request, [body])
+    return await _send(request, output.area, output.items)
+
+
+# Clients of the first release use these two.
 
 
 @Route("PUT", f"{AREA}/files", access=any_user, required_query=("path",), takes_bytes=True)
 async def upload(request: web.Request) -> NothingJson:
     """Upload an input."""
-    transfers, area = request.app[TRANSFERS], _area(request)
+    area = _area(request)
     with _as_api_errors():
-        async with transfers.turn(area) as thread:
+        async with request.app[TRANSFERS].turn(area.folder.name) as thread:
             path = await thread.run(_path_of, request, request.query.get("path", ""))
-            receiver = BodyReceiver(path, check_size=partial(transfers.check_size, area))
-            try:
-                while data := await _read(request):
-                    await thread.run(receiver.feed, data)
-                await thread.run(receiver.commit)
-                await thread.run(transfers.areas.note_upload, area, path)
-            finally:
-                await asyncio.shield(thread.run(receiver.close))
+            await _receive(request, thread, path)
+            await thread.run(area.note_upload, path)
     return {}
 
 
 @Route("POST", f"{AREA}/download", access=any_user, reply=BYTES)
 async def download(request: web.Request, body: Wanted) -> web.StreamResponse:
     """Download outputs."""
-    transfers, area = request.app[TRANSFERS], _area(request)
-    response = web.StreamResponse(headers={"Content-Type": BYTES})
-    with _as_api_errors():
-        async with transfers.turn(area) as thread:
-            path = await thread.run(_path_of, request, body.path)
-            expected = await thread.run(Expected, body.outputs)
-            pieces = packed(await thread.run(transfers.areas.results, area, path, expected))
-            async with request.app[STREAMS].open(request, response):
-                while piece := await thread.run(lambda: next(pieces, None)):
-                    async with asyncio.timeout(SILENCE_MAX_S):
-                        await response.write(piece)
-    return response
+    area = _area(request)
+    return await _send(
+        request, area, lambda: area.results(_path_of(request, body.path), Expected(body.outputs))
+    )
 
 
-def _area(request: web.Request) -> str:
-    return area_name(request.match_info["id"], caller(request))
+class _Output(NamedTuple):
+    area: Area
+    roots: Roots
+    collected: Collected
+    manifest: Versions
+
+    def items(self) -> list[TreeEntry]:
+        """Blocks."""
+        _require(self.area)
+        path = self.roots.in_transfer(self.collected.url).path
+        return self.area.stored(path, self.collected, self.manifest)
+
+
+async def _find(request: web.Request, wanted: Sequence[StoredOutput]) -> list[_Output]:
+    parts, user, lookups = request.app[PARTS], caller(request), request.app[LOOKUPS]
+    roots_of = cache(partial(Roots, parts.config()))
+
+    async def find(one: StoredOutput) -> _Output | None:
+        with suppress(NotFound, IndexError):
+            container = await lookups.get(one.container)
+            output, owner = container.collected[one.index], container.owner
+            if user in (ADMIN, owner) and (place := split_transfer(output.url)):
+                area = request.app[TRANSFERS].areas[area_name(place[0], owner)]
+                return _Output(area, roots_of(owner), output, {})
+        return None
+
+    found = [output for output in await asyncio.gather(*map(find, wanted)) if output]
+    if len(found) < len(wanted):
+        raise NotFound("no container of yours has stored that output for a client")
+    digests = {output.collected.version for output in found if output.collected.is_directory}
+    manifests = await parts.queue.manifests.read(digests)
+    return [one._replace(manifest=manifests.get(one.collected.version, {})) for one in found]
+
+
+def _area(request: web.Request, owner: str | None = None) -> Area:
+    name = area_name(request.match_info["id"], owner or caller(request))
+    return request.app[TRANSFERS].areas[name]
+
+
+def _require(area: Area) -> None:
+    if not area.exists():
+        raise NotFound("the server no longer keeps the files of that `run`")
 
 
 def _path_of(request: web.Request, path: str) -> Path:
     roots = Roots(request.app[PARTS].config(), caller(request))
     return roots.in_transfer(f"transfer://{request.match_info['id']}/{path}").path
+
+
+async def _receive(request: web.Request, thread: TransferThread, path: Path) -> int:
+    """Store the body there, and return its size."""
+    receiver = BodyReceiver(
+        path, check_size=partial(request.app[TRANSFERS].check_size, _area(request))
+    )
+    try:
+        while data := await _read(request):
+            await thread.run(receiver.feed, data)
+        await thread.run(receiver.commit)
+    finally:
+        await asyncio.shield(thread.run(receiver.close))
+    return receiver.size_bytes
+
+
+async def _send(
+    request: web.Request, area: Area, items: Callable[[], list[TreeEntry]]
+) -> web.StreamResponse:
+    response = web.StreamResponse(headers={"Content-Type": BYTES})
+    with _as_api_errors():
+        async with request.app[TRANSFERS].turn(area.folder.name) as thread:
+            found = await thread.run(items)
+            pieces = packed(found) if found else iter(())
+            async with request.app[STREAMS].open(request, response):
+                while piece := await thread.run(lambda: next(pieces, None)):
+                    async with asyncio.timeout(SILENCE_MAX_S):
+                        await response.write(piece)
+    return response
 
 
 async def _read(request: web.Request) -> bytes:
@@ -222,19 +337,6 @@ async def _read(request: web.Request) -> bytes:
         return end.partial
     except (web.RequestPayloadError, HttpProcessingError, ConnectionError, TimeoutError):
         raise InvalidInput("body: cut short") from None
-
-
-class _Thread:
-    """One for each request, so that a clean-up runs after the work that a cancel left going."""
-
-    def __init__(self) -> None:
-        self._executor = ThreadPoolExecutor(1, "transfer")
-
-    def close(self) -> None:
-        self._executor.shutdown(wait=False)
-
-    def run(self, function: Callable[[*Args], T], *args: *Args) -> asyncio.Future[T]:
-        return asyncio.get_running_loop().run_in_executor(self._executor, function, *args)
 
 
 @contextmanager

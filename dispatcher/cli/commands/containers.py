@@ -7,10 +7,12 @@ import click
 
 from dispatcher.cli import describe, options
 from dispatcher.cli.commands.submissions import cancel_submission
+from dispatcher.cli.following import failures
 from dispatcher.cli.following.waiting import current_work, wait_and_report
 from dispatcher.cli.selection import cancel_all, find, select
 from dispatcher.cli.submitting.jobs import with_option_names
 from dispatcher.cli.terminal import print_json, print_lines, tell
+from dispatcher.client.own_files.whereabouts import with_whereabouts
 from dispatcher.client.replies import is_final
 from dispatcher.model.errors import InvalidInput
 
@@ -20,11 +22,14 @@ from dispatcher.model.errors import InvalidInput
 @options.common_options
 def show(container: str, config: Path | None, as_json: bool) -> None:
     """Show one container and its attempts."""
-    found = find(options.connect(config), container)
+    client = options.connect(config)
+    [found] = with_whereabouts(client, [find(client, container)])
     if as_json:
         print_json(found)
     else:
         print_lines(describe.container_page(found))
+        if hints := failures.how_to_fetch([found], config):
+            print_lines(["", *hints])
 
 
 @click.command()

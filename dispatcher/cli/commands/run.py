@@ -1,9 +1,10 @@
 """`submit` and `run`."""
 
+import errno
 import signal
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,21 +14,24 @@ import click
 
 from dispatcher.cli import describe, exit_codes, options
 from dispatcher.cli.batch.copies import make_copies, refuse_groups, refuse_shared_outputs
-from dispatcher.cli.commands.submissions import announce
+from dispatcher.cli.commands.submissions import announce, tell_misfits
 from dispatcher.cli.following import failures, output
 from dispatcher.cli.following.progress import showing_progress
 from dispatcher.cli.local import local_dispatcher
 from dispatcher.cli.signals import Interrupted, first_signal_deferred
 from dispatcher.cli.submitting.file_urls import with_files
+from dispatcher.cli.submitting.job_files import JobFiles
 from dispatcher.cli.submitting.jobs import JobRequest, read_job
-from dispatcher.cli.terminal import complain, print_json, tell
+from dispatcher.cli.terminal import complain, print_json, print_lines, tell
 from dispatcher.client.api import ApiClient
 from dispatcher.client.background import Background
 from dispatcher.client.errors import Unreachable
-from dispatcher.client.own_files.paths import has_own_files
-from dispatcher.client.replies import succeeded
+from dispatcher.client.own_files.drafts import remove_dead_drafts
+from dispatcher.client.replies import Json, succeeded
 from dispatcher.client.watch import ContainerWatch
 from dispatcher.model.errors import DispatchError, InvalidInput
+from dispatcher.model.files import split_transfer
+from dispatcher.model.units import format_duration
 
 LAST_OUTPUT_WAIT_S = 15
 
@@ -82,6 +86,7 @@ def submit(
 
 @click.command(cls=FileOrCommand, context_settings={"allow_extra_args": True})
 @click.option("--local", is_flag=True, help="Bring a dispatcher along, and remove it afterwards.")
+@click.option("--detach", is_flag=True, help="Submit, print the submission's id, and return.")
 @click.option("-i", "--stdin", is_flag=True, default=None, help="Pass stdin on to one container.")
 @click.option(
     "--input", "inputs", multiple=True, metavar="LOCAL[:PATH]", help="Bring a file or a directory."
@@ -92,6 +97,7 @@ def submit(
 @job_options
 def run(
     local: bool,
+    detach: bool,
     file: str | None,
     command: list[str],
     patience: float,
@@ -102,20 +108,27 @@ def run(
     """Run a job file or a command, and print its output.
 
     Exits with the command's code; for a file or copies, with 1 if any container failed.
-    Ctrl-C cancels.
+    Ctrl-C cancels. After --detach or a hang-up, `fetch` downloads the outputs.
 
     FILE is YAML or JSON; - is stdin. Options override the fields of each of its containers.
     """
     if fields["stdin"] and file == "-":
         raise click.UsageError("stdin can hold the job file or feed the container, not both.")
+    if detach and (local or fields["stdin"]):
+        other = "--local, whose dispatcher" if local else "--stdin, whose input"
+        raise click.UsageError(f"--detach cannot go with {other} ends with this command.")
     job = _prepared(file, command, fields, as_json)
+    remove_dead_drafts()
     try:
         server = (
             local_dispatcher(config) if local else nullcontext(options.connect(config, patience))
         )
-        with server as client, _with_its_files(client, job, local) as job:
-            watch = _run_to_end(client, job, local, quiet=as_json)
-            code = _report(watch, job, local, config, as_json)
+        with server as client, JobFiles(client, job, in_place=local) as files:
+            if detach:
+                return _detach(files, config, as_json)
+            watch = _run_to_end(files, local, config, quiet=as_json)
+            code = _report(client, files.located(watch.containers), job, local, config, as_json)
+            files.finish(watch.containers[0]["submission"])
     except InvalidInput:
         raise
     except DispatchError as error:
@@ -164,39 +177,56 @@ def _prepared(
     return job
 
 
-def _with_its_files(
-    client: ApiClient, job: JobRequest, local: bool
-) -> AbstractContextManager[JobRequest]:
-    if local or not has_own_files(job.entries):
-        return nullcontext(job)
-    from dispatcher.cli.submitting.uploads import uploaded
+def _detach(files: JobFiles, config: Path | None, as_json: bool) -> None:
+    with first_signal_deferred():
+        containers = files.submit()
+        submission = containers[0]["submission"]
+        if as_json:
+            print_json({"items": containers})
+        else:
+            print_lines([submission])
+    tell(
+        f"submitted {describe.count(len(containers))}; {failures.how_to_follow(containers, config)}"
+    )
+    if files.lifetime_s is not None:
+        lifetime = format_duration(files.lifetime_s)
+        tell(f"the server keeps the files for {lifetime} after the end (Transfers.Lifetime)")
+    tell_misfits(files.client, submission)
 
-    return uploaded(client, job)
 
-
-def _run_to_end(client: ApiClient, job: JobRequest, local: bool, quiet: bool) -> ContainerWatch:
-    watch = ContainerWatch(client, [])
+def _run_to_end(files: JobFiles, local: bool, config: Path | None, quiet: bool) -> ContainerWatch:
+    watch = ContainerWatch(files.client, [])
     threads = Background()
     try:
         # Until the reply has come, we would not know what to cancel.
         with first_signal_deferred():
-            watch = ContainerWatch(client, job.submit(client))
+            watch = ContainerWatch(files.client, files.submit())
         live = len(watch.containers) == 1 and not quiet
         with showing_progress(watch, while_running=not live):
             threads = Background(*_tasks(watch, live, quiet), *_stdin_tasks(watch))
-            threads.join()
+            files.follow(watch, threads)
     except Unreachable as error:
         if local or not watch.submission:
             raise
-        raise Unreachable(*error.problems, _how_to_resume(watch)) from None
+        raise Unreachable(*error.problems, _how_to_resume(watch, config)) from None
     except (Interrupted, OSError) as cause:
-        hung_up = isinstance(cause, Interrupted) and cause.number == signal.SIGHUP
-        if hung_up and not local:
-            complain(_how_to_resume(watch))
-        elif watch.unfinished:
+        if not watch.submission:
+            raise
+        if _is_hang_up(cause) and not local:
+            complain(_how_to_resume(watch, config))
+            raise
+        if watch.unfinished:
             _cancel(watch, threads if isinstance(cause, Interrupted) else None)
+        files.download_what_has_ended(watch.submission)
         raise
     return watch
+
+
+def _is_hang_up(cause: Interrupted | OSError) -> bool:
+    """A write to a terminal that has closed may fail before the signal comes."""
+    if isinstance(cause, Interrupted):
+        return cause.number == signal.SIGHUP
+    return cause.errno == errno.EIO
 
 
 def _tasks(watch: ContainerWatch, live: bool, quiet: bool) -> list[Callable[[], object]]:
@@ -231,39 +261,47 @@ def _cancel(watch: ContainerWatch, copying: Background | None) -> None:
         (copying or Background()).join(LAST_OUTPUT_WAIT_S)
 
 
-def _how_to_resume(watch: ContainerWatch) -> str:
-    return f"the work goes on; to wait: crunch-dispatch wait --submission {watch.submission}"
+def _how_to_resume(watch: ContainerWatch, config: Path | None) -> str:
+    return f"the work goes on; {failures.how_to_follow(watch.containers, config)}"
 
 
 def _how_to_repeat(
-    watch: ContainerWatch, job: JobRequest, local: bool, config: Path | None
+    containers: list[Json], job: JobRequest, local: bool, config: Path | None
 ) -> list[str]:
-    """`rerun` needs the server to remain, and the files to be in its reach."""
-    files = (file for c in watch.containers for file in (*c["inputs"], *c["outputs"]))
-    if not local and not any(str(file.get("url")).startswith("transfer://") for file in files):
-        return failures.how_to_rerun(watch.containers, config)
-    option = job.copies and job.copies.option_for_failed(watch.containers)
+    """`rerun` needs the server to remain, and uses the files as they were uploaded."""
+    option = job.copies and job.copies.option_for_failed(containers)
+    if not local:
+        lines = failures.how_to_rerun(containers, config)
+        if option and any(
+            split_transfer(i.get("url", "")) for c in containers for i in c["inputs"]
+        ):
+            lines.append(f"or, if you change your files, repeat this command with {option}")
+        return lines
     lines = [f"to run them again, repeat this command with {option}"] if option else []
-    return lines + _how_to_get_ram(watch)
+    return lines + _how_to_get_ram(containers)
 
 
-def _how_to_get_ram(watch: ContainerWatch) -> list[str]:
-    ram = " ".join(failures.more_ram(watch.containers))
+def _how_to_get_ram(containers: list[Json]) -> list[str]:
+    ram = " ".join(failures.more_ram(containers))
     return [f"for more RAM, add {ram}, or set ram_max to have it grow by itself"] if ram else []
 
 
 def _report(
-    watch: ContainerWatch, job: JobRequest, local: bool, config: Path | None, as_json: bool
+    client: ApiClient,
+    containers: list[Json],
+    job: JobRequest,
+    local: bool,
+    config: Path | None,
+    as_json: bool,
 ) -> int:
-    containers = watch.containers
     if as_json:
         print_json({"items": containers})
     if job.document or job.copies or len(containers) > 1:
-        lines = failures.summary(watch.client, containers)
-        tell(*lines, *_how_to_repeat(watch, job, local, config))
+        lines = failures.summary(client, containers)
+        tell(*lines, *_how_to_repeat(containers, job, local, config))
         return 0 if all(map(succeeded, containers)) else exit_codes.FAILED
     if containers[0]["outcome"] != "exited" or containers[0]["message"]:
         complain(describe.ending(containers[0]))
-    if lines := failures.stored_despite_failure(containers) + _how_to_get_ram(watch):
+    if lines := failures.stored_despite_failure(containers) + _how_to_get_ram(containers):
         tell(*lines)
     return exit_codes.of_container(containers[0])

@@ -60,14 +60,13 @@ def announce(client: ApiClient, containers: list[Json], config: Path | None, as_
         print_json({"items": containers})
     elif containers:
         print_lines(container["uuid"] for container in containers)
-        submission = containers[0]["submission"]
-        wait = failures.command_line(config, "wait", "--submission", submission)
-        tell(f"submitted {describe.count(len(containers))}; to wait: {wait}")
+        hint = failures.how_to_follow(containers, config)
+        tell(f"submitted {describe.count(len(containers))}; {hint}")
     if containers:
-        _tell_misfits(client, containers[0]["submission"])
+        tell_misfits(client, containers[0]["submission"])
 
 
-def _tell_misfits(client: ApiClient, submission: str) -> None:
+def tell_misfits(client: ApiClient, submission: str) -> None:
     """They end just after the reply. The work is stored, so a failure to ask is no failure."""
     with suppress(DispatchError):
         ended = client.page(submission=submission, state="Cancelled")["items"]

@@ -11,6 +11,7 @@ from dispatcher.cli.batch import template
 from dispatcher.client.api import ApiClient
 from dispatcher.client.replies import Json, succeeded
 from dispatcher.model.errors import DispatchError
+from dispatcher.model.files import split_transfer
 from dispatcher.model.units import format_size
 
 GROUPS_SHOWN = 8
@@ -91,6 +92,28 @@ def how_to_rerun(containers: Sequence[Json], config: Path | None) -> list[str]:
         ram = more_ram([c for c in containers if c["submission"] == submission])
         line = command_line(config, "rerun", "--wait", *ram, submission)
         lines.append(f"to run them again: {line}")
+    return lines
+
+
+def how_to_follow(containers: Sequence[Json], config: Path | None) -> str:
+    """For the containers of one submission."""
+    submission = containers[0]["submission"]
+    if any(split_transfer(output["url"]) for c in containers for output in c["outputs"]):
+        return f"to get the outputs: {command_line(config, 'fetch', '--wait', submission)}"
+    return f"to wait: {command_line(config, 'wait', '--submission', submission)}"
+
+
+def how_to_fetch(containers: Sequence[Json], config: Path | None) -> list[str]:
+    """For the outputs that `with_whereabouts` has not found on this machine."""
+    absent = {c["submission"]: o for c in containers for o in c["collected"] if "on_server" in o}
+    lines = []
+    for submission, output in list(absent.items())[:NAMES_SHOWN]:
+        if output["on_server"]:
+            until = output["kept_until"] and f" until {describe.local_time(output['kept_until'])}"
+            fetch = command_line(config, "fetch", submission)
+            lines.append(f"the outputs are on the server{until or ''}; to download them: {fetch}")
+        else:
+            lines.append(f"the server no longer keeps the outputs of submission {submission}")
     return lines
 
 

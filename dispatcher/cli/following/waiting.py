@@ -10,6 +10,7 @@ from dispatcher.cli.selection import UNFINISHED
 from dispatcher.cli.terminal import complain, print_json, print_lines
 from dispatcher.client.api import ApiClient
 from dispatcher.client.background import Background
+from dispatcher.client.own_files.whereabouts import with_whereabouts
 from dispatcher.client.replies import Json, is_final, succeeded
 from dispatcher.client.watch import ContainerWatch
 
@@ -27,7 +28,7 @@ def wait_and_report(
     watch = ContainerWatch(client, containers)
     with showing_progress(watch):
         Background(watch.wait).join(timeout_s)
-    latest = watch.containers
+    latest = with_whereabouts(client, watch.containers)
     ended = list(filter(is_final, latest))
     all_well = all(map(succeeded, ended))
     if as_json:
@@ -42,7 +43,9 @@ def wait_and_report(
         return exit_codes.TIMED_OUT
     if not as_json:
         lines = failures.summary(client, ended) if ended else ["there is nothing to wait for"]
-        print_lines(lines + failures.how_to_rerun(ended, config))
+        print_lines(
+            lines + failures.how_to_fetch(ended, config) + failures.how_to_rerun(ended, config)
+        )
     return 0 if all_well else exit_codes.FAILED
 
 

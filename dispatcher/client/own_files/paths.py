@@ -3,9 +3,11 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from dispatcher.client.replies import Json
+from dispatcher.config.paths import default_state_dir
 from dispatcher.model.errors import InvalidInput
 
 FIELDS = ("inputs", "outputs")
@@ -34,6 +36,11 @@ def own_path(text: str, folder: str = "") -> OwnPath:
         choices = os.path.relpath(os.path.join(folder, typed) or "."), os.path.normpath(typed)
         own.relative = next(filter(stays_below, choices), None)
     return own
+
+
+def state_folder() -> Path:
+    """Where this machine keeps what it knows of its transfers."""
+    return default_state_dir() / "client"
 
 
 def stays_below(path: str) -> bool:

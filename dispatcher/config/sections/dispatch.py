@@ -230,7 +230,7 @@ class DispatchSettings(Section):
     transfers: TransferSettings = Field(
         default_factory=TransferSettings,
         alias="Transfers",
-        description="[The files that `run` carries](data.md#your-own-files).",
+        description="[The files that `run` carries](own-files.md).",
     )
     policy: Annotated[Literal["thrifty", "plain"], AnyCase] = Field(
         default="thrifty",

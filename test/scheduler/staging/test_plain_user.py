@@ -52,7 +52,7 @@ def test_run_carries_their_files_and_mounts_what_is_theirs(shared, images, tmp_p
 
     refused = bob("run", *files, "--", "true")
     assert refused.returncode and "bob is not Trusted" in refused.stderr
-    assert not os.listdir(tmp_path / "state/transfers")
+    assert all((area / "spare").exists() for area in tmp_path.glob("state/transfers/*-bob"))
     assert "only the admin may do this, and you are bob" in bob("instance", "list").stderr
     heading, row = shared.cli("ls", "--user", "bob", text=True).stdout.splitlines()
     assert (heading.split()[1], row.split()[1]) == ("USER", "bob")

@@ -8,12 +8,12 @@ import ctypes
 import errno
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from crunch_run.frames import Frame
-from crunch_run.staging.archive import Malformed, Unpacker
+from crunch_run.staging.archive import Malformed, Unpacker, read_entries
 from crunch_run.staging.listing import (
     DRAFT_PREFIX,
     TreeEntry,
@@ -22,7 +22,8 @@ from crunch_run.staging.listing import (
     sync_directory,
 )
 from crunch_run.state.trash import remove_tree
-from dispatcher.storage.protocol import TransferFailed, WouldReplace
+from dispatcher.model.errors import TransferFailed, WouldReplace
+from dispatcher.trees.versions import look_up
 
 FEW_FILES = 16
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -42,6 +43,8 @@ class DraftTree:
 
     def __init__(self, destination: Path, label: str, keep_before: float | None = None) -> None:
         self.files = 0
+        self.names: list[str] = []
+        self._ours: set[object] = set()
         self._keep_before = keep_before
         self._destination = destination
         self._name = DRAFT_PREFIX + label
@@ -71,6 +74,7 @@ class DraftTree:
         """The node may then send this many entries and bytes, and no more."""
         self.discard()
         self._count, self._size, self._moved = count, size, False
+        self.names = []
         # A directory that exists may be a root or a mount, with a parent that is not ours.
         self._home = self._destination if self._destination.is_dir() else self._destination.parent
         self._fd = open_directory(str(self._home), create=True)
@@ -84,6 +88,7 @@ class DraftTree:
         self._unpacker.take(frame)
         if self._unpacker.count > self._count or self._unpacker.size > self._size:
             raise Malformed("it sent more than it announced")
+        self.names += (entry.name for entry in read_entries(frame))
 
     def seal(self) -> None:
         unpacker, fd = self._unpacker, self._fd
@@ -100,14 +105,19 @@ class DraftTree:
         except PermissionError:
             _sync_file_system(fd)
         self.close()
+        self._ours = {_unmoved(item) for item in look_up(self.path, self.names, (OSError,))}
 
     def check(self) -> None:
         """Raise what `publish` would raise, as far as that can be told now."""
         with self._ends() as ends:
             _refuse_clashes(*ends, self._destination, self._keep_before)
 
-    def publish(self) -> None:
-        """A directory that is already there keeps those of its files that the output lacks."""
+    def publish(self) -> list[TreeEntry]:
+        """A directory that is already there keeps those of its files that the output lacks.
+
+        Returns our entries as they are afterwards, since a rename changes a file's ctime. It leaves
+        out a file that is by then another's.
+        """
         with self._ends() as (home, name, parent, new_name):
             if not self._moved:
                 _refuse_clashes(home, name, parent, new_name, self._destination, self._keep_before)
@@ -116,6 +126,8 @@ class DraftTree:
             if self._home != self._destination:
                 sync_directory(parent)
         self.discard()
+        there = look_up(self._destination, self.names, (OSError,))
+        return [item for item in there if item.is_directory or _unmoved(item) in self._ours]
 
     @contextmanager
     def _ends(self) -> Iterator[tuple[int, str, int, str]]:
@@ -141,6 +153,10 @@ class DraftTree:
         if unpacker is not None:
             with suppress(OSError):
                 unpacker.close()
+
+
+def _unmoved(item: TreeEntry) -> tuple[object, ...]:
+    return item.inode, item.size, item.mtime_ns
 
 
 @contextmanager
@@ -250,6 +266,15 @@ def _sync_tree(parent: int, name: str) -> None:
         for child in os.listdir(fd) if _is_directory(parent, name) else ():
             _sync_tree(fd, child)
         os.fsync(fd)
+
+
+def sync_directories(paths: Collection[Path]) -> None:
+    """They must lie on one file system."""
+    for path in paths:
+        with _closing(open_directory(str(path))) as fd:
+            if len(paths) > FEW_FILES:
+                return _sync_file_system(fd)
+            sync_directory(fd)
 
 
 def _sync_file_system(place: int) -> None:

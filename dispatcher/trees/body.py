@@ -10,7 +10,7 @@ from crunch_run import frames
 from crunch_run.staging import archive, patterns
 from crunch_run.staging.archive import Malformed
 from crunch_run.staging.listing import ENTRIES_MAX, TreeEntry
-from dispatcher.storage.draft_tree import DraftTree
+from dispatcher.trees.draft_tree import DraftTree
 
 
 def packed(items: Sequence[TreeEntry]) -> Iterator[bytes]:
@@ -59,7 +59,8 @@ def _may_lead_to_a_match(glob: patterns.Glob, path: str) -> bool:
 class BodyReceiver:
     """Stores such a body whole or not at all, trusting nothing in it. Always close it.
 
-    It blocks, and raises Refused for what the sender did, TransferFailed and OSError.
+    It blocks, and raises Refused for what the sender did, TransferFailed and OSError. Without
+    `replace`, it raises WouldReplace if a file is in the way, unless that is the same file.
     """
 
     def __init__(
@@ -67,8 +68,11 @@ class BodyReceiver:
         destination: Path,
         expected: Expected | None = None,
         check_size: Callable[[int], None] = lambda size_bytes: None,
+        label: str | None = None,
+        replace: bool = True,
     ) -> None:
-        self._draft = DraftTree(destination, secrets.token_hex(8))
+        self.size_bytes = 0
+        self._draft = DraftTree(destination, label or secrets.token_hex(8), None if replace else 0)
         self._expected = expected or Expected()
         self._check_size = check_size
         self._decoder = frames.Decoder()
@@ -84,11 +88,11 @@ class BodyReceiver:
                     raise Malformed(f"{entry.name[:200]!r} was not asked for")
             self._draft.take(frame)
 
-    def commit(self) -> None:
+    def commit(self) -> list[TreeEntry]:
         if not self._begun:
             raise Malformed("it is cut short")
         self._draft.seal()
-        self._draft.publish()
+        return self._draft.publish()
 
     def close(self) -> None:
         self._draft.discard()
@@ -98,4 +102,4 @@ class BodyReceiver:
             raise Malformed(f"it must start with a size, and a count of 1 to {ENTRIES_MAX:,}")
         self._check_size(size)
         self._draft.begin(count, size)
-        self._begun = True
+        self.size_bytes, self._begun = size, True

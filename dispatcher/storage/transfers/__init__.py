@@ -1,1 +1,0 @@
-"""The files that `run` brings to a server and takes home again."""
