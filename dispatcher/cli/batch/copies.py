@@ -79,7 +79,10 @@ def make_copies(
             made.append(_copy(source, row, locate))
             origins.append((source.index, row))
     once = (source.entry for source, rows in zip(templates, copied_for, strict=True) if not rows)
-    return made, Copies(origins, "--array" if each is None else "--rows", any(map(_has_from, once)))
+    merges_all = any(map(_has_from, once))
+    if merges_all and table.left_out:
+        complain("--rows: an entry that is made once gets files `from` these rows alone")
+    return made, Copies(origins, "--array" if each is None else "--rows", merges_all)
 
 
 def refuse_groups(entries: Sequence[Any], locate: Locate) -> None:
@@ -153,7 +156,7 @@ class _Table:
         whole_sheet, indexes = _read(templates, each, array, locate)
         rows = whole_sheet if only is None else _chosen(whole_sheet, only)
         chosen = {row.number for row in rows}
-        self._left_out = [row for row in whole_sheet if row.number not in chosen]
+        self.left_out = [row for row in whole_sheet if row.number not in chosen]
         self._rows = self._by_sheet = self._by_index = rows or indexes
         if rows and indexes:
             _limit_count(len(rows) * len(indexes))
@@ -193,7 +196,7 @@ class _Table:
                 cause = f"{source.group_by[0]!r} is empty, so the row is in no group"
                 problem = self._locate(source.index, (GROUP_BY,), cause)
                 raise InvalidInput(in_rows(problem, group.members))
-        if cut := groups.first_cut(found, source.group_by, self._left_out):
+        if cut := groups.first_cut(found, source.group_by, self.left_out):
             complain(
                 f"--rows leaves {cut[1].place} out of {cut[0].place}, which is made without it"
             )

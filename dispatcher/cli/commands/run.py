@@ -94,6 +94,14 @@ def submit(
 @click.option(
     "--output", "outputs", multiple=True, metavar="PATH[:LOCAL]", help="Take one home afterwards."
 )
+@click.option("--workdir", metavar="DIR", help="Bring a project folder, less what git ignores.")
+@click.option(
+    "--exclude",
+    "excludes",
+    multiple=True,
+    metavar="GLOB",
+    help="Leave this out of --workdir and --input. Repeatable.",
+)
 @job_options
 def run(
     local: bool,
@@ -168,7 +176,12 @@ def _prepared(
     file: str | None, command: list[str], fields: dict[str, Any], as_json: bool
 ) -> JobRequest:
     dry_run = fields.pop("dry_run")
+    workdir, excludes = fields.pop("workdir", None), fields.pop("excludes", ())
     job = _job_from(file, command, fields)
+    if workdir is not None or excludes or fields.get("inputs"):
+        from dispatcher.cli.submitting.workdir import with_folders
+
+        job = with_folders(job, workdir, excludes, len(fields["inputs"]))
     if dry_run:
         from dispatcher.cli.submitting import dry_run
 
@@ -277,6 +290,8 @@ def _how_to_repeat(
         ):
             lines.append(f"or, if you change your files, repeat this command with {option}")
         return lines
+    if not option and any(map(succeeded, containers)) and not all(map(succeeded, containers)):
+        option = None if any(c["reuse"] for c in containers) else "--reuse"
     lines = [f"to run them again, repeat this command with {option}"] if option else []
     return lines + _how_to_get_ram(containers)
 

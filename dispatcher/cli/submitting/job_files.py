@@ -10,7 +10,7 @@ from dispatcher.cli.submitting.jobs import JobRequest
 from dispatcher.cli.terminal import complain
 from dispatcher.client.api import ApiClient
 from dispatcher.client.background import Background
-from dispatcher.client.own_files.paths import has_own_files
+from dispatcher.client.own_files.paths import has_own_files, own_files
 from dispatcher.client.own_files.whereabouts import with_whereabouts
 from dispatcher.client.replies import Json
 from dispatcher.client.watch import ContainerWatch
@@ -24,13 +24,17 @@ if TYPE_CHECKING:
 class JobFiles:
     """Uploads a job's files as its block begins, and downloads the outputs as containers end.
 
-    It moves nothing for a job with no such files, or for a server that uses them `in_place`.
+    It moves nothing for a job with no such files. A server that uses them `in_place` gets a copy
+    only of a folder from which some files are left out.
     """
 
     def __init__(self, client: ApiClient, job: JobRequest, in_place: bool) -> None:
         self.client = client
         self._job = job
-        self._moves_files = not in_place and has_own_files(job.entries)
+        self._moves_files = has_own_files(job.entries)
+        if in_place:
+            inputs = own_files(job.entries, "inputs")
+            self._moves_files = any(item["url"].leave_out for *_, item in inputs)
         self._cleanup = ExitStack()
         self._upload: Upload | None = None
         self._downloader: Downloader | None = None

@@ -58,7 +58,7 @@ def with_urls(entries: Sequence[Any], change: Callable[[str], str]) -> list[Any]
         lists = {
             field: [{**i, "url": change(i["url"])} if _has_url(i) else i for i in items]
             for field in FIELDS
-            if (items := _list_in(entry, field))
+            if (items := list_in(entry, field))
         }
         return {**entry, **lists} if lists else entry
 
@@ -68,7 +68,7 @@ def with_urls(entries: Sequence[Any], change: Callable[[str], str]) -> list[Any]
 def own_files(entries: Sequence[Any], field: str) -> Iterator[tuple[int, int, Json]]:
     """Each input or output whose URL is an OwnPath, after the index of its entry and its own."""
     for index, entry in enumerate(entries):
-        for number, item in enumerate(_list_in(entry, field)):
+        for number, item in enumerate(list_in(entry, field)):
             if _has_url(item) and isinstance(item["url"], OwnPath):
                 yield index, number, item
 
@@ -77,7 +77,12 @@ def has_own_files(entries: Sequence[Any]) -> bool:
     return any(True for field in FIELDS for _ in own_files(entries, field))
 
 
-def _list_in(entry: Any, field: str) -> list[Any]:
+def is_set(flag: object) -> bool:
+    """A job file's scalars are still text."""
+    return str(flag).lower() not in ("none", "false", "no", "off", "0", "")
+
+
+def list_in(entry: Any, field: str) -> list[Any]:
     items = entry.get(field) if isinstance(entry, dict) else None
     return items if isinstance(items, list) else []
 

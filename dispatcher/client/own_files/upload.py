@@ -20,7 +20,7 @@ from crunch_run.protocol import Refused
 from crunch_run.staging import patterns
 from crunch_run.staging.listing import FAILED_DIRECTORY, Listing, TreeEntry, look_at
 from dispatcher.client.api import TRANSFERS, ApiClient
-from dispatcher.client.own_files.paths import OwnPath, own_files, with_urls
+from dispatcher.client.own_files.paths import OwnPath, is_set, own_files, with_urls
 from dispatcher.client.own_files.records import Records, Run
 from dispatcher.model.errors import DispatchError, InvalidInput, NotFound
 from dispatcher.model.files import APART, DIRECTORY
@@ -69,7 +69,7 @@ class Upload:
         for index, _, item in outputs:
             if not self._is_shared(url := item["url"]):
                 self._outputs[url].add(path := str(item.get("path")))
-                if _is_set(entries[index].get("reuse")):
+                if is_set(entries[index].get("reuse")):
                     self._reusable.add(output_key(url, path))
         self._written = {Path(item["url"]) for *_, item in outputs}
         self._written_below: dict[Path, list[Path]] = defaultdict(list)
@@ -144,7 +144,7 @@ class Upload:
                 continue
             self._inputs[path] = url
             absent = not os.path.exists(url) and not patterns.split(url)
-            if absent and not _is_set(item.get("optional")) and not self._may_be_written(url):
+            if absent and not is_set(item.get("optional")) and not self._may_be_written(url):
                 cause = f"no such file or directory: {str(Path(url))!r}"
                 missing.append(f"[{index}].inputs[{number}].url: {cause}")
         if missing:
@@ -243,11 +243,6 @@ def _version(item: TreeEntry, records: Records) -> str:
         return DIRECTORY
     seen = version_by_stat(item)
     return records.server_version(item.path, seen) or token_of(item.path, seen)
-
-
-def _is_set(flag: object) -> bool:
-    """A job file's scalars are still text."""
-    return str(flag).lower() not in ("none", "false", "no", "off", "0", "")
 
 
 def _shared_roots(client: ApiClient, outputs: Sequence[str]) -> list[str]:
