@@ -25,6 +25,7 @@ from dispatcher.client.own_files.paths import (
     with_urls,
 )
 from dispatcher.client.own_files.whereabouts import with_whereabouts
+from dispatcher.client.replies import logged_runs
 from dispatcher.client.transport import READ_TIMEOUT_S
 from dispatcher.client.watch import ContainerWatch
 from dispatcher.model.errors import DispatchError, InvalidInput
@@ -169,7 +170,7 @@ class Client:
         if stream not in ("stdout", "stderr"):
             raise InvalidInput(f"stream: must be stdout or stderr, not {stream!r}")
         uuid = _uuid(container)
-        latest = len(self._api.get(uuid)["attempts"])
+        latest = len(logged_runs(self._api.get(uuid)))
         if follow:
             return (chunk for _, chunk in following.follow(self._api, uuid, stream, latest or 1))
         return self._api.log(uuid, stream, latest) if latest else iter(())

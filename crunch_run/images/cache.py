@@ -56,11 +56,7 @@ def ensure(
     `interrupted` is asked many times a second; it must neither block nor reap children. The
     status of `attempt` says so while it waits for a pull.
     """
-    try:
-        name = image_names.parse(image)
-    except ValueError as error:
-        raise StartFailed(f"cannot use the image {image!r}: {error}") from None
-    request = _ImageRequest(directory, engine, name, registry_settings or {}, interrupted)
+    request = _ImageRequest(directory, engine, _parse(image), registry_settings or {}, interrupted)
     hold = request.folder.use(request.deadline)
     try:
         if not (found := request.find()):
@@ -73,6 +69,25 @@ def ensure(
             raise StartFailed(f"cannot pull the image {image}: {error}") from None
         raise
     return Image(found, hold)
+
+
+def digest_of(
+    directory: Directory,
+    engine: Program,
+    image: str,
+    registry_settings: Json,
+    interrupted: Callable[[], object],
+) -> str | None:
+    """That of the image which `ensure` would give without a pull, if there is one."""
+    found = _ImageRequest(directory, engine, _parse(image), registry_settings, interrupted).find()
+    return (found.digest or None) if found else None
+
+
+def _parse(image: str) -> Name:
+    try:
+        return image_names.parse(image)
+    except ValueError as error:
+        raise StartFailed(f"cannot use the image {image!r}: {error}") from None
 
 
 def evict(directory: Directory, engine: Program) -> bool:

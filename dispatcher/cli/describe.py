@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from dispatcher.cli.terminal import table
-from dispatcher.client.replies import Json, is_final, succeeded
+from dispatcher.client.replies import Json, is_final, logged_runs, succeeded
 from dispatcher.model.files import split_transfer
 from dispatcher.model.units import format_duration, format_size
 
@@ -37,6 +37,8 @@ def ending(record: Json) -> str:
     if record["outcome"] is None:
         return ""
     how = f"exit code {record['exit_code']}" if record["outcome"] == "exited" else record["outcome"]
+    if record.get("reused_from"):
+        how = f"reused from {record['reused_from']}"
     if expired(record):
         how = "inactivity"
     if aside(record):
@@ -174,10 +176,12 @@ def container_page(c: Json) -> list[str]:
         ("state", c["state"]),
         ("result", _result(c)),
         ("status", status(c)),
+        ("not reused", c.get("not_reused")),
+        ("on trust", ", ".join(c["original"]["on_trust"]) if c.get("original") else None),
         ("stored", ", ".join(stored(c))),
         ("command", shlex.join(c["command"])),
         ("image", c["image"]),
-        ("digest", c["attempts"][-1]["image_digest"] if c["attempts"] else None),
+        ("digest", runs[-1]["image_digest"] if (runs := logged_runs(c)) else None),
         ("environment", c.get("environment")),
         ("network", None if c["network"] == "default" else c["network"]),
         ("ports", " ".join(c["ports"])),

@@ -9,7 +9,7 @@ import os
 import secrets
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 from dispatcher.cli.quick_imports import quick_imports
@@ -19,9 +19,24 @@ from dispatcher.model.errors import DispatchError, InvalidInput
 
 with quick_imports():
     from dispatcher.config.load import load_config
+    from dispatcher.config.paths import default_state_dir
     from dispatcher.config.schema import Config
     from dispatcher.config.sections.storage import ANY_BUCKET, StorageRoot
+    from dispatcher.queue.sql.local_successes import LocalSuccesses
     from dispatcher.service import Service, configure_logging
+
+
+class _LocalService(Service):
+    """Its queue goes with it, so its successes are kept in the user's state directory."""
+
+    def _successes(self, stack: AsyncExitStack) -> LocalSuccesses:
+        successes = LocalSuccesses(default_state_dir() / "local", self.queue, _warn)
+        stack.push_async_callback(successes.close)
+        return successes
+
+
+def _warn(problem: str) -> None:
+    _report(errors=[problem])
 
 
 def _private(config: Config, state_dir: Path) -> Config:
@@ -50,7 +65,7 @@ async def _serve_until_stdin_ends(config: Config) -> None:
     for number in ENDING:
         loop.add_signal_handler(number, stop.set)
     with tempfile.TemporaryDirectory(prefix="crunch-dispatch-") as state_dir:
-        async with Service(_private(config, Path(state_dir))) as service:
+        async with _LocalService(_private(config, Path(state_dir))) as service:
             failure = service.scheduling.failure
             failure.add_done_callback(lambda _: stop.set())
             _report(url=service.url, token=service.token)

@@ -20,9 +20,10 @@ def follow_attempt(client: ApiClient, uuid: str, stream: str, attempt: int) -> I
         # attempt was over is known to be whole.
         container = client.get(uuid)
         attempts = container["attempts"][attempt - 1 :]
-        if not attempts and is_final(container):
+        reused = bool(container.get("reused_from")) and attempt == 1
+        if not attempts and is_final(container) and not reused:
             return
-        over = bool(attempts and attempts[0]["outcome"])
+        over = reused or bool(attempts and attempts[0]["outcome"])
         for chunk in client.log(uuid, stream, attempt, offset=offset, follow=not over):
             offset += len(chunk)
             yield chunk

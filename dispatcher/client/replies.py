@@ -13,6 +13,11 @@ def is_final(container: Mapping[str, Any]) -> bool:
     return container["state"] in ("Complete", "Cancelled")
 
 
+def logged_runs(container: Json) -> list[Json]:
+    """Its attempts, or the run that it reuses. Their logs are numbered from 1."""
+    return [container["original"]] if container.get("original") else list(container["attempts"])
+
+
 def succeeded(container: Mapping[str, Any]) -> bool:
     return bool(container["state"] == "Complete" and container["exit_code"] == 0)
 

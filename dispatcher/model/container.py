@@ -262,6 +262,7 @@ class Original:
     locked_at: float
     finished_at: float
     result: Result
+    input_versions: tuple[str, ...] = ()
     on_trust: tuple[str, ...] = ()
     """What could not be checked when it was reused."""
 
@@ -324,6 +325,11 @@ class Container:
     @property
     def runnable(self) -> bool:
         return self.ready and not self.throttle
+
+    @property
+    def awaits_reuse(self) -> bool:
+        """It may not start until it is known whether an earlier success stands in for it."""
+        return self.spec.reuse and self.runnable and not self.not_reused and not self.attempts
 
     @property
     def succeeded(self) -> bool:

@@ -10,7 +10,7 @@ from dispatcher.model.container import ADMIN, Container, Spec
 from dispatcher.model.errors import Conflict
 from dispatcher.model.plan import Planned
 from dispatcher.model.submission import Submission, SubmissionLimits
-from dispatcher.queue import dependencies, sources
+from dispatcher.queue import dependencies, reuse, sources
 from dispatcher.queue.state import Overlay, Receipt, RequestKey
 
 _ALPHABET = string.ascii_lowercase + string.digits
@@ -89,6 +89,7 @@ def admit(
                 throttle=request.limits.max_running or 0,
                 rerun_of=request.originals[index].uuid if rerun_of else None,
                 planned_on=workers[index] if workers else "",
+                not_reused=reuse.why_never(spec, bool(workers)) if spec.reuse else "",
             )
             for index, (spec, uuid) in enumerate(zip(specs, uuids, strict=True))
         ],

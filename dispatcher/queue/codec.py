@@ -43,7 +43,7 @@ def _adapter(kind: type) -> TypeAdapter[Any]:
 
 
 @cache
-def _defaults(kind: type) -> dict[str, object]:
+def defaults(kind: type) -> dict[str, object]:
     return {
         field.name: field.default if field.default_factory is MISSING else field.default_factory()
         for field in fields(kind)
@@ -60,7 +60,7 @@ def _reader(kind: type) -> Callable[[Any], dict[str, object]]:
     is_mapping = issubclass(kind, Mapping)
     if is_mapping:
         return dict
-    names = tuple(_defaults(kind))
+    names = tuple(defaults(kind))
     return lambda value: {name: getattr(value, name) for name in names}
 
 
@@ -68,11 +68,9 @@ def _fields_that_were_set(value: object) -> dict[str, object]:
     if isinstance(value, Mapping):
         return dict(value)
     kind: type = type(value)
-    defaults = _defaults(kind)
+    unset = defaults(kind)
     return {
-        name: held
-        for name in _fingerprinted(kind)
-        if (held := getattr(value, name)) != defaults[name]
+        name: held for name in _fingerprinted(kind) if (held := getattr(value, name)) != unset[name]
     }
 
 

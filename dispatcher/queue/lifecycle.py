@@ -7,7 +7,7 @@ an attempt that has ended, returns the same object.
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
 
-from dispatcher.model.container import Attempt, Container, Outcome, Result, State
+from dispatcher.model.container import Attempt, Container, Original, Outcome, Result, State
 from dispatcher.model.copies import changed
 from dispatcher.model.errors import Conflict
 from dispatcher.model.units import format_size
@@ -159,6 +159,17 @@ def reject(container: Container, seen: Container, result: Result, now: float) ->
     if container.state is not State.QUEUED or container.spec != seen.spec:
         return container
     return end(container, result, now)
+
+
+def settle_reuse(
+    container: Container, now: float, seen: Container, verdict: Original | str
+) -> Container:
+    """End it as the success that it reuses, or note why it must run. `seen` was checked."""
+    if not container.awaits_reuse or container.spec != seen.spec:
+        return container
+    if isinstance(verdict, str):
+        return changed(container, not_reused=verdict)
+    return end(changed(container, original=verdict), Result(Outcome.EXITED, exit_code=0), now)
 
 
 def cancel(container: Container, reason: str, now: float) -> Container:

@@ -17,6 +17,9 @@ from dispatcher.scheduler.features.warm_pools import WarmPools
 from dispatcher.scheduler.policy.fairness import Shares
 from dispatcher.scheduler.protocols import Queue
 from dispatcher.scheduler.recovery import Recovery, RestorableQueue
+from dispatcher.scheduler.reuse.check import ReuseCheck, Successes
+from dispatcher.scheduler.reuse.feature import Reuse, ReusingQueue
+from dispatcher.scheduler.reuse.images import FindImage, TagCheck
 from dispatcher.scheduler.scheduler import Scheduler
 from dispatcher.scheduler.shared_queue import OrphanAdopter, ServerLimits, SharedQueue
 from dispatcher.scheduler.staging.stager import Stager
@@ -97,7 +100,7 @@ class Scheduling(ABC, Generic[Q]):
                 assert run and run.attempt_id == attempt.id, f"nobody follows {container}"
             assert not (run and uuid in backlog), f"placed, yet still waiting: {container}"
             if container.runnable and self.view.eligible(container) and not adopter.why_stopped:
-                known = run or uuid in backlog or uuid in adopter.unknown
+                known = run or uuid in backlog or uuid in adopter.unknown or container.awaits_reuse
                 assert known or container in self.plans, f"runnable, yet overlooked: {container}"
 
     @abstractmethod
@@ -115,11 +118,30 @@ class Scheduling(ABC, Generic[Q]):
         return 0
 
 
-class OwnQueue(RestorableQueue, ResizingQueue, FileRecords, Protocol):
+class OwnQueue(RestorableQueue, ResizingQueue, ReusingQueue, FileRecords, Protocol):
     """A queue that only we write to."""
+
+    @property
+    def successes(self) -> Successes: ...
 
 
 class OwnQueueScheduling(Scheduling[OwnQueue]):
+    def __init__(
+        self,
+        config: Config,
+        *,
+        queue: OwnQueue,
+        pool: Pool,
+        logs: Logs,
+        storage: Storage | None = None,
+        successes: Successes | None = None,
+        image_on_host: FindImage | None = None,
+    ) -> None:
+        """`successes` takes the place of the queue's own, for reuse."""
+        self._successes = successes or queue.successes
+        self._image_on_host = image_on_host
+        super().__init__(config, queue=queue, pool=pool, logs=logs, storage=storage)
+
     def _make_stager(self) -> Stager:
         stager = Stager(self._storage, self._queue, self._pool.context, lambda: self.config)
         self.versions = stager.versions
@@ -134,7 +156,13 @@ class OwnQueueScheduling(Scheduling[OwnQueue]):
         self.resizes = Resizes(
             self.scheduler, self._attempts, self._queue, self._pool, self._pool.context
         )
-        self.scheduler.features.append(self.resizes)
+        context = self._pool.context
+        tags = TagCheck(self._pool, context, self._image_on_host)
+        check = ReuseCheck(self._successes, self._queue, self.versions, tags, lambda: self.config)
+        self.scheduler.features += [
+            self.resizes,
+            Reuse(self.scheduler, self._queue, check, context),
+        ]
 
 
 class SharedQueueScheduling(Scheduling[SharedQueue]):

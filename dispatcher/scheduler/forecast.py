@@ -35,10 +35,13 @@ class Forecast:
         return Thrifty(self._runtimes, self._busy_times, self._spot, config.dispatch.patience)
 
     def recall(self, finished: Iterable[Container]) -> None:
-        """Oldest first."""
+        """Oldest first. A reused container stands for its original, which counts only once."""
+        counted = set()
         for container in finished:
-            if container.outcome is Outcome.EXITED:
-                last = container.attempts[-1]
+            ran = container.original or container
+            if container.outcome is Outcome.EXITED and ran.uuid not in counted:
+                counted.add(ran.uuid)
+                last = container.original or container.attempts[-1]
                 runtime_s = (last.finished_at or last.locked_at) - last.locked_at
                 self._runtimes.learn(family_of(container.spec), runtime_s)
 

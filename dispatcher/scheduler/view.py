@@ -159,6 +159,8 @@ class SchedulerView:
             return "waiting for the instance that its strategy chose to be ready"
         if misfit := self._misfits.status(uuid):
             return misfit
+        if container.awaits_reuse:
+            return "checking whether an earlier success can be reused"
         if container.state is State.QUEUED and not container.runnable:
             return _not_runnable(container)
         return "about to be placed" if self.eligible(container) else "it fits no instance type"

@@ -13,7 +13,8 @@ from dispatcher.model.errors import Occupied
 from dispatcher.queue.protocol import Restoration
 from dispatcher.queue.sql.queue import SqlQueue
 from dispatcher.scheduler.assembly import OwnQueueScheduling
-from dispatcher.service import startup_checks
+from dispatcher.scheduler.reuse.check import Successes
+from dispatcher.service import host_images, startup_checks
 from dispatcher.service.base import BaseService
 from dispatcher.service.leadership import may_have_standby
 from dispatcher.service.notifier import Notifier
@@ -32,6 +33,10 @@ class Service(BaseService):
         self.app[BUDGETS].reconfigure(config)
         self._retention.alarm.ring()
         self.notifier.retry_now()
+
+    def _successes(self, stack: AsyncExitStack) -> Successes:
+        """Where reuse looks. The queue is open, and nothing has started yet."""
+        return self.queue.successes
 
     async def _start(self, stack: AsyncExitStack) -> None:
         config = self.config
@@ -69,7 +74,12 @@ class Service(BaseService):
             database,
         )
         self.scheduling = OwnQueueScheduling(
-            config, queue=self.queue, pool=self.pool, logs=self._logs
+            config,
+            queue=self.queue,
+            pool=self.pool,
+            logs=self._logs,
+            successes=self._successes(stack),
+            image_on_host=lambda image: host_images.find_image(self.config, image),
         )
         stack.push_async_callback(self.scheduling.stop)
         self.queue.fits = lambda container: bool(self.scheduling.view.eligible(container))

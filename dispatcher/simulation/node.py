@@ -73,6 +73,9 @@ class ModelNode:
         await asyncio.sleep(0 if image in self._machine.images else self._machine.pull_s)
         return await self._call("pull", lambda: self._machine.pull(image))
 
+    async def find_image(self, image: str) -> str | None:
+        return await self._call("pull", lambda: self._machine.images.get(image))
+
     async def open_stream(self, role: str) -> Duplex:
         if role not in ("stage", "collect"):
             raise NodeError(f"a modelled machine cannot {role}")

@@ -45,7 +45,8 @@ class Stores:
         return await self._disks.run(self._place, Roots(self._config(), user), url, writing)
 
     async def versions(self, queries: Sequence[Query]) -> list[Versions | None]:
-        distinct = list(dict.fromkeys(queries))
+        if not (distinct := list(dict.fromkeys(queries))):
+            return []
         found, remote = await self._disks.run(self._local_versions, self._config(), distinct)
 
         async def ask(query: Query) -> None:

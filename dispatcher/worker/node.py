@@ -143,6 +143,9 @@ class Node(Protocol):
     async def pull(self, image: str) -> str | None:
         """Get an image ahead of need, which may take long. Returns its registry's digest."""
 
+    async def find_image(self, image: str) -> str | None:
+        """The digest of the image that it has under this name, if any. It pulls nothing."""
+
     async def open_stream(self, role: str) -> Duplex:
         """Run `crunch-run --ROLE` in a session of its own. Its turn may be long in coming."""
 

@@ -43,16 +43,25 @@ async def read_log(request: web.Request, query: LogQuery) -> web.StreamResponse:
         number = query.attempt or len(watch.container.attempts) or 1
         if query.follow:
             await _wait_for_start(watch, number)
-        elif query.attempt and number > len(watch.container.attempts):
+        elif query.attempt and number > len(watch.container.attempts) + bool(
+            watch.container.original
+        ):
             raise NotFound(f"container {watch.container.uuid} has no attempt {number}")
-        if not _has_started(watch.container, number):
+        if not (attempt_id := _log_of(watch.container, number)):
             return response
         response.headers["Crunch-Attempt"] = str(number)
         stream = Stream(request.match_info["stream"])
-        sender = _Sender(request.app[PARTS], watch, number, stream, query.offset, response)
+        sender = _Sender(request.app[PARTS], watch, attempt_id, stream, query.offset, response)
         async with request.app[STREAMS].open(request, response):
             await sender.send(query.follow)
     return response
+
+
+def _log_of(container: Container, number: int) -> str | None:
+    """The id that it is kept under. A reused container has its original's, as its first."""
+    if container.original:
+        return container.original.attempt if number == 1 else None
+    return container.attempts[number - 1].id if _has_started(container, number) else None
 
 
 def _has_started(container: Container, number: int) -> bool:
@@ -77,14 +86,14 @@ class _Sender:
         self,
         parts: Parts,
         watch: Watch,
-        number: int,
+        attempt_id: str,
         stream: Stream,
         offset: int,
         response: web.StreamResponse,
     ) -> None:
         self._parts = parts
         self._watch = watch
-        self._attempt_id = watch.container.attempts[number - 1].id
+        self._attempt_id = attempt_id
         self._stream = stream
         self._offset = offset
         self._response = response

@@ -14,7 +14,7 @@ from dispatcher.cli.selection import find
 from dispatcher.cli.terminal import STDOUT, complain, print_json, write
 from dispatcher.client import following
 from dispatcher.client.background import Background
-from dispatcher.client.replies import is_final
+from dispatcher.client.replies import is_final, logged_runs
 from dispatcher.model.errors import NotFound
 
 _one_line_at_a_time = Lock()
@@ -41,7 +41,7 @@ def logs(
     """Print a container's stdout and stderr, each on its own stream."""
     client = options.connect(config, patience)
     found = find(client, container)
-    uuid, made = found["uuid"], len(found["attempts"])
+    uuid, made = found["uuid"], len(logged_runs(found))
     if attempt and attempt > made:
         raise NotFound(
             f"{describe.label(found)} has had {describe.count(made, 'attempt')}; "
@@ -60,10 +60,11 @@ def logs(
         return ((number, chunk) for chunk in reader(uuid, name, number))
 
     def copy(name: str) -> None:
+        chunks = output.noting_loss(read(name), name, lambda: found)
         if as_json:
-            _print_json_lines(name, read(name))
+            _print_json_lines(name, chunks)
             return
-        for _, chunk in read(name):
+        for _, chunk in chunks:
             write(STDOUT if stream else output.DESCRIPTORS[name], chunk)
 
     names = [stream] if stream else list(output.DESCRIPTORS)

@@ -248,7 +248,7 @@ def _tasks(watch: ContainerWatch, live: bool, quiet: bool) -> list[Callable[[], 
             output.copy_stored(watch.client, container)
 
     if live:
-        copy = partial(output.copy_live, watch.client, watch.containers[0]["uuid"])
+        copy = partial(output.copy_live, watch.client, watch.containers[0])
         return [watch.wait, *(partial(copy, stream) for stream in output.DESCRIPTORS)]
     return [watch.wait if quiet else copy_each_as_it_ends]
 
@@ -317,6 +317,8 @@ def _report(
         return 0 if all(map(succeeded, containers)) else exit_codes.FAILED
     if containers[0]["outcome"] != "exited" or containers[0]["message"]:
         complain(describe.ending(containers[0]))
+    if original := containers[0].get("reused_from"):
+        tell(f"not run again: it reuses {original}", *failures.limits_of_reuse(containers))
     if lines := failures.stored_despite_failure(containers) + _how_to_get_ram(containers):
         tell(*lines)
     return exit_codes.of_container(containers[0])

@@ -28,8 +28,15 @@ def summary(client: ApiClient, containers: Sequence[Json]) -> list[str]:
     notes = _notes([c for c in good if c["message"]])
     if expired := list(filter(describe.expired, containers)):
         notes.append(f"{_names(expired)}: ended by inactivity")
+    notes += limits_of_reuse(good)
+    reused = sum(bool(c.get("reused_from")) for c in good)
+    tally = f"{describe.count(len(good))} succeeded"
+    if any(c.get("reuse") for c in good):
+        tally += f": {reused:,} reused, {len(good) - reused:,} ran"
     if not failed:
-        return [*notes, f"{describe.count(len(good))} succeeded"] if good or not expired else notes
+        return [*notes, tally] if good or not expired else notes
+    if reused:
+        notes.append(tally)
     words = [c["message"] for c in failed if not c["row"]]
     lines = [*notes, f"{len(failed):,} of {describe.count(len(containers))} failed:"]
     groups = _grouped(client, [c for c in failed if c["outcome"] not in describe.STOPPED])
@@ -49,6 +56,21 @@ def summary(client: ApiClient, containers: Sequence[Json]) -> list[str]:
         lines.append(f"  and {hidden:,} more that failed in other ways; --json lists them all")
     lines += _stopped([c for c in failed if c["outcome"] in describe.STOPPED])
     return lines + stored_despite_failure(failed) + template.hint_if_unfilled(words)
+
+
+def limits_of_reuse(containers: Sequence[Json]) -> list[str]:
+    originals = [c["original"] for c in containers if c.get("original")]
+    lines = []
+    if trusted := list(dict.fromkeys(thing for o in originals for thing in o["on_trust"])):
+        # One of each kind comes first, so that many URLs hide no tag or mount.
+        firsts = {thing.split()[1]: thing for thing in reversed(trusted)}.values()
+        trusted.sort(key=lambda thing: thing not in firsts)
+        hidden = len(trusted[NAMES_SHOWN:])
+        more = [f"and {hidden:,} more"] if hidden else []
+        lines.append(f"taken on trust as unchanged: {', '.join(trusted[:NAMES_SHOWN] + more)}")
+    if any(None in (o["stdout_bytes"], o["stderr_bytes"]) for o in originals):
+        lines.append("what reused containers printed is not shown, since --local keeps no logs")
+    return lines
 
 
 def _failed(container: Json) -> bool:

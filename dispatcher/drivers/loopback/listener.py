@@ -80,7 +80,7 @@ class SshListener:
                 stdout=PIPE,
                 stderr=PIPE,
                 cwd=self._directory,
-                env=_login_environment(),
+                env=login_environment(),
                 start_new_session=True,
             )
         except (OSError, ValueError) as error:
@@ -124,7 +124,7 @@ class _Gate(asyncssh.SSHServer):
         return key == self._key
 
 
-def _login_environment() -> dict[str, str]:
+def login_environment() -> dict[str, str]:
     user = getpass.getuser()
     return {
         **{name: os.environ[name] for name in ENGINE_VARIABLES if name in os.environ},

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from dispatcher.model.container import Container, State
 from dispatcher.queue.sql import instances as instance_rows
-from dispatcher.queue.sql import manifests, rows, task_index
+from dispatcher.queue.sql import manifests, rows, successes, task_index
 from dispatcher.queue.sql.history import note_deletion
 from dispatcher.queue.sql.tables import (
     containers,
@@ -82,6 +82,7 @@ def delete(connection: sa.Connection, expired: Sequence[Container]) -> dict[Stat
     states = Counter(connection.scalars(sa.select(containers.c.state).where(these)).all())
     connection.execute(containers.delete().where(these))
     task_index.delete(connection, expired)
+    successes.delete(connection, expired)
     manifests.release(connection, expired)
     if ends := [c.finished_at for c in expired if c.attempts and c.finished_at is not None]:
         note_deletion(connection, max(ends))

@@ -4,6 +4,7 @@ import asyncio
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import structlog
@@ -12,6 +13,7 @@ from dispatcher.model.container import (
     ADMIN,
     Attempt,
     Container,
+    Original,
     Outcome,
     Resize,
     Result,
@@ -30,6 +32,7 @@ from dispatcher.queue.sql import notices, rows
 from dispatcher.queue.sql.database import Database
 from dispatcher.queue.sql.manifests import SqlManifests
 from dispatcher.queue.sql.reader import QueueReader, not_found
+from dispatcher.queue.sql.successes import SqlSuccesses
 from dispatcher.queue.state import Overlay, Prefetched, QueueState, Receipt, RequestKey, Rule
 
 log = structlog.get_logger()
@@ -79,6 +82,7 @@ class SqlQueue:
         """Held to delete finished containers, which a batch may have read and be relying on."""
         self.reader = QueueReader(database, state, self.between_batches)
         self.manifests = SqlManifests(database)
+        self.successes = SqlSuccesses(database, self.stored)
 
     @classmethod
     async def open(
@@ -244,6 +248,15 @@ class SqlQueue:
         await self._advance(
             container.uuid, lambda current, now: lifecycle.reject(current, container, result, now)
         )
+
+    async def settle_reuse(self, verdicts: Sequence[tuple[Container, Original | str]]) -> None:
+        def apply(overlay: Overlay) -> None:
+            for seen, verdict in verdicts:
+                overlay.apply(
+                    seen.uuid, partial(lifecycle.settle_reuse, seen=seen, verdict=verdict)
+                )
+
+        await self._write(apply)
 
     async def begin_resize(self, uuid: str, attempt_id: str, resize: Resize) -> None:
         await self._advance(uuid, lambda current, _: resizing.begin(current, attempt_id, resize))

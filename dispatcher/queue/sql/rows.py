@@ -12,12 +12,13 @@ from dispatcher.model.submission import Submission, SubmissionLimits
 from dispatcher.queue import codec
 from dispatcher.queue.limits import LimitTracker
 from dispatcher.queue.protocol import Restoration
-from dispatcher.queue.sql import manifests, notices, task_index
+from dispatcher.queue.sql import manifests, notices, successes, task_index
 from dispatcher.queue.sql.schema import Damaged
 from dispatcher.queue.sql.tables import (
     OF_A_USER,
     containers,
     finished_counts,
+    for_each,
     idempotency_keys,
     settings,
     submissions,
@@ -129,7 +130,7 @@ def store(
     for start in range(0, len(changes), _ROWS_PER_STATEMENT):
         _store_containers(connection, changes[start : start + _ROWS_PER_STATEMENT])
     ended = Counter(after.state for _, after in changes if after.state.final)
-    _for_each(connection, _COUNT_FINISHED, [(count, state.value) for state, count in ended.items()])
+    for_each(connection, _COUNT_FINISHED, [(count, state.value) for state, count in ended.items()])
     if new_submissions:
         connection.execute(_INSERT_SUBMISSION, list(map(_submission_columns, new_submissions)))
         notices.store(connection, new_submissions)
@@ -156,16 +157,11 @@ def _store_containers(
             respecified.append((codec.encode(after.spec), after.sequence))
     if added:
         connection.execute(_INSERT, added)
-    _for_each(connection, _MOVE, moved)
-    _for_each(connection, _RESPECIFY, respecified)
+    for_each(connection, _MOVE, moved)
+    for_each(connection, _RESPECIFY, respecified)
     task_index.store(connection, changes)
+    successes.store(connection, [after for _, after in changes])
     manifests.hold(connection, (after for _, after in changes if after.spec.outputs))
-
-
-def _for_each(connection: sa.Connection, sql: str, rows: Sequence[tuple[object, ...]]) -> None:
-    if rows:
-        mark = "?" if connection.dialect.paramstyle == "qmark" else "%s"
-        connection.exec_driver_sql(sql.replace("?", mark), rows)
 
 
 def _columns(container: Container, progress: str) -> dict[str, object]:

@@ -1,5 +1,7 @@
 """The tables as of the newest migration."""
 
+from collections.abc import Sequence
+
 import sqlalchemy as sa
 
 
@@ -18,6 +20,13 @@ class AnyText(sa.TypeDecorator[str]):
 
     def process_result_value(self, value: str | None, dialect: sa.Dialect) -> str | None:
         return value and value.encode("ascii").decode("unicode_escape")
+
+
+def for_each(connection: sa.Connection, sql: str, rows: Sequence[tuple[object, ...]]) -> None:
+    """Run a statement with `?` for its parameters, in less time than SQLAlchemy would take."""
+    if rows:
+        mark = "?" if connection.dialect.paramstyle == "qmark" else "%s"
+        connection.exec_driver_sql(sql.replace("?", mark), rows)
 
 
 OF_A_USER = sa.text("owner <> 'admin'")
@@ -116,6 +125,22 @@ manifest_holders = sa.Table(
     sa.Column("sequence", sa.BigInteger, primary_key=True, autoincrement=False),
     sa.Column("digest", sa.Text, primary_key=True),
     sa.Index("manifest_holders_by_digest", "digest"),
+)
+
+successes = sa.Table(
+    "successes",
+    metadata,
+    sa.Column("term", sa.Text, primary_key=True),
+    sa.Column("sequence", sa.BigInteger, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+image_digests = sa.Table(
+    "image_digests",
+    metadata,
+    sa.Column("tag", sa.Text, primary_key=True),
+    sa.Column("digest", sa.Text, primary_key=True),
+    sa.Column("seen_at", sa.Double, nullable=False),
 )
 
 # Counting the rows instead would take longer with every container that was ever run.

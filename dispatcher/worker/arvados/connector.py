@@ -168,6 +168,9 @@ class ArvadosNode(Host):
     async def pull(self, image: str) -> str | None:
         raise NodeError("Arvados's runner loads its own images")
 
+    async def find_image(self, image: str) -> str | None:
+        raise NodeError("Arvados's runner loads its own images")
+
     async def open_stream(self, role: str) -> Duplex:
         raise NodeError("Arvados's runner has no exec or cp; use `arvados-client shell`")
 

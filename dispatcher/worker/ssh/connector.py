@@ -97,6 +97,9 @@ class SshNode(Host):
     async def pull(self, image: str) -> str | None:
         return await registries.pull(self, image, self._connector.config())
 
+    async def find_image(self, image: str) -> str | None:
+        return await registries.find(self, image, self._connector.config())
+
     async def open_stream(self, role: str) -> Duplex:
         while True:
             await self._sessions.take(role)

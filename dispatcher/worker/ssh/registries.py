@@ -38,27 +38,54 @@ async def describe_registries(spec: Spec, settings: DispatchSettings) -> Message
 
 async def pull(node: Node, image: str, config: Config) -> str | None:
     """Have a node pull an image before any container needs it."""
-    settings = config.dispatch
+    settings, request = config.dispatch, await image_request(image, config, pull=True)
+    # It may first have to wait for a container's own pull.
+    timeout_s = 2 * settings.pull_timeout_s + settings.timeout_request_s
+    return await _ask(node, request, timeout_s, f"the pull of {image}")
+
+
+async def find(node: Node, image: str, config: Config) -> str | None:
+    request = await image_request(image, config, pull=False)
+    return await _ask(node, request, config.dispatch.timeout_request_s, f"the look at {image}")
+
+
+async def image_request(image: str, config: Config, pull: bool) -> Message:
     spec = Spec((Step((), image=image),), Resources())
-    request = {
+    registries = await describe_registries(spec, config.dispatch)
+    if not pull:
+        # A look needs only the name under which a mirror's image is kept, and no login.
+        mirrors = {
+            h: {"mirror": s["mirror"]} for h, s in registries["hosts"].items() if "mirror" in s
+        }
+        registries = {"hosts": mirrors}
+    return {
         "image": image,
+        "pull": pull,
         "engine": config.containers.runtime_engine or "",
-        "engine_environment": settings.engine_environment,
-        "registries": await describe_registries(spec, settings),
+        "engine_environment": config.dispatch.engine_environment,
+        "registries": registries,
     }
+
+
+def digest_in(reply: Message) -> str | None:
+    if "error" in reply:
+        raise NodeError(printable(str(reply["error"])))
+    digest = reply.get("digest")
+    return digest if isinstance(digest, str) and DIGEST.fullmatch(digest) else None
+
+
+async def _ask(node: Node, request: Message, timeout_s: float, subject: str) -> str | None:
     try:
-        # It may first have to wait for a container's own pull.
-        async with asyncio.timeout(2 * settings.pull_timeout_s + settings.timeout_request_s):
+        async with asyncio.timeout(timeout_s):
             with closing(await node.open_stream("pull")) as duplex:
                 stream = Framed(duplex)
                 await stream.send(request)
                 frame = await stream.receive()
     except TimeoutError:
-        raise NodeError(f"the pull of {image} did not end in time") from None
-    if frame is None or "error" in frame.header:
-        raise NodeError(printable(str(frame.header["error"])) if frame else "the pull broke off")
-    digest = frame.header.get("digest")
-    return digest if isinstance(digest, str) and DIGEST.fullmatch(digest) else None
+        raise NodeError(f"{subject} did not end in time") from None
+    if frame is None:
+        raise NodeError(f"{subject} broke off")
+    return digest_in(frame.header)
 
 
 def _hosts(spec: Spec) -> set[str]:

@@ -11,7 +11,7 @@ import { containerPath, get } from "./server.js";
 
 export async function container(page) {
   const it = await get(containerPath(page.query.id));
-  const remark = it.scheduling_status || it.message;
+  const remark = it.scheduling_status || it.message || (it.not_reused && `Not reused: ${it.not_reused}`);
   page.title = nameOf(it);
   return [
     h("div.bar.heading", h("h1", page.title), h("div", { role: "status" }, stateBadge(it)),
@@ -56,6 +56,7 @@ function use(it) {
 }
 
 function attempts(it, page) {
+  if (it.reused_from) return empty(`None: it reuses the success of ${it.reused_from}.`);
   if (!it.attempts.length) return empty(it.outcome ? "It never started." : "None yet.");
   return table(["No.", "Instance", "Outcome", "Began", "Ran for", "Cost", "Remark"], it.attempts.map((attempt) => [
     attempt.number,

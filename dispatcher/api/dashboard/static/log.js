@@ -10,7 +10,8 @@ const COLOUR_CODES = /\x1b\[[0-9;]*[mK]/g;
 
 let tail;
 
-export async function logCard({ uuid, attempts }, page) {
+export async function logCard({ uuid, original, attempts: own }, page) {
+  const attempts = original ? [{ ...original, id: uuid, number: 1, outcome: "exited" }] : own;
   const { stream = "stdout", attempt: number = String(attempts.length) } = page.query;
   const attempt = attempts[number - 1];
   if (!attempt) return card("Log", null, empty("There is no log until it starts."));

@@ -27,3 +27,16 @@ def upgrade() -> None:
         sa.Column("submission", sa.Text, primary_key=True),
         sa.Column("target", sa.Text, primary_key=True),
     )
+
+    op.create_table(
+        "successes",
+        sa.Column("term", sa.Text, primary_key=True),
+        sa.Column("sequence", sa.BigInteger, nullable=False),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "image_digests",
+        sa.Column("tag", sa.Text, primary_key=True),
+        sa.Column("digest", sa.Text, primary_key=True),
+        sa.Column("seen_at", sa.Double, nullable=False),
+    )

@@ -1,0 +1,1 @@
+"""Ends containers whose work an earlier success has already done."""
