@@ -20,10 +20,9 @@
       }' > factors
       echo "$(wc -l < factors) small primes to sieve with"
 
-- name: sieve-1
-  after: [prepare]
+- name: sieve
   env: *shared
-  inputs: &factors [{url: results/factors, path: factors}]
+  inputs: &factors [{from: prepare, path: in}]
   outputs: &part [{path: "part-*", url: results/parts/}]
   command:
     - sh
@@ -43,30 +42,29 @@
             for (n = 0; n < high - low; n++) if (struck[n] != low) count++
           }
           printf "%d primes from %d to %d\n", count, first, stop - 1
-        }' factors > "part-$1"
+        }' in/factors > "part-$1"
       cat "part-$1"
     - sieve
     - 1
-- {name: sieve-2, command: [sh, -euc, *sieve, sieve, 2],
-   after: [prepare], env: *shared, inputs: *factors, outputs: *part}
-- {name: sieve-3, command: [sh, -euc, *sieve, sieve, 3],
-   after: [prepare], env: *shared, inputs: *factors, outputs: *part}
-- {name: sieve-4, command: [sh, -euc, *sieve, sieve, 4],
-   after: [prepare], env: *shared, inputs: *factors, outputs: *part}
-- {name: sieve-5, command: [sh, -euc, *sieve, sieve, 5],
-   after: [prepare], env: *shared, inputs: *factors, outputs: *part}
-- {name: sieve-6, command: [sh, -euc, *sieve, sieve, 6],
-   after: [prepare], env: *shared, inputs: *factors, outputs: *part}
+- {name: sieve, command: [sh, -euc, *sieve, sieve, 2],
+   env: *shared, inputs: *factors, outputs: *part}
+- {name: sieve, command: [sh, -euc, *sieve, sieve, 3],
+   env: *shared, inputs: *factors, outputs: *part}
+- {name: sieve, command: [sh, -euc, *sieve, sieve, 4],
+   env: *shared, inputs: *factors, outputs: *part}
+- {name: sieve, command: [sh, -euc, *sieve, sieve, 5],
+   env: *shared, inputs: *factors, outputs: *part}
+- {name: sieve, command: [sh, -euc, *sieve, sieve, 6],
+   env: *shared, inputs: *factors, outputs: *part}
 
 - name: merge
-  after: [sieve-1, sieve-2, sieve-3, sieve-4, sieve-5, sieve-6]
   env: *shared
-  inputs: [{url: results/parts, path: parts}]
+  inputs: [{from: sieve, path: in}]
   outputs: [{path: total, url: results/total}]
   command:
     - sh
     - -euc
     - |
-      total=$(awk '{ sum += $1 } END { print sum }' parts/part-*)
+      total=$(awk '{ sum += $1 } END { print sum }' in/parts/part-*)
       echo "$total primes below $LIMIT" | tee total
       [ "$total" = 664579 ] || { echo "the known answer is 664579" >&2; exit 1; }
