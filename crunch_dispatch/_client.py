@@ -63,6 +63,7 @@ class Client:
         max_running: int | None = None,
         reuse: bool | None = None,
         local_files: bool = False,
+        notify: str | Iterable[str] = (),
     ) -> Container: ...
 
     @overload
@@ -75,6 +76,7 @@ class Client:
         max_running: int | None = None,
         reuse: bool | None = None,
         local_files: bool = False,
+        notify: str | Iterable[str] = (),
     ) -> list[Container]: ...
 
     def submit(
@@ -86,6 +88,7 @@ class Client:
         max_running: int | None = None,
         reuse: bool | None = None,
         local_files: bool = False,
+        notify: str | Iterable[str] = (),
     ) -> Container | list[Container]:
         """Store one container, or several as one submission: all or none, and never twice.
 
@@ -102,9 +105,13 @@ class Client:
         if not entries:
             return []
         entries = _with_own_paths(entries, local_files)
+        targets = notify if isinstance(notify, str) else ",".join(notify)
         with self._uploaded(entries, key) as entries:
             stored = self._api.submit(
-                entries[0] if is_one else entries, key, max_running=max_running
+                entries[0] if is_one else entries,
+                key,
+                max_running=max_running,
+                notify=targets or None,
             )
         return from_reply(stored[0]) if is_one else list(map(from_reply, stored))
 

@@ -11,6 +11,7 @@ import pytest
 import yaml
 from aiosmtpd.smtp import SMTP
 
+from crunch_dispatch import Client
 from dispatcher.config.load import parse_config
 from dispatcher.model.errors import InvalidInput
 from dispatcher.service import notifier, notify_sender, startup_checks
@@ -106,7 +107,7 @@ def test_a_notice_outlives_a_kill_and_its_address_is_shown_nowhere(own_daemon, h
     daemon, killed = own_daemon, threading.Event()
     hook.script = [reply(503, SECRET.encode()), lambda _: killed.wait(60) and reply(500)]
     configure(daemon, hook=hook.target)
-    assert daemon.cli("run", "--notify", "hook", "--", "true").returncode == 0
+    Client(config=daemon.config).submit({"command": ["true"]}, notify=["hook"])
     until(lambda: len(hook.requests) == 2)
     daemon.stop(signal.SIGKILL)
     killed.set()
