@@ -99,7 +99,7 @@ def near_terms(container: Container) -> list[str]:
     spec = container.spec
     likenesses = (
         ("name", spec.name and [spec.name, spec.row]),
-        ("outputs", sorted(with_own_paths(output.url) for output in spec.outputs)),
+        ("outputs", sorted(destination(output.url) for output in spec.outputs)),
         ("command", spec.steps[0].command),
     )
     return [_digest([container.owner, kind, value]) for kind, value in likenesses if value]
@@ -140,6 +140,14 @@ def sightings(container: Container) -> Iterator[Sighting]:
         yield Sighting(tag, last.result.image_digest, last.finished_at or last.locked_at)
 
 
+def destination(url: str) -> str:
+    """`--output out` gains a final `/` once `out` exists, which means the same for a directory.
+
+    For a file it means another place, where the check of the outputs then finds nothing.
+    """
+    return with_own_paths(url).rstrip("/")
+
+
 def _values(spec: Spec, versions: InputVersions) -> dict[str, object]:
     """A URL is taken without its transfer area, which each `run` has anew."""
     step = spec.steps[0]
@@ -159,7 +167,7 @@ def _values(spec: Spec, versions: InputVersions) -> dict[str, object]:
         bare = changed(entry, url=url, content=None, source=None, parents=())
         files.setdefault(f"the input {entry.path!r}", []).append([bare, version])
     for output in spec.outputs:
-        bare_output = changed(output, url=with_own_paths(output.url), on_failure=None)
+        bare_output = changed(output, url=destination(output.url), on_failure=None)
         files.setdefault(f"the output {output.path!r}", []).append(bare_output)
     others = {
         name: held

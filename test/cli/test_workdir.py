@@ -78,6 +78,14 @@ def test_outputs_in_the_project_do_not_keep_it_from_being_reused(run, project):
     assert (project / "deep/b").read_text() == "54321"
 
 
+def test_a_file_that_now_goes_into_a_folder_of_its_old_name_is_not_reused(run, project):
+    run("--output", "a:x", "--", "touch", "a")
+    (project / "x").rename(project / "y")
+    (project / "x").mkdir()
+    assert "not run again" not in run("--reuse", "--output", "a:x", "--", "touch", "a").stderr
+    assert (project / "x/a").is_file()
+
+
 def test_a_step_gets_the_new_output_of_another_and_not_the_projects_old_copy(run, project):
     job = """
 - {name: a, command: [sh, -c, "echo new > x"], outputs: [{path: x, url: x}]}

@@ -230,7 +230,7 @@ class Upload:
 
 def output_key(destination: str, path: str) -> str:
     """Names an output in the records. The server tidies `path`, so we do the same."""
-    return token_of(str(destination), os.path.relpath(os.path.join("/work", path), "/work"))
+    return token_of(destination.rstrip("/"), os.path.relpath(os.path.join("/work", path), "/work"))
 
 
 def seen_as(item: TreeEntry) -> str:

@@ -7,7 +7,6 @@ from typing import Protocol
 from dispatcher.config.schema import Config
 from dispatcher.model.container import Container, Original
 from dispatcher.model.copies import changed
-from dispatcher.model.files import with_own_paths
 from dispatcher.queue import reuse
 from dispatcher.queue.reuse import InputVersions, Sighting, Success, Traits
 from dispatcher.scheduler.reuse.images import TagCheck
@@ -74,8 +73,10 @@ class ReuseCheck:
         """With its outputs at this container's URLs, which may be in another transfer area."""
         result = original.result
         if result.collected:
-            urls = {with_own_paths(output.url): output.url for output in container.spec.outputs}
-            moved = (changed(c, url=urls[with_own_paths(c.url)]) for c in result.collected)
+            urls = {(o.path, reuse.destination(o.url)): o.url for o in container.spec.outputs}
+            moved = (
+                changed(c, url=urls[c.path, reuse.destination(c.url)]) for c in result.collected
+            )
             result = changed(result, collected=tuple(moved))
         return changed(original, result=result, on_trust=self._on_trust(container))
 
