@@ -29,6 +29,7 @@ class NewContainer(TypedDict, total=False):
     after: Sequence["Container | str"]
     after_any: Sequence["Container | str"]
     row: str
+    rows: Sequence[str]
     retries: int
     ram_max: int | str | None
     max_attempts: int | None
