@@ -55,8 +55,6 @@ def test_the_first_example_prints_what_the_page_shows(page, tmp_path):
     first = dict(reversed(blocks))
     (tmp_path / "job.yaml").write_text(first["yaml"])
     (tmp_path / "samples.csv").write_text(first.get("csv", ""))
-    for sample, count in {"liver": 100, "lung": 200, "skin": 300}.items():
-        (tmp_path / f"{sample}.txt").write_text("read\n" * count)
     lines = first["console"].splitlines()
     typed = [line.removeprefix("$ ") for line in lines if line.startswith("$ ")]
     done = subprocess.run(
@@ -117,4 +115,4 @@ def test_the_tour_names_code_that_exists_and_is_as_long_as_it_says():
         }
         named = [spans[name] for name in re.findall(r"`(\w+)`", names)]
         lines |= {(path, line) for span in named or [range(text.count("\n"))] for line in span}
-    assert 2000 < len(lines) < 2800
+    assert 2250 < len(lines) < 2750
