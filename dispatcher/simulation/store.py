@@ -96,6 +96,7 @@ class ModelStore:
         """Destinations that refuse an output for good."""
         self.on_fault: Callable[[str, str], None] = lambda kind, url: None
         self.on_write: Callable[[str, bytes], None] = lambda url, data: None
+        self.on_publish: Callable[[str], None] = lambda url: None
         self._rng = rng
 
     def connect(self) -> "ModelStorage":
@@ -105,6 +106,8 @@ class ModelStore:
         self.files[url] = data
         self.labels[url] = label
         self.on_write(url, data)
+        if label:
+            self.on_publish(url)
 
     def tree(self, url: str, names: Sequence[str] | None = None) -> Tree:
         """What an input finds there."""

@@ -1,6 +1,7 @@
 """The promises hold under seeded faults, and the simulation would notice if they did not."""
 
 import asyncio
+import itertools
 import os
 import re
 import subprocess
@@ -12,15 +13,18 @@ from unittest.mock import AsyncMock
 import pytest
 
 from dispatcher.cost.budgets import Budgets
+from dispatcher.queue.sql.manifests import SqlManifests
 from dispatcher.queue.sql.queue import SqlQueue
 from dispatcher.scheduler.claims import Claims, Rank
 from dispatcher.scheduler.staging.inputs import _NodeSink
+from dispatcher.scheduler.staging.outputs import OutputCollector
 from dispatcher.scheduler.staging.stager import Stager, _Outage
 from dispatcher.scheduler.staging.stream import TransferStream
 from dispatcher.simulation.faults import __main__ as command
 from dispatcher.simulation.faults.history import Fault
 from dispatcher.simulation.faults.trial import TrialResult, play
 from dispatcher.simulation.node import ModelNode
+from dispatcher.simulation.store import _Bucket
 from dispatcher.worker.fleet import Fleet
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.reaper import Reaper
@@ -183,3 +187,38 @@ def test_inputs_that_are_left_on_a_node_are_caught(monkeypatch):
 def test_outputs_that_are_left_on_a_node_are_caught(monkeypatch):
     monkeypatch.setattr(ModelNode, "forget", AsyncMock())
     assert first_failure("was left with the outputs")
+
+
+def test_a_failed_container_that_replaces_a_file_is_caught(monkeypatch):
+    monkeypatch.setattr("dispatcher.scheduler.staging.outputs._replaces", lambda output: True)
+    assert first_failure("failed, yet replaced")
+
+
+def test_an_upload_before_a_missing_output_is_noticed_is_caught(monkeypatch):
+    monkeypatch.setattr(OutputCollector, "_look_for_the_required", AsyncMock())
+    assert first_failure("failed, yet")
+
+
+def test_a_collection_that_takes_its_own_half_for_anothers_is_caught(monkeypatch):
+    count = itertools.count()
+
+    def draft(place, label, keep_before=None, draft=_Bucket.draft):
+        return draft(place, f"{label}-{next(count)}", keep_before)
+
+    monkeypatch.setattr(_Bucket, "draft", draft)
+    assert first_failure("aside without cause")
+
+
+def test_a_from_that_takes_an_edited_file_is_caught(monkeypatch):
+    monkeypatch.setattr("dispatcher.scheduler.staging.inputs.difference", lambda *given: None)
+    assert first_failure("is b'edited'")
+
+
+def test_a_manifest_that_is_lost_is_caught(monkeypatch):
+    monkeypatch.setattr(SqlManifests, "store", AsyncMock())
+    assert first_failure("given up as staging_failed without cause")
+
+
+def test_versions_that_are_not_those_staged_are_caught(monkeypatch):
+    monkeypatch.setattr("dispatcher.scheduler.staging.inputs.versions_in", lambda parts: {})
+    assert first_failure("has a version on record")

@@ -4,12 +4,13 @@ import errno
 import os
 import stat
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
 
 from crunch_run.frames import Frame
-from dispatcher.storage.protocol import TransferFailed
+from dispatcher.storage.protocol import TransferFailed, WouldReplace
 from dispatcher.trees.draft_tree import DraftTree
 
 FILE, FOLDER, LOCKED = stat.S_IFREG | 0o644, stat.S_IFDIR | 0o755, stat.S_IFDIR | 0o555
@@ -72,3 +73,32 @@ def test_a_second_publish_goes_on_where_the_first_failed(results, monkeypatch, c
     draft.publish()
     assert (os.listdir(results), os.listdir(out)) == (["out"], ["db"])
     assert ((out / "db").stat().st_mode, (out / "db/index").read_bytes()) == (LOCKED, b"ok")
+
+
+def sealed(destination, keep_before):
+    draft = DraftTree(destination, "a", keep_before)
+    draft.begin(3, 2)
+    draft.take(
+        Frame({"entries": [["", FOLDER, 0, 0], ["a", FILE, 1, 7], ["b", FILE, 1, 7]]}, b"ab")
+    )
+    draft.seal()
+    return draft
+
+
+def test_a_draft_that_must_replace_nothing_knows_the_half_that_it_published(results):
+    began = time.time() - 1
+    sealed(results, began).publish()
+    (results / "b").unlink()
+    sealed(results, began).publish()
+    assert sorted(os.listdir(results)) == ["a", "b"]
+    with pytest.raises(WouldReplace):
+        sealed(results, time.time() + 1).publish()
+
+
+def test_it_notices_a_file_that_came_while_it_was_fetched(results):
+    draft = sealed(results, time.time() - 1)
+    (results / "b").write_text("B")
+    with pytest.raises(WouldReplace):
+        draft.publish()
+    draft.discard()
+    assert (os.listdir(results), (results / "b").read_text()) == (["b"], "B")

@@ -8,6 +8,7 @@ import signal
 
 import pytest
 
+from test.scheduler.staging.conftest import entry, job
 from test.support.daemon import CONFIG, Daemon, cli
 from test.support.moto import Moto
 from test.support.polling import until
@@ -158,3 +159,69 @@ def test_a_local_run_needs_no_roots_and_takes_the_users_keys(bucket, monkeypatch
     args = ["--input", "s3://lab/mine/a", "--output", "a:s3://lab/mine/b"]
     assert cli("run", "--local", *args, "--", "true").returncode == 0
     assert bucket.below("mine/") == {"a": b"a", "b": b"a"}
+
+
+def finish(service, *entries):
+    uuids = [container["uuid"] for container in service.client.submit(list(entries))]
+    until(lambda: all(service.client.get(uuid)["finished_at"] for uuid in uuids))
+    return [service.client.get(uuid) for uuid in uuids]
+
+
+def test_from_takes_only_what_was_stored_and_notices_a_change(service, bucket):
+    bucket.put("runs/4/d/stale", b"stale")
+    outputs = [entry("d", "s3://lab/runs/4/d"), entry("big", "s3://lab/runs/4/big")]
+    maker = job("mkdir d; echo one > d/f; truncate -s 6M big", name="make", outputs=outputs)
+
+    def taker(source):
+        check = '[ "$(find in -type f | sort | xargs)" = "in/big in/d/f" ]'
+        return job(check, inputs=[{"from": source, "path": "in"}])
+
+    made, taken = finish(service, maker, taker("make"))
+    assert (taken["exit_code"], taken["message"]) == (0, "")
+    bucket.put("runs/4/d/f", b"two\n")
+    assert finish(service, taker(made["uuid"]))[0]["message"].endswith("4/d/f' has changed")
+    bucket.s3.delete_object(Bucket="lab", Key="runs/4/d/f")
+    assert finish(service, taker(made["uuid"]))[0]["message"].endswith("4/d/f' is gone")
+
+
+@pytest.mark.parametrize(("folder", "ending"), [("5", "touch log; exit 1"), ("6", "exit 0")])
+def test_a_failed_container_replaces_no_object(service, run, bucket, folder, ending):
+    top, good = f"s3://lab/runs/{folder}", {"f": b"good", "d/z": b"good"}
+    for key, body in good.items():
+        bucket.put(f"runs/{folder}/{key}", body)
+    outputs = [entry("f", f"{top}/f"), entry("d", f"{top}/d"), entry("f", f"{top}/fresh")]
+    outputs += [entry("log", f"{top}/log", on_failure="drop")]
+    [done] = finish(service, job(f"mkdir d; printf bad | tee f d/a d/z; {ending}", outputs=outputs))
+    aside = f".crunch-failed/{done['uuid']}"
+    bad = dict.fromkeys([f"{aside}/f", f"{aside}/d/a", f"{aside}/d/z", "fresh"], b"bad")
+    assert bucket.below(f"runs/{folder}/") == good | bad
+    assert done["collected"][0]["url"] == f"{top}/{aside}/f"
+    check = '[ "$(find . -type f | sort | xargs)" = "./all/d/z ./all/f ./all/fresh ./some/d/z" ]'
+    assert run(check, [(top, "all"), (f"{top}/**/z", "some")]) == [FINE]
+
+
+def test_an_object_that_comes_during_a_failed_upload_is_kept(service, bucket):
+    def store_first(request):
+        if request.path.startswith("/lab/runs/7/x?"):
+            bucket.put("runs/7/x", b"good")
+
+    bucket.interfere = store_first
+    script, outputs = "truncate -s 6M x; exit 1", [entry("x", "s3://lab/runs/7/x")]
+    [done] = finish(service, job(script, outputs=outputs))
+    bucket.interfere = lambda request: None
+    sizes = {key: len(body) for key, body in bucket.below("runs/7/").items()}
+    assert sizes == {"x": 4, f".crunch-failed/{done['uuid']}/x": 6 * 2**20}
+
+
+def test_a_failed_upload_that_a_kill_cuts_in_half_goes_on_in_its_place(service, bucket):
+    bucket.interfere = lambda request: request.path.startswith("/lab/runs/8/b?") and reply(503)
+    script, outputs = "mkdir d; printf x | tee d/a d/b; exit 1", [entry("d", "s3://lab/runs/8")]
+    [submitted] = service.client.submit([job(script, outputs=outputs)])
+    until(lambda: bucket.signed("PUT", "runs/8/b"))
+    service.stop(signal.SIGKILL)
+    assert bucket.below("runs/8/") == {"a": b"x"}
+    bucket.interfere = lambda request: None
+    service.start()
+    until(lambda: service.client.get(submitted["uuid"])["finished_at"])
+    assert service.client.get(submitted["uuid"])["collected"][0]["url"] == "s3://lab/runs/8"
+    assert bucket.below("runs/8/") == {"a": b"x", "b": b"x"}

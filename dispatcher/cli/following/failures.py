@@ -28,6 +28,7 @@ def summary(client: ApiClient, containers: Sequence[Json]) -> list[str]:
     notes = _notes([c for c in good if c["message"]])
     if expired := list(filter(describe.expired, containers)):
         notes.append(f"{_names(expired)}: ended by inactivity")
+        notes += [] if failed else stored_despite_failure(expired)
     notes += limits_of_reuse(good)
     reused = sum(bool(c.get("reused_from")) for c in good)
     tally = f"{describe.count(len(good))} succeeded"
@@ -55,7 +56,7 @@ def summary(client: ApiClient, containers: Sequence[Json]) -> list[str]:
     if hidden := sum(map(len, groups[GROUPS_SHOWN:])):
         lines.append(f"  and {hidden:,} more that failed in other ways; --json lists them all")
     lines += _stopped([c for c in failed if c["outcome"] in describe.STOPPED])
-    return lines + stored_despite_failure(failed) + template.hint_if_unfilled(words)
+    return lines + stored_despite_failure(containers) + template.hint_if_unfilled(words)
 
 
 def limits_of_reuse(containers: Sequence[Json]) -> list[str]:
@@ -78,10 +79,21 @@ def _failed(container: Json) -> bool:
 
 
 def stored_despite_failure(containers: Sequence[Json]) -> list[str]:
-    places = [place for c in containers if _failed(c) for place in describe.stored(c)]
+    plain, aside = [], []
+    for c in (c for c in containers if not succeeded(c)):
+        for output, place in zip(c["collected"], describe.stored(c), strict=True):
+            if "instead_of" in output:
+                aside.append(place)
+            elif _failed(c):
+                plain.append(place)
+    kept = "set aside, so that the earlier files of these names stay as they were:"
+    return _places("stored despite the failure:", plain) + _places(kept, aside)
+
+
+def _places(heading: str, places: Sequence[str]) -> list[str]:
     if not places:
         return []
-    lines = ["stored despite the failure, in place of any earlier files of these names:"]
+    lines = [heading]
     lines += (f"  {place}" for place in places[:OUTPUTS_SHOWN])
     if hidden := len(places[OUTPUTS_SHOWN:]):
         lines.append(f"  and {hidden:,} more; --json lists them all, as `collected`")

@@ -58,7 +58,10 @@ def _store(row: dict[str, object], connection: sa.Connection) -> None:
 
 def _read(digests: Sequence[str], connection: sa.Connection) -> list[tuple[str, str]]:
     query = sa.select(manifests.c.digest, manifests.c.files).where(manifests.c.digest.in_(digests))
-    return list(connection.execute(query.order_by(*manifests.primary_key)).tuples())
+    return [
+        (row.digest, row.files)
+        for row in connection.execute(query.order_by(*manifests.primary_key))
+    ]
 
 
 def hold(connection: sa.Connection, ended: Iterable[Container]) -> None:

@@ -79,21 +79,15 @@ class InputStager:
     async def _send_outputs(self, entry: Input) -> str:
         """The directory is there even if the containers of a `from` stored nothing."""
         outputs, manifests = await self._recorded(entry)
+        _refuse_shared_names(outputs, manifests)
         sink = _NodeSink(self._stream, entry, key_of(DIRECTORY))
         await sink.archive(_empty_directory(), 0, is_directory=True)
-        is_file: dict[str, bool] = {}
         for output, manifest in zip(outputs, manifests, strict=True):
             place = await self._storage.locate(output.url, self._container.owner, writing=False)
             parts = await place.input_parts(self._container.submission, list(manifest or ()))
-            present, top = versions_in(parts), last_name(output.url)
-            for name, version in (manifest or {}).items():
-                path, file = f"{top}/{name}".removesuffix("/"), version != DIRECTORY
-                if path in is_file and (file or is_file[path]):
-                    raise TransferFailed(f"two of its outputs have a file named {path!r}")
-                is_file[path] = file
-            if problem := difference(output, manifest, present):
+            if problem := difference(output, manifest, versions_in(parts)):
                 raise TransferFailed(problem)
-            inside = replace(entry, path=f"{entry.path}/{top}")
+            inside = replace(entry, path=f"{entry.path}/{last_name(output.url)}")
             for part in parts:
                 await part.send(_NodeSink(self._stream, inside, part.key))
         return digest_of_outputs(outputs)
@@ -106,6 +100,17 @@ class InputStager:
             return outputs, await self._versions.manifests(outputs)
         except StorageError as error:
             raise TransferFailed(str(error), transient=True) from None
+
+
+def _refuse_shared_names(outputs: list[Collected], manifests: list[Versions | None]) -> None:
+    is_file: dict[str, bool] = {}
+    for output, manifest in zip(outputs, manifests, strict=True):
+        top = last_name(output.url)
+        for name, version in (manifest or {}).items():
+            path, file = f"{top}/{name}".removesuffix("/"), version != DIRECTORY
+            if path in is_file and (file or is_file[path]):
+                raise TransferFailed(f"two of its outputs have a file named {path!r}")
+            is_file[path] = file
 
 
 async def _empty_directory() -> Frames:

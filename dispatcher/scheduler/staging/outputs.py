@@ -192,7 +192,8 @@ class OutputCollector:
         output, aside = self._outputs[index], self._aside.get(index)
         url = aside[0] if aside else output.url
         keeps = self._failed and not aside and not _replaces(output)
-        draft = await self._new_draft(index, url, self._attempt.locked_at if keeps else None)
+        keep_before = self._attempt.locked_at if keeps else None
+        draft = self._drafts[index] = await self._new_draft(index, url, keep_before)
         try:
             files = await draft.fill(source)
         except BaseException:
@@ -200,7 +201,6 @@ class OutputCollector:
             raise
         listing, instead_of = tuple(source.listing), output.url if aside else None
         collected = Collected(output.path, url, files, source.size, listing, instead_of=instead_of)
-        self._drafts[index] = draft
         self.unpublished[index] = _Fetched(collected, not self._failed)
         self._listed += len(listing)
 

@@ -155,12 +155,14 @@ class TransferFaultInjector:
         self._history = history
         self._target: tuple[Machine, ModelStream] | None = None
         self._steps_left = 0
+        store.on_publish = self._published
 
     def watch(self, machine: Machine) -> None:
         def opened(stream: ModelStream) -> None:
             stream.on_request = partial(self._aim, machine, stream)
             if self._rng.random() < self._rates.input_rewrite:
                 self._rewrite_inputs()
+                after(self._rng.uniform(0, 0.02), self._files.edit_an_output)
 
         machine.files.store = self._store
         machine.on_stream = opened
@@ -183,6 +185,11 @@ class TransferFaultInjector:
     def _aim(self, machine: Machine, stream: ModelStream) -> None:
         if not self._target and self._rng.random() < self._rates.transfer_fault:
             self._target, self._steps_left = (machine, stream), self._rng.randint(0, 12)
+
+    def _published(self, url: str) -> None:
+        if url.endswith("/a") and self._rng.random() < self._rates.crash_in_publishing:
+            self._history.fault(Fault.CRASH_IN_PUBLISHING, url)
+            after(0, self._process.crash)
 
     def _cut(self, machine: Machine, stream: ModelStream) -> None:
         if stream.open:

@@ -7,14 +7,30 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dispatcher.model.container import Attempt, Container, Outcome, Spec
-from dispatcher.model.files import Input, Output
+from dispatcher.model.files import (
+    Collected,
+    Input,
+    OnFailure,
+    Output,
+    aside_urls,
+    digest_of,
+    last_name,
+)
 from dispatcher.simulation.faults.disk import Disk
 from dispatcher.simulation.faults.history import Fault, History
 from dispatcher.simulation.faults.scenario import TIME_OF_DAY_AT_0
 from dispatcher.simulation.ground_truth import CommandRun, GroundTruth
 from dispatcher.simulation.link import now
 from dispatcher.simulation.machine import Machine
-from dispatcher.simulation.store import BUCKET, LARGE_BYTES, ModelStore, Tree, below, joined
+from dispatcher.simulation.store import (
+    BUCKET,
+    LARGE_BYTES,
+    ModelStore,
+    Tree,
+    below,
+    joined,
+    versions_of,
+)
 
 _SOURCES = {
     "/data/reads": 1,
@@ -34,6 +50,12 @@ _INPUTS = (
 _MISSING_INPUT = Input("missing", "/data/absent")
 _WRITTEN = ("report", "out/a", "out/b")
 _NEVER_WRITTEN = "absent"
+_PLACES = (
+    ("report", "/results/{}/report"),
+    ("out", "/results/{}/out"),
+    ("out", "s3://results/{}/keys"),
+)
+_EDITED = b"edited"
 
 
 def outputs_of(attempt_id: str) -> Tree:
@@ -45,7 +67,8 @@ class FileWorkload:
     """Gives some containers inputs and outputs, and fills the store with what those name.
 
     Each output has a destination of its own, where an older file may already be. A container may
-    read the output of one that it comes after. Some inputs and outputs are bound to fail.
+    read the output of one that it comes after, by its URL or with `from`. Some inputs and outputs
+    are bound to fail.
     """
 
     def __init__(self, store: ModelStore, rng: random.Random, history: History) -> None:
@@ -54,6 +77,8 @@ class FileWorkload:
         self._store = store
         self._rng = rng
         self._history = history
+        self._taken: list[str] = []
+        """The URLs of the outputs that some `from` takes."""
         for url in _SOURCES:
             self._write_source(url)
 
@@ -63,6 +88,14 @@ class FileWorkload:
         for url in _SOURCES:
             self._write_source(url)
 
+    def edit_an_output(self) -> None:
+        store = self._store
+        files = (joined(url, name) for url in self._taken for name in below(store.files, url))
+        if stored := [url for url in files if store.labels[url]]:
+            url = self._rng.choice(stored)
+            self._history.fault(Fault.OUTPUT_EDITED, url)
+            store.write(url, _EDITED)
+
     def with_files(self, specs: Sequence[Spec]) -> list[Spec]:
         done: dict[str, Spec] = {}
         for spec in specs:
@@ -71,7 +104,8 @@ class FileWorkload:
                 output for parent in parents for output in parent.outputs if not output.optional
             ]
             if made or self._rng.random() < self.share:
-                spec = replace(spec, inputs=self._inputs(made), outputs=self._outputs(spec.name))
+                inputs = *self._inputs(made), *self._from(parents)
+                spec = replace(spec, inputs=inputs, outputs=self._outputs(spec.name))
             done[spec.name] = spec
         return list(done.values())
 
@@ -83,18 +117,33 @@ class FileWorkload:
             inputs.append(_MISSING_INPUT)
         return tuple(inputs)
 
+    def _from(self, parents: Sequence[Spec]) -> list[Input]:
+        inputs = []
+        for parent in parents:
+            if parent.outputs and self._rng.random() < 0.7:
+                path = self._rng.choice([None, parent.outputs[0].path])
+                inputs.append(
+                    Input("from", source=parent.name, parents=(parent.name,), output=path)
+                )
+                self._taken += (output.url for output in parent.outputs)
+        return inputs
+
     def _outputs(self, name: str) -> tuple[Output, ...]:
         rng, store = self._rng, self._store
-        places = [("report", "/results"), ("out", "/results"), ("out", "s3://results")]
-        chosen = rng.sample(places, rng.choice([0, 1, 1, 2, 2]))
-        outputs = [Output(path, f"{top}/{name}/{path}") for path, top in chosen]
+        rules = [None, *OnFailure, *[OnFailure.ASIDE] * 6]
+        outputs = [
+            Output(path, url.format(name), on_failure=rng.choice(rules))
+            for path, url in rng.sample(_PLACES, rng.choice([0, 1, 1, 2, 2]))
+        ]
         for output in outputs:
-            if rng.random() < 0.5:
-                store.write(joined(output.url, "a" if output.path == "out" else ""), b"older")
+            if rng.random() < 0.6:
+                older = rng.choice(["a", "b", "another's"]) if output.path == "out" else ""
+                store.write(joined(output.url, older), b"older")
             if rng.random() < 0.08 and not output.url.startswith(BUCKET):
                 store.unwritable.add(output.url)
-        if rng.random() < 0.12:
-            outputs.append(Output(_NEVER_WRITTEN, f"/results/{name}/absent", rng.random() < 0.5))
+        if rng.random() < 0.3:
+            top = rng.choice(["/results", "s3://results", "s3://results"])
+            outputs.append(Output(_NEVER_WRITTEN, f"{top}/{name}/absent", rng.random() < 0.25))
             if not outputs[-1].optional:
                 self._history.fault(Fault.OUTPUT_MISSING)
         return tuple(outputs)
@@ -117,12 +166,13 @@ class StagingChecker:
         self._require = truth.require
         self._replaced_at: defaultdict[str, dict[bytes, float]] = defaultdict(dict)
         """By URL: each version that the file has had, and when it ceased to have it."""
-        self._writers: dict[str, tuple[str, str]] = {}
-        """By URL: the container whose output that file is, and its path in the work directory."""
+        self._writers: dict[str, tuple[str, Output, str]] = {}
+        """By URL: the container and the output that may write it, and its name in that output."""
         self._published: set[str] = set()
         """Attempts."""
         self._troubled: set[str] = set()
         """URLs for which a call has failed."""
+        self._edited: set[str] = set()
         store.on_write = self._written
         store.on_fault = self._note_fault
 
@@ -132,6 +182,9 @@ class StagingChecker:
         locked_at = attempt.locked_at - TIME_OF_DAY_AT_0
         allowed: dict[str, list[bytes]] = {}
         for entry in spec.inputs:
+            if entry.source is not None:
+                allowed |= {path: [data] for path, data in self._taken_by(entry).items()}
+                continue
             if entry.url is None:
                 allowed[entry.path] = [(entry.content or "").encode()]
                 continue
@@ -147,7 +200,8 @@ class StagingChecker:
             self._require(right, f"{uuid} started with a wrong input: {path} is {found!r}")
         for output in spec.outputs:
             for name in below(run.outputs, output.path):
-                self._writers[joined(output.url, name)] = uuid, joined(output.path, name)
+                for url in output.url, aside_urls(output.url, uuid)[0]:
+                    self._writers[joined(url, name)] = uuid, output, name
 
     def check_stored(self, container: Container, attempt: Attempt, cancelled: bool) -> None:
         """Call it once the attempt's result is on disk, and its node may forget the files."""
@@ -161,29 +215,45 @@ class StagingChecker:
             self._require(not published, f"{uuid} stored outputs, yet was tried again")
         # A cancel makes an attempt the last one, even after it was passed over for a retry.
         due = ran_to_its_end and last and not (cancelled and result.exit_code)
-        collected = {one.url: (one.files, one.size_bytes) for one in result.collected}
+        for entry, digest in zip(container.spec.inputs, attempt.input_versions, strict=False):
+            true = not entry.url or digest == digest_of(versions_of(below(run.inputs, entry.path)))
+            self._require(true, f"{uuid} has a version on record that {entry.url} did not have")
+        collected = {one.instead_of or one.url: one for one in result.collected}
         for output in container.spec.outputs:
             tree = below(run.outputs, output.path)
+            dropped = output.on_failure is OnFailure.DROP and self._failed(run)
             if output.url in collected:
-                totals = len(tree), sum(map(len, tree.values()))
-                true = (
-                    below(self._store.files, output.url) == tree and collected[output.url] == totals
-                )
-                self._require(true, f"{uuid} lists {output.url}, which is not what it wrote")
+                self._check_collected(run, collected[output.url], tree)
             elif due and self._cannot_be_stored(output):
                 failed = result.outcome is not Outcome.EXITED or result.exit_code
                 self._require(failed, f"{uuid} succeeded without its output {output.url}")
-            elif due and tree:
+            elif due and tree and not dropped:
                 self._require(False, f"{uuid} lost its output {output.url}: {result.message}")
+
+    def _check_collected(self, run: CommandRun, output: Collected, tree: Tree) -> None:
+        uuid, own_url = run.job.container_uuid, output.instead_of or output.url
+        if any(url.startswith(own_url) for url in self._edited):
+            return
+        told = output.files, output.size_bytes, output.version
+        true = told == (len(tree), sum(map(len, tree.values())), digest_of(versions_of(tree)))
+        true = true and self._store.tree(output.url, list(tree)) == tree
+        self._require(true, f"{uuid} lists {output.url}, which is not what it wrote")
+        if output.instead_of:
+            there = self._store.tree(own_url, list(tree))
+            needed = self._failed(run) and there and not there.items() & tree.items()
+            self._require(needed, f"{uuid} set {own_url} aside without cause, or only in part")
 
     def explains_failure(self, container: Container) -> bool:
         """Whether it had a true cause to end as `staging_failed`."""
         if container.exit_code is not None:
             return any(map(self._cannot_be_stored, container.spec.outputs))
-        return any(
-            (entry == _MISSING_INPUT) or any(url.startswith(entry.url) for url in self._troubled)
-            for entry in container.spec.inputs
-            if entry.url is not None
+        inputs = container.spec.inputs
+        urls = [entry.url for entry in inputs if entry.url is not None]
+        taken = [output.url for entry in inputs for _, output in self._outputs_behind(entry)]
+        return (
+            _MISSING_INPUT in inputs
+            or any(url.startswith((*urls, *taken)) for url in self._troubled)
+            or any(url.startswith(tuple(taken)) for url in self._edited)
         )
 
     def check_no_inputs_left(self, machine: Machine, uuid: str, attempt: Attempt) -> None:
@@ -202,6 +272,20 @@ class StagingChecker:
             uuid = next(r.job.container_uuid for r in runs if label.startswith(r.job.attempt_id))
             self._require(False, f"{uuid} left the draft {label}")
 
+    def _outputs_behind(self, entry: Input) -> list[tuple[CommandRun, Output]]:
+        runs = [self._truth.runs[uuid][-1] for uuid in entry.parents]
+        return [(run, o) for run in runs for o in run.job.spec.outputs if entry.takes(o)]
+
+    def _taken_by(self, entry: Input) -> Tree:
+        return {
+            joined(f"{entry.path}/{last_name(output.url)}", name): data
+            for run, output in self._outputs_behind(entry)
+            for name, data in below(run.outputs, output.path).items()
+        }
+
+    def _failed(self, run: CommandRun) -> bool:
+        return run.exit_code != 0 or any(map(self._cannot_be_stored, run.job.spec.outputs))
+
     def _cannot_be_stored(self, output: Output) -> bool:
         if output.path == _NEVER_WRITTEN:
             return not output.optional
@@ -212,19 +296,28 @@ class StagingChecker:
 
     def _written(self, url: str, data: bytes) -> None:
         versions = self._replaced_at[url]
-        if versions:
-            versions[max(versions, key=versions.__getitem__)] = now()
+        before = max(versions, key=versions.__getitem__, default=data)
+        versions[before] = now()
         versions[data] = math.inf
-        if url not in self._writers:
+        if data == _EDITED:
+            self._edited.add(url)
+        if url not in self._writers or data == _EDITED:
             return
-        uuid, path = self._writers[url]
+        uuid, output, name = self._writers[url]
         self._history.note(f"{uuid} really stores {url}")
         stored = self._disk.stored(uuid)
         run = self._run_of(uuid, stored.open_attempt) if stored and stored.open_attempt else None
-        whole = run and run.ended_at is not None and data == run.outputs[path]
+        whole = run and run.ended_at is not None and data == run.outputs[joined(output.path, name)]
         self._require(whole, f"{uuid} tore {url}: {data!r} is no whole file of its open attempt")
         if run:
             self._published.add(run.job.attempt_id)
+        if run and self._failed(run):
+            dropped = output.on_failure is OnFailure.DROP
+            self._require(not dropped, f"{uuid} failed, yet stored {url}, which was to be dropped")
+            guarded = output.on_failure is OnFailure.ASIDE and url == joined(output.url, name)
+            # A node uploads some time after we have looked, so an edit may come in between.
+            kept = before == data or (before == _EDITED and url.startswith(BUCKET))
+            self._require(kept or not guarded, f"{uuid} failed, yet replaced {url}")
 
     def _note_fault(self, kind: str, url: str) -> None:
         fault = Fault(f"store: {kind}")

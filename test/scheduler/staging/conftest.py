@@ -79,3 +79,18 @@ def fill(folder, files):
 
 def files(folder):
     return {name: content for name, (_, content) in tree(folder).items() if content is not None}
+
+
+@pytest.fixture
+def own(tmp_path):
+    site = Site(tmp_path)
+    yield site
+    site.close()
+
+
+def entry(path, url, **more):
+    return {"path": path, "url": str(url), **more}
+
+
+def job(script, **fields):
+    return {"command": ["sh", "-c", script], **fields}

@@ -5,15 +5,11 @@ import pytest
 
 from crunch_run.staging.cache import LARGE_BYTES
 from dispatcher.model.errors import InvalidInput
-from test.scheduler.staging.conftest import files, fill, tree
+from test.scheduler.staging.conftest import entry, files, fill, tree
 from test.support.daemon import gate
 from test.support.polling import until
 
 ODD_NAMES = ["a b", 'it\'s "so"', "two\nlines", "-rf", os.fsdecode(b"caf\xe9"), "[x]*", "é"]
-
-
-def entry(path, url, **more):
-    return {"path": path, "url": str(url), **more}
 
 
 def test_a_tree_comes_back_as_it_went(site, data):

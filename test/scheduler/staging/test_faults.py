@@ -8,18 +8,11 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from test.scheduler.staging.conftest import Site, files, fill
+from test.scheduler.staging.conftest import files, fill
 from test.support.polling import until
 
 pytestmark = pytest.mark.real
 HUGE = "mkdir d; echo -n $CRUNCH_ATTEMPT > d/a; truncate -s $((CRUNCH_ATTEMPT > 1 ? 0 : 200))M d/b"
-
-
-@pytest.fixture
-def own(tmp_path):
-    site = Site(tmp_path)
-    yield site
-    site.close()
 
 
 def transfers(site, role):
