@@ -109,7 +109,7 @@ def _resolved(overlay: Overlay, request: SubmitRequest, uuids: Sequence[str]) ->
         if any(spec.inputs for spec in specs):
             stored = map(overlay.get, dependencies.outside_references(request.specs))
             known = {c.uuid: c.spec for c in stored if c} | dict(zip(uuids, specs, strict=True))
-            sources.check(specs, known.__getitem__)
+            sources.check(specs, known)
         return specs
     copies = {old.uuid: uuid for old, uuid in zip(request.originals, uuids, strict=True)}
     return [dependencies.rewired(s, lambda u, _: [copies.get(u, u)]) for s in request.specs]

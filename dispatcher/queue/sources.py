@@ -1,7 +1,7 @@
 """What the `from` of an input must find among the outputs of the containers that it names."""
 
 import posixpath
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import islice
 
@@ -14,12 +14,17 @@ _PROBLEMS_SHOWN = 10
 _PATHS_SHOWN = 5
 
 
-def check(specs: Sequence[Spec], spec_of: Callable[[str], Spec]) -> None:
-    """The specs' names have been resolved to uuids. Raises InvalidInput."""
+def check(specs: Sequence[Spec], known: Mapping[str, Spec]) -> None:
+    """The specs' names have been resolved to uuids. Raises InvalidInput.
+
+    A `from` is passed over if it means a container that is not `known`, as in a dry run.
+    """
 
     @cache
     def problem(entry: Input) -> str | None:
-        outputs = [output for uuid in entry.parents for output in spec_of(uuid).outputs]
+        if not all(uuid in known for uuid in entry.parents):
+            return None
+        outputs = [output for uuid in entry.parents for output in known[uuid].outputs]
         return _nothing_to_take(entry, outputs) or _shared_name(entry, outputs)
 
     def problems() -> Iterator[str]:

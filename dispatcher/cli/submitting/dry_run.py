@@ -14,7 +14,7 @@ from dispatcher.cli.submitting.jobs import JobRequest
 from dispatcher.cli.terminal import print_json, print_lines, tell
 from dispatcher.model.container import Spec
 from dispatcher.model.errors import InvalidInput
-from dispatcher.queue import dependencies
+from dispatcher.queue import dependencies, sources
 
 
 def show(job: JobRequest, as_json: bool) -> None:
@@ -22,7 +22,9 @@ def show(job: JobRequest, as_json: bool) -> None:
         query, specs = parse(SubmitQuery, job.limits), _specs(job)
         if ask := query.ask(len(specs)):
             check_plannable(specs, ask, query.limits)
-        dependencies.resolve(specs, list(map(str, range(len(specs)))), lambda ref: "-dz642-" in ref)
+        uuids = list(map(str, range(len(specs))))
+        specs = dependencies.resolve(specs, uuids, lambda ref: "-dz642-" in ref)
+        sources.check(specs, dict(zip(uuids, specs, strict=True)))
     except InvalidInput as error:
         raise job.located(error) from None
     entries = job.with_parents(job.parents)

@@ -155,6 +155,7 @@ class TransferFaultInjector:
         self._history = history
         self._target: tuple[Machine, ModelStream] | None = None
         self._steps_left = 0
+        self._published_urls: set[str] = set()
         store.on_publish = self._published
 
     def watch(self, machine: Machine) -> None:
@@ -162,7 +163,6 @@ class TransferFaultInjector:
             stream.on_request = partial(self._aim, machine, stream)
             if self._rng.random() < self._rates.input_rewrite:
                 self._rewrite_inputs()
-                after(self._rng.uniform(0, 0.02), self._files.edit_an_output)
 
         machine.files.store = self._store
         machine.on_stream = opened
@@ -187,7 +187,12 @@ class TransferFaultInjector:
             self._target, self._steps_left = (machine, stream), self._rng.randint(0, 12)
 
     def _published(self, url: str) -> None:
-        if url.endswith("/a") and self._rng.random() < self._rates.crash_in_publishing:
+        """Most outputs come after the time for faults, so these go on, once for each file."""
+        if url in self._published_urls:
+            return
+        self._published_urls.add(url)
+        self._files.maybe_edit(url)
+        if url.endswith("/a") and self._rng.random() < 0.4:
             self._history.fault(Fault.CRASH_IN_PUBLISHING, url)
             after(0, self._process.crash)
 

@@ -40,7 +40,6 @@ class Rates:
     store_error: float = 0.06
     slow_store: float = 0.03
     transfer_fault: float = 0.25
-    crash_in_publishing: float = 0.5
     input_rewrite: float = 0.4
 
     @classmethod

@@ -5,6 +5,7 @@ import random
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from dispatcher.model.container import Attempt, Container, Outcome, Spec
 from dispatcher.model.files import (
@@ -20,7 +21,7 @@ from dispatcher.simulation.faults.disk import Disk
 from dispatcher.simulation.faults.history import Fault, History
 from dispatcher.simulation.faults.scenario import TIME_OF_DAY_AT_0
 from dispatcher.simulation.ground_truth import CommandRun, GroundTruth
-from dispatcher.simulation.link import now
+from dispatcher.simulation.link import after, now
 from dispatcher.simulation.machine import Machine
 from dispatcher.simulation.store import (
     BUCKET,
@@ -88,13 +89,11 @@ class FileWorkload:
         for url in _SOURCES:
             self._write_source(url)
 
-    def edit_an_output(self) -> None:
-        store = self._store
-        files = (joined(url, name) for url in self._taken for name in below(store.files, url))
-        if stored := [url for url in files if store.labels[url]]:
-            url = self._rng.choice(stored)
+    def maybe_edit(self, url: str) -> None:
+        """The file has just been stored. The edit comes about when the next step reads it."""
+        if url.startswith(tuple(self._taken)) and self._rng.random() < 0.25:
             self._history.fault(Fault.OUTPUT_EDITED, url)
-            store.write(url, _EDITED)
+            after(self._rng.uniform(0, 0.1), partial(self._store.write, url, _EDITED))
 
     def with_files(self, specs: Sequence[Spec]) -> list[Spec]:
         done: dict[str, Spec] = {}
@@ -104,8 +103,11 @@ class FileWorkload:
                 output for parent in parents for output in parent.outputs if not output.optional
             ]
             if made or self._rng.random() < self.share:
-                inputs = *self._inputs(made), *self._from(parents)
-                spec = replace(spec, inputs=inputs, outputs=self._outputs(spec.name))
+                spec = replace(spec, inputs=self._inputs(made), outputs=self._outputs(spec.name))
+                if (
+                    writers := [s for s in done.values() if s.outputs]
+                ) and self._rng.random() < 0.5:
+                    spec = self._with_from(spec, self._rng.choice(writers))
             done[spec.name] = spec
         return list(done.values())
 
@@ -117,16 +119,11 @@ class FileWorkload:
             inputs.append(_MISSING_INPUT)
         return tuple(inputs)
 
-    def _from(self, parents: Sequence[Spec]) -> list[Input]:
-        inputs = []
-        for parent in parents:
-            if parent.outputs and self._rng.random() < 0.7:
-                path = self._rng.choice([None, parent.outputs[0].path])
-                inputs.append(
-                    Input("from", source=parent.name, parents=(parent.name,), output=path)
-                )
-                self._taken += (output.url for output in parent.outputs)
-        return inputs
+    def _with_from(self, spec: Spec, parent: Spec) -> Spec:
+        path = self._rng.choice([None, parent.outputs[0].path])
+        entry = Input("from", source=parent.name, parents=(parent.name,), output=path)
+        self._taken += (output.url for output in parent.outputs)
+        return replace(spec, inputs=(*spec.inputs, entry), after=(*spec.after, parent.name))
 
     def _outputs(self, name: str) -> tuple[Output, ...]:
         rng, store = self._rng, self._store
@@ -141,7 +138,7 @@ class FileWorkload:
                 store.write(joined(output.url, older), b"older")
             if rng.random() < 0.08 and not output.url.startswith(BUCKET):
                 store.unwritable.add(output.url)
-        if rng.random() < 0.3:
+        if rng.random() < 0.2:
             top = rng.choice(["/results", "s3://results", "s3://results"])
             outputs.append(Output(_NEVER_WRITTEN, f"{top}/{name}/absent", rng.random() < 0.25))
             if not outputs[-1].optional:

@@ -1,5 +1,6 @@
 """`from`, under a real dispatcher with local folders."""
 
+import json
 import os
 import signal
 
@@ -8,6 +9,7 @@ import pytest
 from crunch_run.staging.cache import LARGE_BYTES
 from dispatcher.model.errors import InvalidInput
 from test.scheduler.staging.conftest import entry, fill, job
+from test.support.daemon import cli
 
 LIST = "cd in; find . -mindepth 1 | sort; find . -type f -size -2 | sort | xargs -r cat"
 
@@ -128,3 +130,10 @@ def test_refused_at_submission_with_its_place(site, entries, problem):
         output["url"] = output["url"].replace("DATA", str(site.data))
     with pytest.raises(InvalidInput, match=problem):
         site.client.submit(entries)
+
+
+def test_a_dry_run_refuses_it_too_and_gives_the_line(tmp_path):
+    entries = maker(("a", "x/a"), ("b", "y/a")), merge()
+    (tmp_path / "j.yaml").write_text("".join(f"- {json.dumps(one)}\n" for one in entries))
+    result = cli("submit", "--dry-run", "j.yaml", cwd=tmp_path, text=True)
+    assert result.returncode and "j.yaml:2: [1].inputs[0].from: two outputs" in result.stderr
