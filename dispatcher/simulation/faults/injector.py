@@ -155,13 +155,15 @@ class TransferFaultInjector:
         self._history = history
         self._target: tuple[Machine, ModelStream] | None = None
         self._steps_left = 0
+        # It outlasts the time for faults, since most inputs are staged after that.
+        self._rewrite_chance = rates.input_rewrite
         self._published_urls: set[str] = set()
         store.on_publish = self._published
 
     def watch(self, machine: Machine) -> None:
         def opened(stream: ModelStream) -> None:
             stream.on_request = partial(self._aim, machine, stream)
-            if self._rng.random() < self._rates.input_rewrite:
+            if self._rng.random() < self._rewrite_chance:
                 self._rewrite_inputs()
 
         machine.files.store = self._store
