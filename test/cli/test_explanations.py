@@ -21,6 +21,7 @@ def test_a_failure_names_what_it_stored_and_puts_what_is_missing_second(daemon, 
     command = ["sh", "-c", "echo half > a; bwaa"]
     alone = daemon.cli("run", "--output", "a", "--", *command, cwd=tmp_path, text=True)
     assert alone.stderr.splitlines()[-1] == f"  {tmp_path}/a"
+    (tmp_path / "a").unlink()
     outputs = [{"path": name, "url": name} for name in ("a", "b")]
     result = run_file(daemon, tmp_path, {"command": command, "outputs": outputs})
     headline, cause, aside, heading, place, _ = result.stderr.splitlines()[-6:]

@@ -14,7 +14,6 @@ from dispatcher.config.load import parse_config
 from dispatcher.model.container import ADMIN, Container
 from dispatcher.model.files import Collected, Input, digest_of
 from dispatcher.scheduler.staging.versions import FileVersions
-from dispatcher.storage import local
 from dispatcher.storage.protocol import versions_in
 from dispatcher.storage.stores import Stores
 from test.scheduler.staging.conftest import fill
@@ -65,7 +64,7 @@ async def test_an_input_has_the_digest_that_was_staged_until_it_changes(stores, 
 async def test_a_file_is_read_only_once_a_rewrite_would_change_its_version(
     stores, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(local, "TICK_S", 0.5)
+    monkeypatch.setattr("dispatcher.trees.versions.TICK_S", 0.5)
     await staged(stores, str(fill(tmp_path, {"f": b"one"}) / "f"))
     assert time.time() - (tmp_path / "f").stat().st_ctime >= 0.49
 
