@@ -4,6 +4,8 @@ import fcntl
 import json
 import os
 import pty
+import re
+import shutil
 import signal
 import termios
 import time
@@ -11,10 +13,12 @@ from datetime import datetime
 
 import pytest
 
-from crunch_dispatch import Client
+from crunch_dispatch import Client, DispatchError, InvalidInput, NotFound
 from dispatcher.client.api import TRANSFERS, ApiClient
+from dispatcher.client.discovery import locator
 from dispatcher.client.own_files import upload
 from test.cli.test_own_files import areas, restart_with
+from test.cli.test_python_client import PAGE
 from test.service.conftest import own_daemon  # noqa: F401
 from test.support.daemon import gate, start
 from test.support.polling import until
@@ -68,6 +72,13 @@ def detach(daemon, *args):
     assert result.returncode == 0, result.stderr
     [submission] = result.stdout.split()
     return submission
+
+
+def ran(daemon):
+    """The names of the steps that were not reused."""
+    result = daemon.cli("run", "--json", "--reuse", "job.yaml")
+    assert result.returncode == 0, result.stderr
+    return [c["name"] for c in json.loads(result.stdout)["items"] if not c["reused_from"]]
 
 
 def newest(daemon):
@@ -205,6 +216,36 @@ def test_the_lifetime_starts_at_the_submissions_end(own_daemon, home):  # noqa: 
     assert "no longer keeps" in daemon.cli("show", first["uuid"], text=True).stdout
 
 
+def test_only_what_has_changed_runs_again(daemon, home):
+    assert ran(daemon) == ["first", "second", "third"]
+    before = (home / "out/twice").stat().st_ino
+    assert ran(daemon) == []
+    assert (home / "out/twice").stat().st_ino == before
+
+    (home / "out/upper").unlink()
+    (home / "out/twice").write_text("ed")
+    assert ran(daemon) == ["second", "third"]
+    assert files(home) == WHOLE
+
+    was = (home / "in/a").stat()
+    (home / "in/a").write_text("z")
+    os.utime(home / "in/a", ns=(was.st_atime_ns, was.st_mtime_ns))
+    assert ran(daemon) == ["first", "second", "third"]
+    assert files(home) == {"out/mid/all": "z", "out/upper": "Z", "out/twice": "zz"}
+
+
+def test_reuse_outlasts_the_servers_copies(own_daemon, home, away):  # noqa: F811
+    daemon = own_daemon
+    ran(daemon)
+    daemon.stop(signal.SIGTERM)
+    shutil.rmtree(daemon.folder / "state/transfers")
+    daemon.start()
+    write_job(third="true again")
+    assert ran(daemon) == ["third"]
+    assert daemon.cli("fetch", newest(daemon), **away).returncode == 0
+    assert files(away["cwd"]) == files(home) == WHOLE
+
+
 def test_an_unchanged_input_is_not_read_again(daemon, home, monkeypatch):
     sent, packed = [], upload.packed
     monkeypatch.setattr(upload, "packed", lambda items: sent.extend(items) or packed(items))
@@ -334,3 +375,52 @@ def test_a_run_needs_no_records(daemon, home, tmp_path, monkeypatch, damage):
 def test_bad_requests_are_named(daemon, args, words):
     result = daemon.cli(*args, text=True)
     assert result.returncode and words in result.stderr and "Traceback" not in result.stderr
+
+
+def test_the_python_client_moves_files_and_reuses(daemon, home, tmp_path):
+    client = Client(config=daemon.config)
+    job = {
+        "command": ["cp", "a", "b"],
+        "inputs": [{"url": home / "in/a", "path": "a"}],
+        "outputs": [{"path": "b", "url": "out/b"}],
+    }
+    with pytest.raises(InvalidInput, match="StorageRoots"):
+        client.submit(job)
+    options = {"local_files": True, "reuse": True, "max_running": 1}
+    first = client.submit(job, idempotency_key=str(home), **options)
+    assert daemon.client.submission(first.submission)["max_running"] == 1
+    [done] = client.fetch(first, wait=True)
+    assert (done.downloaded, done.reused_from) == ((home / "out/b",), None)
+    assert client.wait(client.submit(job, **options)).reused_from == first.uuid
+
+    (home / "in/a").write_text("z")
+    assert client.submit(job, idempotency_key=str(home), **options).uuid == first.uuid
+    client.fetch(first.submission, tmp_path / "new")
+    assert files(tmp_path / "new") == {"out/b": "a"}
+
+    (tmp_path / "clash/out/b").mkdir(parents=True)
+    with pytest.raises(DispatchError, match="cannot download"):
+        client.fetch(first, tmp_path / "clash")
+
+
+def test_the_python_pages_example_of_own_files_runs(daemon, home):
+    for name in "abc":
+        (home / f"in/{name}.txt").write_text("pear\nfig\n")
+    *_, code = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+    exec(code, {"client": Client(config=daemon.config)})
+    assert files(home) == {f"out/{name}.txt": "fig\npear\n" for name in "abc"}
+
+
+def test_no_user_downloads_anothers_outputs(own_daemon, home, monkeypatch):  # noqa: F811
+    tokens = {name: name * 12 for name in ("ann", "bob")}
+    users = {name: {"Token": token, "Trusted": True} for name, token in tokens.items()}
+    restart_with(own_daemon, f"Users: {json.dumps(users)}")
+    url = own_daemon.client.server().url
+    ann = Client(url, tokens["ann"])
+    made = ann.wait(ann.submit({"command": ["touch", "x"], "outputs": [{"path": "x", "url": "x"}]}))
+    bob, wanted = ApiClient(locator(None, url, tokens["bob"])), {"container": made.uuid, "index": 0}
+    for route, body in (("download", wanted), ("versions", {"items": [wanted]})):
+        with pytest.raises(NotFound):
+            bob.call("POST", f"{TRANSFERS}/{route}", body=body)
+    monkeypatch.setenv("XDG_STATE_HOME", str(home / "admin"))
+    assert Client(config=own_daemon.config).fetch(made)[0].downloaded == (home / "x",)
