@@ -20,7 +20,7 @@ USUAL = (
     "idle",
     "memory",
 )
-OTHERS = ("creates", "dashboard", "transfers", "logs", "takeover", "tasks", "warm")
+OTHERS = ("creates", "dashboard", "transfers", "logs", "reuse", "takeover", "tasks", "warm")
 
 
 def main() -> int:
