@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -79,6 +79,7 @@ class Roots:
 
     A URL is checked at submission and again at each transfer, after `..` and symlinks are resolved.
     The innermost root decides, and the state directory is refused even below a root.
+    The roots' own symlinks are resolved once, so make one of these for each request or transfer.
     """
 
     def __init__(self, config: Config, user: str = ADMIN) -> None:
@@ -115,7 +116,7 @@ class Roots:
     def in_transfer(self, url: str) -> LocalPath:
         if not (found := split_transfer(url)):
             raise InvalidInput(f"{url!r} must look like transfer://ID/PATH")
-        area = _resolved(self._state_dir) / TRANSFERS / area_name(found[0], self._user) / "files"
+        area = self._real_state_dir / TRANSFERS / area_name(found[0], self._user) / "files"
         path = _resolved(f"{area}{found[1]}")
         if area not in path.parents:
             raise InvalidInput(f"{url!r} leads out of its transfer")
@@ -123,12 +124,18 @@ class Roots:
             raise InvalidInput(f"{url!r}: the files of that `run` are gone; run it again")
         return LocalPath(path, area)
 
+    @cached_property
+    def _real_state_dir(self) -> Path:
+        return _resolved(self._state_dir)
+
+    @cached_property
+    def _real_folders(self) -> list[tuple[Path, StorageRoot]]:
+        return [(_resolved(root.url), root) for root in self._folders]
+
     def _local(self, text: str, writing: bool) -> LocalPath:
-        path = _resolved(text)
-        state_dir = _resolved(self._state_dir)
+        path, state_dir, resolved = _resolved(text), self._real_state_dir, self._real_folders
         if path.is_relative_to(state_dir):
             raise InvalidInput(f"{text!r} is in the dispatcher's state directory")
-        resolved = [(_resolved(root.url), root) for root in self._folders]
         above = [(folder, root) for folder, root in resolved if path.is_relative_to(folder)]
         if not above:
             raise self._outside(text, os.path.dirname(os.path.normpath(text)), path != Path(text))
