@@ -1,7 +1,7 @@
 """What makes two containers the same work, and the terms under which a success is found again.
 
-Terms are stored. A change to what counts is safe all the same: earlier successes are then not
-found, and their work runs again.
+Terms are a stored format: after a change to them, earlier successes are not found. A new field
+changes only the terms of the containers that set it.
 """
 
 from collections.abc import Iterator, Mapping, Sequence

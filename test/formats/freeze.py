@@ -20,6 +20,7 @@ from crunch_run.state.pidfile import read_facts
 from crunch_run.teardown import end_everything
 from dispatcher.client.api import MAINTENANCE, ApiClient
 from dispatcher.client.discovery import locator
+from dispatcher.client.watch import ContainerWatch
 from dispatcher.config.load import load_config, parse_config
 from dispatcher.drivers.protocol import Order
 from dispatcher.drivers.registry import open_driver
@@ -30,10 +31,13 @@ from test.support.polling import until
 
 GATED = f"echo before; {gate('go')}; echo after; exit 3"
 FINISHED = {"name": "finished", "command": ["echo", "stored"]}
+FROM_MAKER = {"from": "maker", "path": "in"}
 LEASE_TAGS = {"ArvadosInstanceSetID": "a-set"}
 NOT_KEPT = ("lock", "url", "ssh_key", "queue.db*", "crunch-run~*", "runners", "transfers")
 USER_TOKEN = "the-token-of-the-user-called-lab-in-a-test"
 USERS = {"lab": {"Token": USER_TOKEN, "Trusted": True, "MonthlyBudget": 100}}
+# A test puts a webhook of its own in its place. Nothing is due here before the freeze.
+HOOK = "json://hook.invalid"
 TASKS = "/ga4gh/tes/v1/tasks"
 # It is cancelled while the dispatcher is paused, so nothing pulls this image.
 TASK = {
@@ -102,6 +106,23 @@ def cancel_a_task(client):
     client._call("POST", f"{TASKS}/{task_id}:cancel")
 
 
+def reuse_a_directory(daemon):
+    """As the user, whose replies are noted. It also leaves a failed output that was set aside."""
+    client, tree = daemon.client_of("lab"), daemon.folder / "data/tree"
+
+    def run(*entries):
+        watch = ContainerWatch(client, client.submit(entries))
+        watch.wait()
+        return watch.containers
+
+    maker = {"name": "maker", "command": ["sh", "-c", "mkdir tree; touch tree/a; exit $CODE"]}
+    maker |= {"reuse": True, "env": {"CODE": "0"}, "outputs": [{"path": "tree", "url": str(tree)}]}
+    run(maker)
+    reused, _ = run(maker, {"name": "taker", "command": ["ls"], "inputs": [FROM_MAKER]})
+    [failed] = run(maker | {"name": "failed", "env": {"CODE": "1"}})
+    assert reused["reused_from"] and failed["collected"][0]["instead_of"]
+
+
 def note_replies(daemon, gone, bound):
     """Those that time does not change: later code must say at least as much."""
     questions = [
@@ -125,17 +146,21 @@ def fill(client):
     until(lambda: client.get(finished["uuid"])["state"] == "Complete")
     gated = {"command": ["sh", "-c", GATED], "max_attempts": 1}
     waiting = {"name": "waiting", "command": ["true"], "after_any": ["alive"]}
-    client.submit([*({"name": n} | gated for n in ("alive", "uncollected", "rebooted")), waiting])
+    running = [{"name": name} | gated for name in ("alive", "uncollected", "rebooted")]
+    client.submit([*running, waiting], notify="hook")
     until(lambda: client.page(state="Running")["total"] == 3)
     running = list(client.containers(state="Running"))
     return {c["name"]: (c["uuid"], c["attempts"][0]["id"]) for c in running}
 
 
 def freeze(folder, target):
-    config = CONFIG.replace("StateDir: state", f"StateDir: state, Users: {json.dumps(USERS)}")
+    keys = f"Users: {json.dumps(USERS)}, StorageRoots: [data], Notify: {{hook: '{HOOK}'}}"
+    config = CONFIG.replace("StateDir: state", f"StateDir: state, {keys}")
+    (folder / "data").mkdir()
     daemon, state = DaemonWith(folder, config), folder / "state"
     daemon.start()
     try:
+        reuse_a_directory(daemon)
         gone = spend_as_a_user(daemon)
         running = fill(daemon.client)
         daemon.client.update(running["alive"][0], {"vcpus": 0.5, "cpu_bind": True})

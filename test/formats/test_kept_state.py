@@ -19,16 +19,25 @@ from crunch_run.state import directory
 from crunch_run.teardown import end_everything
 from dispatcher.config.load import load_config
 from dispatcher.drivers.registry import open_driver
+from dispatcher.model.files import digest_of
 from dispatcher.queue.sql import schema, spending
 from dispatcher.service import backup
 from dispatcher.service.backup import restore
 from dispatcher.worker.tags import TagScheme, bears
-from test.formats.freeze import LEASE_TAGS, DaemonWith, static_config, submit_finished
+from test.formats.freeze import (
+    FINISHED,
+    HOOK,
+    LEASE_TAGS,
+    DaemonWith,
+    static_config,
+    submit_finished,
+)
 from test.queue.support import Store
 from test.support.polling import until
+from test.support.web_server import WebServer, reply
 
 HERE = Path(__file__).parent
-ADDED_IN_V2 = ("labs", "task")
+ADDED_SINCE_V1 = ("labs", "task", "maker", "taker", "failed")
 every_version = pytest.mark.parametrize("kept", sorted(HERE.glob("v*")), ids=lambda path: path.name)
 
 
@@ -72,10 +81,18 @@ def check_replies(kept, daemon):
         assert cut_to(earlier, daemon.client_of(user).call("GET", path, query)) == earlier
 
 
+@pytest.fixture
+def hook():
+    with WebServer() as server:
+        server.script = [reply(200)]
+        yield server
+
+
 @every_version
-def test_running_containers_are_adopted_from_the_state_and_runner_of_that_day(kept, tmp_path):
+def test_running_containers_are_adopted_from_the_state_and_runner_of_that_day(kept, hook, tmp_path):
     runner = thaw(kept, tmp_path)
-    daemon = DaemonWith(tmp_path, (kept / "config.yaml").read_text())
+    config = (kept / "config.yaml").read_text()
+    daemon = DaemonWith(tmp_path, config.replace(HOOK, hook.url.replace("http", "json")))
     request = (kept / "start.json").read_bytes()
     old_runner = [sys.executable, "-I", "-S", tmp_path / "crunch-run", "--dir", runner, "--detach"]
     try:
@@ -102,7 +119,7 @@ def test_running_containers_are_adopted_from_the_state_and_runner_of_that_day(ke
         assert {
             name: (c["outcome"], c["exit_code"], b"".join(client.log(c["uuid"], "stdout", 1)))
             for name, c in by_name().items()
-            if name not in ADDED_IN_V2
+            if name not in ADDED_SINCE_V1
         } == {
             "finished": ("exited", 0, b"stored\n"),
             "alive": ("exited", 3, b"before\nafter\n"),
@@ -111,6 +128,12 @@ def test_running_containers_are_adopted_from_the_state_and_runner_of_that_day(ke
             "waiting": ("exited", 0, b""),
         }
         assert [instance["id"] for instance in client.instances()] == [runner.parent.name]
+
+        if kept.name not in ("v1", "v2"):
+            until(lambda: hook.requests)
+            original = by_name()["finished"]["uuid"]
+            [again] = client.submit([FINISHED | {"reuse": True}])
+            assert client.get(again["uuid"], wait_s=60)["reused_from"] == original
     finally:
         if hasattr(daemon, "process"):
             daemon.stop(signal.SIGKILL)
@@ -148,8 +171,19 @@ async def test_a_backup_is_restored(kept, tmp_path):
     store = await Store(tmp_path / "state/queue.db").open()
     states = sorted(container.state for container in (await store.queue.reader.search()).items)
     await store.close()
-    added = [] if kept.name == "v1" else ["Cancelled", "Complete"]
+    since_v1 = {"v1": [], "v2": ["Cancelled", "Complete"]}
+    added = since_v1.get(kept.name, ["Cancelled", *["Complete"] * 5])
     assert states == [*added, "Complete", "Queued", "Running", "Running", "Running"]
+
+
+async def test_a_stored_manifest_is_read(tmp_path):
+    restore(static_config(tmp_path), HERE / "v3/backup.zip", overwrite=False)
+    store = await Store(tmp_path / "state/queue.db").open()
+    _, reused = (await store.queue.reader.search(name="maker")).items
+    [output] = reused.collected
+    [files] = (await store.queue.manifests.read([output.version])).values()
+    await store.close()
+    assert sorted(files) == ["", "a"] and digest_of(files) == output.version
 
 
 def test_a_users_stored_spend_is_read():
