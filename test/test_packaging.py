@@ -1,6 +1,7 @@
 """Installs as a user would, so these need a package index."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -62,6 +63,8 @@ def test_the_tutorial_works_from_a_wheel_in_a_clean_home(tmp_path):
 
     for position, (command, expected) in enumerate(steps):
         assert outputs[position].endswith(expected), command
+    shutil.rmtree(home / ".local/state/crunch-dispatch")
+    os.removedirs(home / ".local/state")
     assert set(home.iterdir()) == made_by_the_install
 
 

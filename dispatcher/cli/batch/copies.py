@@ -196,6 +196,9 @@ class _Table:
                 cause = f"{source.group_by[0]!r} is empty, so the row is in no group"
                 problem = self._locate(source.index, (GROUP_BY,), cause)
                 raise InvalidInput(in_rows(problem, group.members))
+        if alike := groups.first_alike(found):
+            one, other = (f"{group.label} in {group.members[0].place}" for group in alike)
+            complain(f"{one} and {other} look alike, but are two groups")
         if cut := groups.first_cut(found, source.group_by, self.left_out):
             complain(
                 f"--rows leaves {cut[1].place} out of {cut[0].place}, which is made without it"

@@ -1,5 +1,6 @@
 """Which rows each copy of an entry stands for: one, a `group_by` group, or a side of a product."""
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -54,6 +55,16 @@ def first_difference(groups: Iterable[Row], name: str) -> tuple[Row, Row] | None
     """A group in which the column varies, and a row that differs from the group's first."""
     pairs = ((group, row) for group in groups for row in group.members)
     return next((pair for pair in pairs if pair[0].cells[name] != pair[1].cells[name]), None)
+
+
+def first_alike(groups: Iterable[Row]) -> tuple[Row, Row] | None:
+    """Two that a reader would take for one."""
+    seen: dict[str, Row] = {}
+    for group in groups:
+        first = seen.setdefault(unicodedata.normalize("NFKC", group.label).casefold(), group)
+        if first is not group:
+            return first, group
+    return None
 
 
 def first_cut(

@@ -29,7 +29,10 @@ def own_path(text: str, folder: str = "") -> OwnPath:
     if "\0" in text:
         raise InvalidInput(f"{text!r}: a path cannot hold a NUL character")
     typed = os.path.expanduser(text)
-    path = os.path.realpath(os.path.join(folder, typed))
+    try:
+        path = os.path.realpath(os.path.join(folder, typed))
+    except UnicodeEncodeError as error:
+        raise InvalidInput(f"{text!a}: cannot be a path in a locale of {error.encoding}") from None
     into = os.path.basename(text) in ("", ".", "..")
     own = OwnPath(os.path.join(path, "") if into else path)
     if not os.path.isabs(typed):

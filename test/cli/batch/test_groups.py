@@ -112,6 +112,11 @@ def test_a_group_that_cannot_be_meant_is_refused_with_its_place(job, entry, opti
     assert problem in str(caught.value)
 
 
+def test_groups_that_look_alike_stay_apart_with_a_warning(job, capfd):
+    assert len(job(MERGE, "sample\nLiver\nlung\nliver\n").entries) == 3
+    assert "Liver in row 1 (s.csv:2) and sample=liver in row 3" in capfd.readouterr().err
+
+
 def test_rows_that_cut_a_group_draw_a_warning(job, capfd):
     job(ALIGN + MERGE, rows="1,3-4")
     assert not capfd.readouterr().err
