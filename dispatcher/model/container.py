@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from dispatcher.model.cores import Cores
-from dispatcher.model.files import Collected, Input, Output
+from dispatcher.model.files import Checkpoint, Collected, Input, Output
 from dispatcher.model.instance_type import GpuRequest
 from dispatcher.model.resources import Resources
 
@@ -142,6 +142,7 @@ class Spec:
     """An earlier success may stand in for it."""
     rows: tuple[str, ...] = ()
     """For a copy that stands for a group, the `row` of each member. Empty once stored."""
+    checkpoint: Checkpoint | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,6 +177,8 @@ class Result:
     """May be empty if there is only one."""
     inactive: bool = False
     """A sandbox that was left alone. Its outcome is `cancelled`, as the list of those is fixed."""
+    advanced: bool = False
+    """It completed a save of its checkpoint that differs from the one that it restored."""
 
     @property
     def blames_the_node(self) -> bool:

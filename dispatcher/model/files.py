@@ -28,6 +28,8 @@ A version changes whenever a file's contents may have changed, and is known with
 DIRECTORY = "directory"
 """The version of every directory."""
 
+CHECKPOINT_EVERY_S = 600.0
+
 
 class OnFailure(StrEnum):
     """What becomes of an output if its container fails."""
@@ -86,6 +88,16 @@ class Collected:
     """If so, the queue keeps the `Versions` behind that digest, as its manifest."""
     instead_of: str | None = None
     """The output's own URL, if it was set aside at another."""
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """A file or folder that is saved while the command runs, and restored for its next attempt."""
+
+    path: str
+    every_s: float = CHECKPOINT_EVERY_S
+    url: str | None = None
+    """None if the dispatcher keeps it."""
 
 
 def digest_of(versions: Versions) -> str:
