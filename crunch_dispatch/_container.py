@@ -41,6 +41,7 @@ class NewContainer(TypedDict, total=False):
     hooks: Mapping[str, object] | None
     environment: str
     cpu_bind: bool
+    family: str
     sandbox: bool
     inactivity_timeout: float | str | timedelta | None
     network: str

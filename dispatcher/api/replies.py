@@ -133,6 +133,7 @@ class ContainerJson(TypedDict):
     scratch: int
     gpus: int
     cpu_bind: bool
+    family: Annotated[str, Field(description="Empty if it is guessed from the name.")]
     preemptible: bool
     timeout: float | None
     priority: int
@@ -253,6 +254,7 @@ def container_reply(container: Container, scheduler: SchedulerView) -> Container
         "scratch": spec.resources.scratch_bytes,
         "gpus": spec.resources.gpus,
         "cpu_bind": spec.cpu_bind,
+        "family": spec.family,
         "preemptible": spec.preemptible,
         "timeout": spec.timeout_s,
         "priority": spec.priority,

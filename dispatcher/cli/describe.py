@@ -189,6 +189,7 @@ def container_page(c: Json) -> list[str]:
         ("ulimits", _pairs({n: f"{u['soft']}:{u['hard']}" for n, u in c["ulimits"].items()})),
         ("env", _pairs(c["env"])),
         ("vcpus", f"{c['vcpus']:g}"),
+        ("family", c.get("family") or None),
         ("cpu bind", _binding(c) if c.get("cpu_bind") else None),
         ("ram", format_size(c["ram"])),
         ("scratch", format_size(c["scratch"]) if c["scratch"] else None),

@@ -142,6 +142,8 @@ class Spec:
     """An earlier success may stand in for it."""
     rows: tuple[str, ...] = ()
     """For a copy that stands for a group, the `row` of each member. Empty once stored."""
+    family: str = ""
+    """Whose runtimes it shares. If empty, that is guessed from its name."""
     checkpoint: Checkpoint | None = None
 
 

@@ -49,6 +49,7 @@ class Task:
     preemptible: bool = False
     priority: int = 1
     user: str = ""
+    family: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -277,6 +278,7 @@ class _Replay:
             steps=(Step(("task",)),),
             resources=task.resources,
             name=task.name,
+            family=task.family,
             priority=task.priority,
             preemptible=task.preemptible,
             after=tuple(self._uuids[parent] for parent in task.after),

@@ -169,10 +169,38 @@ def test_each_choice_gives_its_reason(world):
         ("mDiffFit_ID0017", "mDiffFit"),
         ("BOWTIE2_ALIGN", "BOWTIE2_ALIGN"),
         ("17", ""),
+        ("S17-align", "align"),
+        ("NA12878_L001.align", "align"),
+        ("sample3 align", "align"),
+        ("2025-03-01-backup", "backup"),
+        ("[liver] align", "align"),
+        ("align (a (b) c)", "align"),
+        ("S17-bowtie2", "bowtie2"),
+        ("job17", "job"),
+        ("job-3fa85f64-beef-456b-b3fc-2c963f66afa6", "job"),
+        ("train-7b", "train-7b"),
+        ("train-70b-seed3", "train-70b"),
+        ("train_1.5B_4", "train_1.5B"),
+        ("7b-train", "7b-train"),
+        ("call-30x-S2", "call-30x"),
+        ("align-7be41f", "align"),
+        ("run star", "run star"),
+        ("run fastqc S17", "run fastqc"),
+        ("resnet50-train", "resnet50-train"),
+        ("выравнивание-17", "выравнивание"),
+        ("--", ""),
     ],
 )
 def test_a_sample_in_a_name_does_not_make_a_family_of_its_own(name, stem):
     assert family_of(sleeper(1, name=name)).name == stem
+
+
+def test_a_stated_family_is_taken_as_it_is_and_shares_what_was_learnt():
+    assert family_of(sleeper(1, name="a", family="v2 (big)")).name == "v2 (big)"
+    known = tasks("step", 10, 100, every=1000, vcpus=2)
+    for family, more in (("step", []), ("", ["two"])):
+        late = tasks("other", 1, 100, at=9140, vcpus=2, family=family)
+        assert bought(run(known + late), since_s=9100) == more
 
 
 def test_the_estimates_agree_with_sampling(world):

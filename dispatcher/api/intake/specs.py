@@ -51,6 +51,7 @@ def _hooks(hooks: list[_NewHook]) -> tuple[Hook, ...]:
 
 class NewContainer(requests.Request):
     name: fields.Text = ""
+    family: fields.Text = ""
     image: fields.Image | None = None
     sandbox: fields.Flag = False
     inactivity_timeout: fields.TimeoutOrZero | None = None
@@ -122,6 +123,7 @@ class NewContainer(requests.Request):
             steps=(Step(self.command or KEEP_UP, self.env, self.image),),
             resources=Resources(self.vcpus, self.ram, self.scratch, self.gpus),
             name=self.name,
+            family=self.family,
             priority=self.priority,
             cpu_bind=self.cpu_bind,
             preemptible=self.preemptible,

@@ -1,14 +1,13 @@
 """Learns how long containers run, from those of their family that have ended or still run."""
 
 import math
-import re
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from functools import lru_cache
 from statistics import NormalDist
 from typing import NamedTuple
 
 from dispatcher.model.container import Spec
+from dispatcher.scheduler.policy.names import guess_family
 
 MEMORY = 20
 """Roughly how many of a family's latest runtimes count."""
@@ -19,7 +18,6 @@ SHORTEST_S = 0.001
 MOST_FAMILIES = 10_000
 
 _NORMAL = NormalDist()
-_NUMBERED_PART = re.compile(r"(^\d+|[-_.:#][^-_.:#]*\d[^-_.:#]*)(?=$|[-_.:#])")
 
 
 class Family(NamedTuple):
@@ -34,15 +32,9 @@ class Family(NamedTuple):
 _NAMELESS = Family("")
 
 
-@lru_cache(4096)
-def _stem(name: str) -> str:
-    """`FASTQC (liver)` gives `FASTQC`, and `align-S17` gives `align`."""
-    return _NUMBERED_PART.sub("", re.split(r"[\s(\[]", name, maxsplit=1)[0])
-
-
 def family_of(spec: Spec) -> Family:
     centi_cpus, ram_bytes, _, gpus = spec.resources
-    stem = _stem(spec.name)
+    stem = spec.family or guess_family(spec.name)
     # With no name to go by, containers that ask for much the same are likely the same work.
     return Family(stem, centi_cpus, gpus, 0 if stem else round(2 * math.log2(ram_bytes + 2**28)))
 

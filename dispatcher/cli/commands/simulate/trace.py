@@ -31,7 +31,7 @@ def read_trace(path: str) -> Workload:
     source = "stdin" if path == "-" else path
     text = read_text(path, source)
     try:
-        sheet = Sheet(text, source, NEEDED, (*OPTIONAL, "user"), NEEDED[1:])
+        sheet = Sheet(text, source, NEEDED, (*OPTIONAL, "user", "family"), NEEDED[1:])
     except UnknownColumns as error:
         if nextflow.wrote(error.header):
             return nextflow.parse_trace(text, source)
@@ -54,6 +54,7 @@ def _task(line: Line) -> Task:
         ),
         after=tuple(dict.fromkeys(line.text("after").split())),
         user=line.text("user"),
+        family=line.text("family"),
     )
 
 

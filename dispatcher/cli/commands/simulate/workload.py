@@ -53,6 +53,7 @@ def workload_of(containers: Iterable[Json], since_s: float) -> Workload:
             preemptible=c["preemptible"],
             priority=max(c["priority"], 1),
             user=c.get("user", ""),
+            family=c.get("family", ""),
         )
     left_out = len(recent) - len(ran)
     notes = [f"left out, as unfinished or never run: {describe.count(left_out)}"] * bool(left_out)
