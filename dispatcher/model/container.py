@@ -1,7 +1,7 @@
 """A container, and its attempts to run. Times are seconds since the epoch, on our own clock."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -192,6 +192,14 @@ class Result:
         return self.stdout_bytes if stream is Stream.STDOUT else self.stderr_bytes
 
 
+def preemptions_in_vain(results: Iterable[Result | None]) -> int:
+    """Those since its checkpoint last advanced. Only these count against a limit."""
+    count = 0
+    for result in filter(None, results):
+        count = 0 if result.advanced else count + (result.outcome is Outcome.PREEMPTED)
+    return count
+
+
 class Resize(NamedTuple):
     """The size that a running attempt is to have."""
 
@@ -318,6 +326,13 @@ class Container:
         if self.attempts and self.attempts[-1].result is None:
             return self.attempts[-1]
         return None
+
+    @property
+    def kept_s(self) -> float:
+        """About how much work its checkpoint has kept from earlier attempts."""
+        earlier = self.attempts[:-1] if self.state.final else self.attempts
+        advanced = (a for a in earlier if a.result and a.result.advanced)
+        return sum((a.finished_at or a.locked_at) - a.locked_at for a in advanced)
 
     @property
     def collected(self) -> tuple[Collected, ...]:

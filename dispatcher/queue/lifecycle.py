@@ -7,7 +7,15 @@ an attempt that has ended, returns the same object.
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
 
-from dispatcher.model.container import Attempt, Container, Original, Outcome, Result, State
+from dispatcher.model.container import (
+    Attempt,
+    Container,
+    Original,
+    Outcome,
+    Result,
+    State,
+    preemptions_in_vain,
+)
 from dispatcher.model.copies import changed
 from dispatcher.model.errors import Conflict
 from dispatcher.model.units import format_size
@@ -112,8 +120,7 @@ def will_retry(container: Container, result: Result, max_attempts: int, fits: Fi
     if spec.max_attempts is not None and len(results) >= spec.max_attempts:
         return False
     if result.outcome is Outcome.PREEMPTED:
-        preemptions = sum(r.outcome is Outcome.PREEMPTED for r in results)
-        return spec.max_attempts is not None or preemptions < MOST_PREEMPTIONS
+        return spec.max_attempts is not None or preemptions_in_vain(results) < MOST_PREEMPTIONS
     if result.blames_the_node:
         faults = sum(r.blames_the_node for r in results)
         return spec.max_attempts is not None or faults < max_attempts

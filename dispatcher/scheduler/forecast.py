@@ -43,7 +43,7 @@ class Forecast:
                 counted.add(ran.uuid)
                 last = container.original or container.attempts[-1]
                 runtime_s = (last.finished_at or last.locked_at) - last.locked_at
-                self._runtimes.learn(family_of(container.spec), runtime_s)
+                self._runtimes.learn(family_of(container.spec), runtime_s + container.kept_s)
 
     def started(self, run: Run, family: Family, age_s: float = 0.0) -> None:
         worker = run.worker

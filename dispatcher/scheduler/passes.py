@@ -72,7 +72,8 @@ class Passes:
         return self._claims.charge(market, asker)
 
     def avoids_spot(self, family: Family, spot: Options, on_demand: Options) -> bool:
-        return self.policy.avoids_spot(family, spot.worthwhile[0], on_demand.worthwhile[0], now())
+        cheapest = spot.worthwhile[0], on_demand.worthwhile[0]
+        return self.policy.avoids_spot(family, spot.shape, *cheapest, now())
 
     def review_at(self, moment: float) -> None:
         """Make a new plan by then, even if nothing has happened."""

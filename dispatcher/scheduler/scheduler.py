@@ -72,7 +72,7 @@ class Scheduler:
                     worker.assign_to(None)
                 self._attempts.resume(run, container, attempt, self._adopter.finish)
                 age_s = max(0.0, self._context.clock() - attempt.locked_at)
-                self.forecast.started(run, family_of(container.spec), age_s)
+                self.forecast.started(run, family_of(container.spec), age_s + container.kept_s)
         for feature in self.features:
             feature.start()
         self.types_changed()
@@ -138,7 +138,7 @@ class Scheduler:
         for feature in self.features:
             spec = feature.prepare(spec)
         run = self._attempts.begin(container, spec, worker, placement, self._config)
-        self.forecast.started(run, placement.lane.family)
+        self.forecast.started(run, placement.lane.family, container.kept_s)
         for feature in self.features:
             feature.began(run, placement)
         return run

@@ -1,5 +1,6 @@
 """A modelled VM and its runner. It keeps time by the event loop, be that virtual or real."""
 
+import math
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -30,6 +31,8 @@ class Behaviour:
     """How long it outlives a kill."""
     outputs: Mapping[str, bytes] = field(default_factory=dict)
     """The files that it writes in its work directory."""
+    advances_after_s: float = math.inf
+    """From then on its result says that it has completed a save."""
 
 
 Program = Callable[[Job], Behaviour]
@@ -237,6 +240,7 @@ class Machine:
             outcome,
             exit_code,
             runtime_s=now() - run.started_at,
+            advanced=now() - run.started_at >= self._behaviours[attempt_id].advances_after_s,
             stdout_bytes=len(self._behaviours[attempt_id].stdout),
         )
         status = self._set(attempt_id, run.job.container_uuid, Phase.FINISHED, result)

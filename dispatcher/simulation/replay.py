@@ -16,6 +16,7 @@ from dispatcher.drivers.registry import setup_of
 from dispatcher.drivers.static.parameters import read_parameters
 from dispatcher.model.container import ADMIN, Container, Outcome, Spec, Step
 from dispatcher.model.errors import InvalidInput
+from dispatcher.model.files import Checkpoint
 from dispatcher.model.instance import InstanceRecord
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.model.maintenance import Maintenance
@@ -25,11 +26,12 @@ from dispatcher.queue.sql.database import Database
 from dispatcher.queue.sql.queue import SqlQueue
 from dispatcher.scheduler.assembly import OwnQueueScheduling
 from dispatcher.simulation.cloud import ModelCloud
-from dispatcher.simulation.ground_truth import GroundTruth
+from dispatcher.simulation.ground_truth import CommandRun, GroundTruth
 from dispatcher.simulation.link import after, now
 from dispatcher.simulation.loop import InlineExecutor, VirtualLoop
 from dispatcher.simulation.machine import Behaviour, Machine
 from dispatcher.simulation.store import MemoryLogs
+from dispatcher.worker.node import Job
 from dispatcher.worker.pool import Pool
 
 SPOT_NOTICE_S = 120.0
@@ -53,6 +55,30 @@ class Task:
 
 
 @dataclass(frozen=True, slots=True)
+class Saving:
+    """How tasks checkpoint. One stands still during a save or a restore, and gets no notice."""
+
+    every_s: float
+    """The work between two saves."""
+    save_s: float
+    restore_s: float
+
+    def duration_s(self, runtime_s: float, saves: int) -> float:
+        """Of an attempt that resumes after so many saves, and runs to the end."""
+        left_s = max(0.0, runtime_s - saves * self.every_s)
+        further = max(0, math.ceil(left_s / self.every_s) - 1)
+        return self.time_to_s(0, saves) + left_s + further * self.save_s
+
+    def time_to_s(self, further: int, saves: int) -> float:
+        """From the start of such an attempt until it has completed `further` saves."""
+        return self.restore_s * bool(saves) + further * (self.every_s + self.save_s)
+
+    def completed(self, lasted_s: float, saves: int) -> int:
+        """The saves that such an attempt completes, if it is cut off after this long."""
+        return int(max(0.0, lasted_s - self.time_to_s(0, saves)) // (self.every_s + self.save_s))
+
+
+@dataclass(frozen=True, slots=True)
 class Lease:
     instance: str
     instance_type: InstanceType
@@ -67,6 +93,8 @@ class Execution:
     start_s: float
     end_s: float
     outcome: Outcome
+    kept_s: float = 0.0
+    """If it was cut off: how long it had run when its last save was complete."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +112,7 @@ def replay(
     *,
     boot_s: float,
     spot_life_s: float = math.inf,
+    saving: Saving | None = None,
     seed: int = 0,
     on_finished: Callable[[int], None] = lambda count: None,
 ) -> Schedule:
@@ -99,7 +128,9 @@ def replay(
         for name, cloud in config.clouds.items()
         if cloud.driver == STATIC
     }
-    model = _Replay(_for_replay(config, hosts), hosts, boot_s, spot_life_s, seed, on_finished)
+    model = _Replay(
+        _for_replay(config, hosts), hosts, boot_s, spot_life_s, saving, seed, on_finished
+    )
     with asyncio.Runner(loop_factory=VirtualLoop) as runner:
         return runner.run(model.run(tasks))
 
@@ -150,6 +181,7 @@ class _Replay:
         hosts: Mapping[str, Counter[str]],
         boot_s: float,
         spot_life_s: float,
+        saving: Saving | None,
         seed: int,
         on_finished: Callable[[int], None],
     ) -> None:
@@ -158,8 +190,14 @@ class _Replay:
         self._config = config
         self._boot_s = boot_s
         self._spot_life_s = spot_life_s
+        self._saving = saving
+        self._saves: Counter[str] = Counter()
+        """By container."""
+        self._kept_s: dict[str, float] = {}
+        """By attempt."""
         self._rng = random.Random(seed)
         self._truth = GroundTruth()
+        self._truth.on_end = self._count_saves
         self._clouds = {name: self._cloud(name, hosts.get(name)) for name in config.clouds}
         self._uuids: dict[str, str] = {}
         self._runtimes_s: dict[str, float] = {}
@@ -179,11 +217,27 @@ class _Replay:
     def _prepare(self, machine: Machine) -> None:
         machine.boot_s = 0 if machine.order.instance_type.owned else self._boot_s
         machine.answers_when_booted = True
-        machine.program = lambda job: Behaviour(self._runtimes_s[job.container_uuid])
+        machine.program = self._behaviour
         machine.link.latency_s = (0, 0)
         if machine.order.instance_type.preemptible and self._spot_life_s < math.inf:
             life_s = self._boot_s + self._rng.expovariate(1 / self._spot_life_s)
             after(life_s, lambda: machine.preempt(SPOT_NOTICE_S))
+
+    def _behaviour(self, job: Job) -> Behaviour:
+        runtime_s = self._runtimes_s[job.container_uuid]
+        if not (saving := self._saving):
+            return Behaviour(runtime_s)
+        saves = self._saves[job.container_uuid]
+        return Behaviour(
+            saving.duration_s(runtime_s, saves), advances_after_s=saving.time_to_s(1, saves)
+        )
+
+    def _count_saves(self, run: CommandRun) -> None:
+        if self._saving and run.outcome is not Outcome.EXITED:
+            saves = self._saves[run.job.container_uuid]
+            if further := self._saving.completed(now() - run.started_at, saves):
+                self._kept_s[run.job.attempt_id] = self._saving.time_to_s(further, saves)
+                self._saves[run.job.container_uuid] += further
 
     async def run(self, tasks: Sequence[Task]) -> Schedule:
         config = self._config
@@ -281,6 +335,7 @@ class _Replay:
             family=task.family,
             priority=task.priority,
             preemptible=task.preemptible,
+            checkpoint=Checkpoint("checkpoint", self._saving.every_s) if self._saving else None,
             after=tuple(self._uuids[parent] for parent in task.after),
         )
 
@@ -291,7 +346,14 @@ class _Replay:
             for m in cloud.machines.values()
         ]
         executions = [
-            Execution(task, run.instance_id, run.started_at, run.ended_at, run.outcome)
+            Execution(
+                task,
+                run.instance_id,
+                run.started_at,
+                run.ended_at,
+                run.outcome,
+                self._kept_s.get(run.job.attempt_id, 0.0),
+            )
             for task, uuid in self._uuids.items()
             for run in self._truth.runs[uuid]
             if run.ended_at is not None and run.outcome is not None

@@ -9,6 +9,7 @@ MIB = 2**20
 FAILURE = Result(Outcome.EXITED, 1)
 OOM = Result(Outcome.OOM, 137, "out of memory")
 PREEMPTED = Result(Outcome.PREEMPTED)
+ADVANCED = Result(Outcome.PREEMPTED, advanced=True)
 
 
 @pytest.mark.parametrize(
@@ -19,6 +20,8 @@ PREEMPTED = Result(Outcome.PREEMPTED)
         ({"retries": 1}, [LOST, FAILURE, PREEMPTED, replace(OOM, node_fault=True), FAILURE]),
         ({"retries": 5, "max_attempts": 3}, [FAILURE, LOST, FAILURE]),
         ({"max_attempts": 3}, [FAILURE]),
+        ({"max_attempts": 3}, [ADVANCED] * 3),
+        ({}, [PREEMPTED] * 99 + [ADVANCED] * 2 + [PREEMPTED] * 100),
         ({"retries": 5}, [OOM]),
         ({"retries": 5}, [Result(Outcome.TIMEOUT, 143)]),
         ({"retries": 1, "ram_max_bytes": 4 * MIB}, [OOM, FAILURE, OOM, FAILURE]),

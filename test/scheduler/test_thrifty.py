@@ -9,7 +9,7 @@ from dispatcher.config.load import parse_config
 from dispatcher.model.resources import Resources
 from dispatcher.scheduler.policy.learning import IdleTimes
 from dispatcher.scheduler.policy.runtimes import Estimate, family_of
-from dispatcher.simulation.replay import Task, replay
+from dispatcher.simulation.replay import Saving, Task, replay
 from test.support.world import GIB, LARGE, SMALL, sleeper
 
 TYPES = {
@@ -28,11 +28,17 @@ def tasks(name, count, runtime_s, at=0, every=0, vcpus=1, **fields):
     ]
 
 
-def run(work, types=TYPES, cloud=None, spot_life_s=float("inf"), **dispatch):
+def run(work, types=TYPES, cloud=None, spot_life_s=float("inf"), saving=None, **dispatch):
     containers = {"CloudVMs": {"Driver": "ec2", "MaxInstances": 0} | (cloud or {})}
     body = {"Dispatch": dispatch, "Containers": containers, "InstanceTypes": types}
     work = sorted(work, key=lambda task: task.submit_s)
-    return replay(work, parse_config(body, Path("/nowhere")), boot_s=60, spot_life_s=spot_life_s)
+    return replay(
+        work,
+        parse_config(body, Path("/nowhere")),
+        boot_s=60,
+        spot_life_s=spot_life_s,
+        saving=saving,
+    )
 
 
 def cost(schedule):
@@ -139,6 +145,24 @@ def test_work_that_preemptions_would_mostly_undo_goes_on_demand():
         *tasks("short", 2, 600, at=6 * days, every=1000, vcpus=2, preemptible=True),
     ]
     assert bought(run(work, types)) == ["two", "two", "spot", "spot"]
+    assert bought(run(work, types, saving=Saving(600, 30, 30))) == ["two", "spot", "spot", "spot"]
+
+
+def test_work_that_checkpoints_stays_on_spot_and_loses_one_interval_at_most():
+    types, work = {"spot": SPOT, "two": TYPES["two"]}, tasks("long", 1, 1e6, preemptible=True)
+    schedule = run(work, types, spot_life_s=7200, saving=Saving(60, 3, 5))
+    *preempted, last = schedule.executions
+    assert len(preempted) > 100 and set(bought(schedule)) == {"spot"}
+    assert all(0 <= e.end_s - e.start_s - e.kept_s < 68 for e in preempted)
+    kept_s = [e.kept_s for e in preempted if e.kept_s]
+    at_work_s = sum(kept_s) + last.end_s - last.start_s
+    assert at_work_s == pytest.approx(1e6 + 3 * (1e6 // 60) + 5 * len(kept_s), abs=1)
+
+
+def test_work_that_never_gets_as_far_as_a_save_still_moves_to_on_demand():
+    types, work = {"spot": SPOT, "two": TYPES["two"]}, tasks("long", 1, 1e5, preemptible=True)
+    schedule = run(work, types, spot_life_s=100, saving=Saving(5000, 30, 30))
+    assert bought(schedule) == ["spot", "spot", "spot", "two"]
 
 
 @pytest.mark.parametrize("policy", ["thrifty", "plain"])

@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 from aiohttp import web
 
-from dispatcher.model.container import Container, Outcome, State
+from dispatcher.model.container import Container, State, preemptions_in_vain
 from dispatcher.model.instance_type import GpuRequest
 from dispatcher.model.resources import Resources
 from dispatcher.scheduler.protocols import Queue
@@ -103,8 +103,7 @@ def fit_key(container: Container) -> _FitKey:
     """Its state, and all that decides which instance types it fits."""
     spec, preemptions = container.spec, 0
     if spec.preemptible:
-        results = (attempt.result for attempt in container.attempts)
-        preemptions = sum(result.outcome is Outcome.PREEMPTED for result in results if result)
+        preemptions = preemptions_in_vain(attempt.result for attempt in container.attempts)
     return container.state, spec.resources, spec.preemptible, preemptions, spec.gpu, spec.requires
 
 

@@ -1,12 +1,13 @@
 """Which instance types can hold a container."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from dispatcher.config.schema import Config
 from dispatcher.model import cores
-from dispatcher.model.container import Container, Outcome, Spec
+from dispatcher.model.container import Container, Spec, preemptions_in_vain
 from dispatcher.model.instance_type import USABLE_RAM_PERCENT, GpuRequest, InstanceType
 from dispatcher.model.resources import CENTI, Resources
 from dispatcher.model.type_labels import labels_of, satisfies
@@ -26,6 +27,8 @@ class Shape(NamedTuple):
     requires: tuple[tuple[str, str], ...] = ()
     cpu_bind: bool = False
     environment: str | None = None
+    at_risk_s: float = math.inf
+    """The most work that a preemption can undo: the interval of its checkpoint."""
 
     def copies_in(self, room: Resources, cpus: int = 0, bound: cores.Cores = ()) -> int:
         """`room` is a whole instance, unless `cpus` and `bound` tell of one that is in use."""
@@ -67,6 +70,7 @@ def shape_of(spec: Spec, reserve_extra_ram_bytes: int) -> Shape:
         spec.requires,
         cpu_bind=spec.cpu_bind,
         environment=spec.environment,
+        at_risk_s=spec.checkpoint.every_s if spec.checkpoint and spec.preemptible else math.inf,
     )
 
 
@@ -178,8 +182,8 @@ class EligibleTypes:
     def shape(self, container: Container) -> Shape:
         shape = shape_of(container.spec, self._containers.reserve_extra_ram_bytes)
         if shape.preemptible and self._spot.on_demand_fallback:
-            outcomes = [a.result.outcome for a in container.attempts if a.result]
-            if outcomes.count(Outcome.PREEMPTED) >= self._spot.max_preemptions:
+            preemptions = preemptions_in_vain(a.result for a in container.attempts)
+            if preemptions >= self._spot.max_preemptions:
                 on_demand = shape._replace(preemptible=False)
                 return on_demand if self.eligible(on_demand) else shape
         return shape

@@ -105,11 +105,11 @@ class SpotRisk:
         self._lived_s[kind.name] += life_s
         self._taken[kind.name] += taken
 
-    def price(self, kind: InstanceType, runtime_s: float) -> float:
-        """For each hour of finished work, when a preemption makes a container start over."""
+    def price(self, kind: InstanceType, at_risk_s: float) -> float:
+        """For each hour of finished work, when a preemption undoes a stretch of this length."""
         if not kind.preemptible:
             return kind.price
         life_s = (USUAL_LIFE_S + self._lived_s[kind.name]) / (1 + self._taken[kind.name])
-        exposure = min(max(runtime_s / life_s, 1e-9), 50)
+        exposure = min(max(at_risk_s / life_s, 1e-9), 50)
         share = self.held[kind.name] / (self.held.total() + 1)
         return kind.price * math.expm1(exposure) / exposure * (1 + CROWDING * share)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.scheduler.policy.backlog import Lane
+from dispatcher.scheduler.policy.fit import Shape
 from dispatcher.scheduler.policy.market import Market
 from dispatcher.scheduler.policy.protocol import Demand
 from dispatcher.scheduler.policy.room import Room
@@ -37,6 +38,6 @@ class Plain:
         return market.offers[lane.types[-1].cloud].boot_s
 
     def avoids_spot(
-        self, family: Family, spot: InstanceType, on_demand: InstanceType, now: float
+        self, family: Family, shape: Shape, spot: InstanceType, on_demand: InstanceType, now: float
     ) -> bool:
         return False

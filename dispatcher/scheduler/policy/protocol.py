@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.scheduler.policy.backlog import Lane
+from dispatcher.scheduler.policy.fit import Shape
 from dispatcher.scheduler.policy.market import Market
 from dispatcher.scheduler.policy.room import Room
 from dispatcher.scheduler.policy.runtimes import Family
@@ -39,6 +40,6 @@ class Policy(Protocol):
         """The scale of time on which a choice to wait can go out of date."""
 
     def avoids_spot(
-        self, family: Family, spot: InstanceType, on_demand: InstanceType, now: float
+        self, family: Family, shape: Shape, spot: InstanceType, on_demand: InstanceType, now: float
     ) -> bool:
         """Whether preemptions would lose more than the lower price saves."""

@@ -12,6 +12,7 @@ from dispatcher.model.instance_type import InstanceType
 from dispatcher.model.resources import CENTI
 from dispatcher.model.units import format_duration, format_price
 from dispatcher.scheduler.policy.backlog import Lane
+from dispatcher.scheduler.policy.fit import Shape
 from dispatcher.scheduler.policy.learning import BusyTimes, SpotRisk
 from dispatcher.scheduler.policy.market import Market
 from dispatcher.scheduler.policy.plain import fullest_first
@@ -184,18 +185,19 @@ class Thrifty:
         together = min(demand.slots, self._copies(lane, kind, market))
         life_s = market.offers[kind.cloud].boot_s + estimate.longest_s(together)
         life_s += (demand.turns - 1) * estimate.mean_s
-        return self._spot.price(kind, estimate.mean_s) / 3600 * life_s / (together * demand.turns)
+        price = self._spot.price(kind, min(estimate.mean_s, lane.shape.at_risk_s))
+        return price / 3600 * life_s / (together * demand.turns)
 
     def patience_s(self, lane: Lane, market: Market) -> float:
         return _boot_s(lane, market)
 
     def avoids_spot(
-        self, family: Family, spot: InstanceType, on_demand: InstanceType, now: float
+        self, family: Family, shape: Shape, spot: InstanceType, on_demand: InstanceType, now: float
     ) -> bool:
         estimate = self._runtimes.estimate(family, now)
         if estimate is None or not self._runtimes.has_seen_one_end(family):
             return False
-        return self._spot.price(spot, estimate.median_s) > on_demand.price
+        return self._spot.price(spot, min(estimate.median_s, shape.at_risk_s)) > on_demand.price
 
     def _estimate(self, lane: Lane, market: Market) -> Estimate:
         return self._runtimes.estimate(lane.family, market.now) or Estimate(

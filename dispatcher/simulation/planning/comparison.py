@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from dispatcher.config.schema import Config
 from dispatcher.simulation.planning.figures import Figures, figures_of
-from dispatcher.simulation.replay import Schedule, Task, replay
+from dispatcher.simulation.replay import Saving, Schedule, Task, replay
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +24,7 @@ def compare(
     *,
     boot_s: float,
     spot_life_s: float | None,
+    saving: Saving | None,
     seed: int,
     on_progress: Callable[[str, int], None],
 ) -> list[Trial]:
@@ -37,6 +38,7 @@ def compare(
             config,
             boot_s=boot_s,
             spot_life_s=spot_life_s or math.inf,
+            saving=saving if preemptible else None,
             seed=seed,
             on_finished=lambda count: on_progress(label, count),
         )

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -38,11 +38,14 @@ def figures_of(tasks: Sequence[Task], schedule: Schedule) -> Figures:
     by_id = {task.id: task for task in tasks}
     done = {run.task: run for run in schedule.executions if run.outcome is Outcome.EXITED}
     lost = [run for run in schedule.executions if run.outcome is not Outcome.EXITED]
+    kept_s: defaultdict[str, float] = defaultdict(float)
+    for run in lost:
+        kept_s[run.task] += run.kept_s
     by_user: dict[str, list[float]] = {}
     for name, run in done.items():
         task = by_id[name]
         ready_s = max([task.submit_s, *(done[parent].end_s for parent in task.after)])
-        by_user.setdefault(task.user, []).append(run.start_s - ready_s)
+        by_user.setdefault(task.user, []).append(run.start_s - ready_s - kept_s[name])
     waits = sorted(wait for own in by_user.values() for wait in own) or [0.0]
     means = {user: statistics.fmean(own) for user, own in sorted(by_user.items())}
     leases = leases_in_use(tasks, schedule)
@@ -50,7 +53,7 @@ def figures_of(tasks: Sequence[Task], schedule: Schedule) -> Figures:
     costs: dict[str, float] = {}
     for kind, billed_s in paid:
         costs[kind.name] = costs.get(kind.name, 0) + kind.price * billed_s / 3600
-    work = [(by_id[name].resources, run.end_s - run.start_s) for name, run in done.items()]
+    work = [(by_id[name].resources, by_id[name].runtime_s) for name in done]
     fleet = steps((lease.created_s, lease.destroyed_s, 1) for lease in leases)
     return Figures(
         cost=math.fsum(costs.values()),
@@ -66,7 +69,10 @@ def figures_of(tasks: Sequence[Task], schedule: Schedule) -> Figures:
         tasks_run=len(done),
         preempted_attempts=len(lost),
         lost_vcpu_hours=math.fsum(
-            by_id[run.task].resources.centi_cpus / CENTI * (run.end_s - run.start_s) / 3600
+            by_id[run.task].resources.centi_cpus
+            / CENTI
+            * (run.end_s - run.start_s - run.kept_s)
+            / 3600
             for run in lost
         ),
         cost_by_type=dict(sorted(costs.items(), key=lambda item: -item[1])),

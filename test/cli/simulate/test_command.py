@@ -38,6 +38,28 @@ def test_the_example_gives_the_same_schedule_each_time_and_a_plot(tmp_path):
     assert {result["settings"] for result in results} <= words
 
 
+def test_only_the_spot_column_checkpoints_and_pays_for_its_saves():
+    trace = b"id,submit_s,runtime_s,vcpus,ram_bytes\na,0,3000,1,1\n"
+    for more, lost_s in (([], 4 * 30), (["--save-time", "0", "--restore-time", "1m"], 0)):
+        choices = ["--spot", "99999h", "--checkpoint", "10m", "--json", *more]
+        done = cli("simulate", "--trace", "-", *CATALOG, *choices, input=trace)
+        makespans_s = [result["makespan_s"] for result in json.loads(done.stdout)["results"]]
+        assert makespans_s == pytest.approx([3060, 3060 + lost_s], abs=1)
+
+
+@pytest.mark.parametrize(
+    ("choices", "cause"),
+    [
+        (["--checkpoint", "10m"], b"only goes with --spot"),
+        (["--spot", "1h", "--save-time", "0"], b"only goes with --checkpoint"),
+        (["--spot", "1h", "--checkpoint", "0"], b"at least 1s"),
+    ],
+)
+def test_a_checkpoint_option_that_could_do_nothing_is_refused(choices, cause):
+    done = cli("simulate", *INPUTS, *choices)
+    assert done.returncode == 2 and cause in done.stderr
+
+
 def test_tasks_that_did_not_run_are_named_and_fail_the_command():
     trace = b"id,submit_s,runtime_s,vcpus,ram_bytes,after\nok,0,1,1,1,\nbig,0,1,99,1,\n"
     done = cli("simulate", "--trace", "-", *CATALOG, input=trace + b"kid,0,1,1,1,big\n")

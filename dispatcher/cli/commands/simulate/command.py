@@ -18,6 +18,8 @@ from dispatcher.model.errors import InvalidInput
 from dispatcher.model.units import parse_duration
 
 OUTPUT = click.Path(path_type=Path, dir_okay=False, writable=True, readable=False)
+PAUSE_S = 30.0
+"""What a save or a restore costs a task, unless it is set."""
 RESTORE_TERMINAL = b"\r\x1b[2K\x1b[?25h"
 
 
@@ -30,10 +32,10 @@ def _since(text: str) -> float:
         raise ValueError("must be a duration such as 7d, or a date such as 2025-03-01") from None
 
 
-def _spot_life(text: str) -> float:
-    if (life_s := parse_duration(text)) < 1:
+def _a_second_or_more(text: str) -> float:
+    if (seconds := parse_duration(text)) < 1:
         raise ValueError("must be at least 1s")
-    return life_s
+    return seconds
 
 
 @click.command()
@@ -73,11 +75,23 @@ def _spot_life(text: str) -> float:
 )
 @click.option(
     "--spot",
-    type=_spot_life,
+    type=_a_second_or_more,
     is_flag=False,
     flag_value="20h",
     metavar="[DURATION]",
     help="Add columns on spot, with this mean time to preemption (20h).",
+)
+@click.option(
+    "--checkpoint",
+    type=_a_second_or_more,
+    metavar="DURATION",
+    help="With --spot: every task on spot saves this often, and resumes from its last save.",
+)
+@click.option(
+    "--save-time", type=parse_duration, metavar="DURATION", help="Lost to each save (30s)."
+)
+@click.option(
+    "--restore-time", type=parse_duration, metavar="DURATION", help="Lost to each restore (30s)."
 )
 @click.option("--fair-share", is_flag=True, help="Add a column in which the tasks' users share.")
 @click.option("--seed", type=int, default=0, metavar="N", help="Draws other preemptions.")
@@ -97,6 +111,9 @@ def simulate(
     changes: tuple[str, ...],
     alternatives: tuple[str, ...],
     spot: float | None,
+    checkpoint: float | None,
+    save_time: float | None,
+    restore_time: float | None,
     fair_share: bool,
     seed: int,
     schedule: Path | None,
@@ -104,6 +121,7 @@ def simulate(
 ) -> None:
     """Replay work through the scheduler, and see its cost and waits. Nothing is bought."""
     _check_sources(trace, history, since, has_types=bool(catalog or config))
+    _check_checkpoint(spot, checkpoint, {"--save-time": save_time, "--restore-time": restore_time})
     _check_outputs({"--trace": trace, "--catalog": catalog, "--config": config}, schedule, plot)
 
     from dispatcher.cli.commands.simulate import report
@@ -114,6 +132,7 @@ def simulate(
     from dispatcher.simulation.planning.comparison import compare
     from dispatcher.simulation.planning.plot import fleet_svg
     from dispatcher.simulation.planning.settings import Settings, with_users
+    from dispatcher.simulation.replay import Saving
 
     configure_logging("error", "plain")
     if trace:
@@ -138,8 +157,18 @@ def simulate(
             "or add --set PreemptiblePriceFactor=0.4"
         )
     complain(*notes)
+    pauses_s = (PAUSE_S if given is None else given for given in (save_time, restore_time))
+    saving = Saving(checkpoint, *pauses_s) if checkpoint else None
     with _exit_on_signals(), _progress(len(tasks)) as show:
-        trials = compare(tasks, configs, boot_s=boot, spot_life_s=spot, seed=seed, on_progress=show)
+        trials = compare(
+            tasks,
+            configs,
+            boot_s=boot,
+            spot_life_s=spot,
+            saving=saving,
+            seed=seed,
+            on_progress=show,
+        )
     if as_json:
         print_json({"tasks": len(tasks), "results": list(map(report.as_json, trials))})
     else:
@@ -160,6 +189,16 @@ def _check_sources(trace: str | None, history: bool, since: float | None, has_ty
         raise InvalidInput("--since: only goes with --history")
     if not has_types:
         raise InvalidInput("give --catalog FILE or --config FILE, for the types and their prices")
+
+
+def _check_checkpoint(
+    spot: float | None, checkpoint: float | None, pauses: Mapping[str, float | None]
+) -> None:
+    if checkpoint and not spot:
+        raise InvalidInput("--checkpoint: only goes with --spot, as only those columns checkpoint")
+    for option, pause_s in pauses.items():
+        if pause_s is not None and not checkpoint:
+            raise InvalidInput(f"{option}: only goes with --checkpoint")
 
 
 def _check_outputs(
