@@ -37,6 +37,7 @@ class NewContainer(TypedDict, total=False):
     requires: Mapping[str, str]
     inputs: Sequence[Mapping[str, object]]
     outputs: Sequence[Mapping[str, object]]
+    checkpoint: Mapping[str, object] | None
     secrets: Sequence[str]
     hooks: Mapping[str, object] | None
     environment: str

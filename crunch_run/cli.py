@@ -46,6 +46,10 @@ def main() -> int:
                 from crunch_run.staging.outputs import collect
 
                 return collect(directory)
+            if options.save:
+                from crunch_run.staging.checkpoint import save
+
+                return save(directory)
             from crunch_run.serving.attempts import Attempts
             from crunch_run.serving.supervisors import SupervisorPool
 
@@ -76,6 +80,7 @@ def _parse_arguments() -> argparse.Namespace:
     mode.add_argument("--stage", action="store_true", help="take an attempt's inputs, in frames")
     mode.add_argument("--pull", action="store_true", help="get an image ahead of need, in frames")
     mode.add_argument("--collect", action="store_true", help="hand over its outputs, in frames")
+    mode.add_argument("--save", action="store_true", help="hand over its checkpoint, in frames")
     parser.add_argument("--json", action="store_true", help="with --list: all, with their results")
     parser.add_argument("--epoch", type=int, help="do nothing if a higher one has been seen")
     options = parser.parse_args()

@@ -16,9 +16,11 @@ from crunch_run.errors import StartFailed
 from crunch_run.extension import POLL_INTERVAL_S, Extension
 from crunch_run.inside.exec_command import ExecCommand
 from crunch_run.job import Hook, Job, Result
+from crunch_run.state import save_requests
 from crunch_run.state.directory import Directory
 
 POLL_S = 0.02
+SAVING = "before_checkpoint"
 _LOG, _REPORT = 2, 1
 _PASSED = b"\n"
 
@@ -34,31 +36,53 @@ class Hooks(Extension):
         self._log_fd = log_fd
         self._run: _HookRun | None = None
         self._notes: list[str] = []
+        self._path = directory.attempt(job.attempt)
+        self._asked = ""
+        """The last request of `--save` that was taken up."""
+        self._stopping = False
 
     def are_running(self) -> bool:
-        return self._run is not None
+        return self._run is not None and self._run.moment != SAVING
 
     def command_started(self, at: float) -> None:
         self._begin("after_start")
 
     def check(self, engine: Engine) -> Result | None:
-        if self._run is None or self.delays_stop():
+        if self._run is None:
+            if (
+                SAVING in self._job.hooks
+                and (asked := save_requests.asked(self._path)) != self._asked
+            ):
+                self._asked = asked
+                self._begin(SAVING)
             return None
-        failure, self._run = self._run.failure, None
-        return Result("start_failed", failure) if failure else None
+        if self.delays_stop():
+            return None
+        run, self._run = self._run, None
+        if run.moment == SAVING:
+            save_requests.answer(self._path, self._asked, run.failure or "")
+            return None
+        return Result("start_failed", run.failure) if run.failure else None
 
     def before_stop(self) -> None:
-        self._begin("before_stop")
+        """The last save follows the stop, so its hooks come first."""
+        self._stopping = SAVING in self._job.hooks
+        if not (self._run and self._run.moment == SAVING):
+            self._begin(SAVING if self._stopping else "before_stop")
 
     def delays_stop(self) -> bool:
         if self._run:
             self._run.poll()
+            if self._run.over and self._stopping:
+                self._stopping = False
+                self._begin("before_stop")
         return self._run is not None and not self._run.over
 
     def command_over(self) -> None:
         run, self._run = self._run, None
         if run and run.abandon():
-            self._notes.append(f"hooks.{run.moment} did not finish")
+            if run.moment != SAVING or self._stopping:
+                self._notes.append(f"hooks.{run.moment} did not finish")
         elif run and run.failure:
             self._notes.append(run.failure)
 

@@ -53,11 +53,13 @@ class _Stager:
             elif op == "file":
                 with suppress(Absent):
                     self._file(request)
+            elif op == "restore":
+                self._restore(request["path"])
             elif op == "finish":
                 for unpacker in self._unpackers:
                     unpacker.finish()
             else:
-                raise Refused("op: must be begin, content, archive, file or finish")
+                raise Refused("op: must be begin, content, archive, file, restore or finish")
         except (FileExistsError, NotADirectoryError) as error:
             name = os.path.basename(error.filename2 or error.filename)
             raise Refused(f"{name!r} collides with another input") from None
@@ -122,6 +124,14 @@ class _Stager:
         mtime_ns = request.get("mtime_ns")
         if mtime_ns is not None:
             os.utime(place, ns=(mtime_ns, mtime_ns))
+
+    def _restore(self, path: str) -> None:
+        # Imported late, so that a container with no checkpoint does not pay for compiling it.
+        from crunch_run.staging import checkpoint, saves
+
+        while self._unpackers:
+            self._unpackers.pop(0).finish()
+        checkpoint.restore(f"{self._work}/{saves.CONTENTS}", self._place(path), self._ask())
 
     def _ask(self) -> Iterator[Frame]:
         self._stream.send({"wanted": True})

@@ -96,6 +96,7 @@ def look_at(name: str, path: str) -> TreeEntry:
 class Changed(Refused):
     def __init__(self, item: TreeEntry) -> None:
         super().__init__(f"{item.path!r} changed while it was read")
+        self.name = item.name
 
 
 class Walker:

@@ -23,7 +23,7 @@ _PLAIN_DIRECTORY = stat.S_IFDIR | 0o755
 
 def collect(directory: Directory) -> int:
     stream = TransferStream()
-    stream.serve(_Collector(directory, stream).answer, go_on_after_errors=True)
+    stream.serve(Collector(directory, stream).answer, go_on_after_errors=True)
     return 0
 
 
@@ -56,7 +56,7 @@ def _exists(work: str, path: str) -> bool:
     return os.path.lexists(resolve(work, f"{work}/{path}"))
 
 
-class _Collector:
+class Collector:
     def __init__(self, directory: Directory, stream: TransferStream) -> None:
         self._directory = directory
         self._stream = stream
@@ -74,8 +74,7 @@ class _Collector:
             return self._put(request.header)
         raise Refused("op: must be find, send or put")
 
-    def _find(self, request: Json) -> Json:
-        attempt_id = id_field(request, "attempt")
+    def _files_of(self, attempt_id: str) -> str:
         spares.withhold(self._directory, attempt_id)
         attempt = self._directory.attempt(attempt_id)
         if not os.path.isdir(attempt):
@@ -83,23 +82,31 @@ class _Collector:
         if read_facts(attempt).get("boot") != processes.boot_id():
             # Nobody fsynced them, so they may be cut short.
             raise TransferError("the node has rebooted since they were written", "node")
+        return attempt
+
+    def _find(self, request: Json) -> Json:
+        attempt = self._files_of(id_field(request, "attempt"))
         if request["path"].startswith("/"):
             listing = find_in_mirror(f"{attempt}/work", request["path"], request.get("prefix"))
         else:
             listing = find(f"{attempt}/work", request["path"], request["into"])
-        self._items = {item.name: item for item in listing.items}
         return {
-            "count": len(listing.items),
-            "size": sum(item.size for item in listing.items),
+            **self._offer(listing.items),
             "skipped": listing.skipped[:SKIPPED_SHOWN],
             "skipped_count": len(listing.skipped),
         }
 
+    def _offer(self, items: list[TreeEntry]) -> Json:
+        self._items = {item.name: item for item in items}
+        return {"count": len(items), "size": sum(item.size for item in items)}
+
     def _put(self, request: Json) -> Json:
+        return self._upload(request, self._items[request["name"]].path)
+
+    def _upload(self, request: Json, path: str) -> Json:
         # Imported late: an HTTP client would slow every other transfer's start.
         from crunch_run.staging import web
 
-        path = self._items[request["name"]].path
         try:
             etag = web.upload(
                 request["url"], request["headers"], path, request["offset"], request["length"]

@@ -24,7 +24,7 @@ from crunch_run.state import diagnostics, logs, spot
 from crunch_run.state.directory import Directory
 from crunch_run.state.pidfile import Pidfile
 from crunch_run.supervising.resizer import Resizer
-from crunch_run.supervising.termination import Termination, end_orphans
+from crunch_run.supervising.termination import Termination, end_orphans, note_kill
 
 NODE_ERRORS = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EIO)
 BROKEN_HOOK_S = 60.0
@@ -150,10 +150,14 @@ class Execution:
             termination = Termination(self._pidfile, job.kill_grace_s)
             if interruption and engine.stop():
                 self._await_stop(engine, termination)
+                if self._exit_code is None:
+                    note_kill(self._pidfile)
             if step.image is not None:
                 # The engine may read its own error from the log.
                 self._wait(0)
             usage = engine.conclude(None if interruption else self._exit_code)
+            if usage.oom:
+                note_kill(self._pidfile)
             if usage.exit_code is not None:
                 self._exit_code = usage.exit_code
             self._used = self._used.plus(usage.peak_ram_bytes, usage.cpu_s)
@@ -358,6 +362,8 @@ class Execution:
             if command and command.returncode is None and pid == command.pid:
                 code = command.returncode = os.waitstatus_to_exitcode(wait_status)
                 self._exit_code = code if code >= 0 else 128 - code
+                if self._exit_code == 128 + signal.SIGKILL:
+                    note_kill(self._pidfile)
 
     def _wait(self, seconds: float) -> None:
         """Wait for a signal or for output, but no longer than this."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 import time
+from contextlib import suppress
 
 from crunch_run import marks, processes
 from crunch_run.engines import registry
@@ -43,6 +44,8 @@ class Termination:
         if self._sent_term is None or now < self._kill_at:
             self._send_term(remaining)
             return max(0, min(pause_s, self._kill_at - now))
+        if self._first_kill is None:
+            note_kill(self._pidfile)
         processes.send_all(remaining, remaining, signal.SIGKILL)
         if self._first_kill is None:
             self._first_kill = now
@@ -61,6 +64,12 @@ class Termination:
         # CONT lets a stopped process act on its TERM.
         for number in (signal.SIGTERM, signal.SIGCONT):
             processes.send_all(targets, remaining, number)
+
+
+def note_kill(pidfile: Pidfile) -> None:
+    """From here on its files may be half written, so its checkpoint is not saved."""
+    with suppress(OSError):
+        pidfile.add(killed=True)
 
 
 def end_orphans(directory: Directory, attempt_path: str, held: Pidfile, grace_s: float) -> None:

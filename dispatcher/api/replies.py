@@ -15,7 +15,7 @@ from pydantic import Field, WithJsonSchema
 from typing_extensions import TypedDict
 
 from dispatcher.model.container import Attempt, Container, Hook, Hooks, Original, Outcome, State
-from dispatcher.model.files import Collected, Input, OnFailure, Output
+from dispatcher.model.files import Checkpoint, Collected, Input, OnFailure, Output, Save, Saves
 from dispatcher.model.instance import Intent
 from dispatcher.model.resources import CENTI
 from dispatcher.model.type_labels import labels_of
@@ -79,6 +79,26 @@ class HookJson(TypedDict):
 class HooksJson(TypedDict):
     after_start: list[HookJson]
     before_stop: list[HookJson]
+    before_checkpoint: NotRequired[list[HookJson]]
+
+
+class SaveJson(TypedDict):
+    """One whole save of a checkpoint, with the container and the attempt that made it."""
+
+    container: str
+    attempt: int
+    saved_at: Timestamp
+    files: int
+    bytes: int
+
+
+class CheckpointJson(TypedDict):
+    path: str
+    every: float
+    url: str | None
+    restored: Annotated[SaveJson | None, Field(description="What its last attempt began with.")]
+    saved: Annotated[SaveJson | None, Field(description="The last that any attempt completed.")]
+    error: Annotated[str, Field(description="Why its last attempt's last save failed, if it did.")]
 
 
 class BoundCoreJson(TypedDict):
@@ -102,6 +122,8 @@ class AttemptJson(TypedDict):
     peak_ram: int | None
     cpu_seconds: float | None
     image_digest: str | None
+    restored: NotRequired[SaveJson | None]
+    saved: NotRequired[SaveJson | None]
     cost: float
     locked_at: Timestamp
     started_at: Timestamp | None
@@ -159,6 +181,7 @@ class ContainerJson(TypedDict):
     inputs: list[InputJson]
     outputs: list[OutputJson]
     collected: list[CollectedJson]
+    checkpoint: CheckpointJson | None
     secrets: Sequence[str]
     stdin: bool
     hooks: HooksJson | None
@@ -280,6 +303,7 @@ def container_reply(container: Container, scheduler: SchedulerView) -> Container
         "inputs": [_input_reply(entry) for entry in spec.inputs],
         "outputs": [_output_reply(output) for output in spec.outputs],
         "collected": [_collected_reply(output) for output in container.collected],
+        "checkpoint": _checkpoint_reply(container, spec.checkpoint) if spec.checkpoint else None,
         "secrets": spec.secrets,
         "stdin": spec.stdin,
         "hooks": None if spec.hooks is None else _hooks_reply(spec.hooks),
@@ -349,9 +373,36 @@ def _original_reply(original: Original) -> OriginalJson:
 
 
 def _hooks_reply(hooks: Hooks) -> HooksJson:
-    return {
+    reply: HooksJson = {
         "after_start": _hook_list(hooks.after_start),
         "before_stop": _hook_list(hooks.before_stop),
+    }
+    if hooks.before_checkpoint:
+        reply["before_checkpoint"] = _hook_list(hooks.before_checkpoint)
+    return reply
+
+
+def _checkpoint_reply(container: Container, checkpoint: Checkpoint) -> CheckpointJson:
+    each = [attempt.saves or Saves() for attempt in reversed(container.attempts)] or [Saves()]
+    return {
+        "path": checkpoint.path,
+        "every": checkpoint.every_s,
+        "url": checkpoint.url,
+        "restored": _save_reply(each[0].restored),
+        "saved": _save_reply(next((saves.saved for saves in each if saves.saved), None)),
+        "error": each[0].error,
+    }
+
+
+def _save_reply(save: Save | None) -> SaveJson | None:
+    if save is None:
+        return None
+    return {
+        "container": save.container,
+        "attempt": save.attempt,
+        "saved_at": timestamp(save.saved_at),
+        "files": save.files,
+        "bytes": save.size_bytes,
     }
 
 
@@ -401,7 +452,7 @@ def _input_reply(entry: Input) -> InputJson:
 
 def _attempt_reply(attempt: Attempt, number: int, now: float) -> AttemptJson:
     result = attempt.result
-    return {
+    reply: AttemptJson = {
         "id": attempt.id,
         "number": number,
         "instance": attempt.instance,
@@ -422,3 +473,6 @@ def _attempt_reply(attempt: Attempt, number: int, now: float) -> AttemptJson:
         "started_at": timestamp(attempt.started_at),
         "finished_at": timestamp(attempt.finished_at),
     }
+    if saves := attempt.saves:
+        reply["restored"], reply["saved"] = _save_reply(saves.restored), _save_reply(saves.saved)
+    return reply

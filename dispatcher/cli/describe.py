@@ -179,6 +179,7 @@ def container_page(c: Json) -> list[str]:
         ("not reused", c.get("not_reused")),
         ("on trust", ", ".join(c["original"]["on_trust"]) if c.get("original") else None),
         ("stored", ", ".join(stored(c))),
+        *_checkpoint_fields(c),
         ("command", shlex.join(c["command"])),
         ("image", c["image"]),
         ("digest", runs[-1]["image_digest"] if (runs := logged_runs(c)) else None),
@@ -221,6 +222,26 @@ def container_page(c: Json) -> list[str]:
         for a in c["attempts"]
     ]
     return [*lines, "", *table([header, *rows])]
+
+
+def _checkpoint_fields(container: Json) -> list[tuple[str, object]]:
+    if not (checkpoint := container.get("checkpoint")):
+        return []
+    every, where = format_duration(checkpoint["every"]), checkpoint["url"] or "the dispatcher"
+    return [
+        ("checkpoint", f"{checkpoint['path']}, every {every}, to {where}"),
+        ("restored", _save(checkpoint["restored"])),
+        ("last save", _save(checkpoint["saved"]) or "none"),
+        ("save failed", checkpoint["error"]),
+    ]
+
+
+def _save(save: Json | None) -> str | None:
+    if save is None:
+        return None
+    size = f"{count(save['files'], 'file')}, {save['bytes'] / 2**20:,.1f} MiB"
+    when = local_time(save["saved_at"])
+    return f"from attempt {save['attempt']} of {save['container']}, at {when} ({size})"
 
 
 def _binding(container: Json) -> str:

@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from dispatcher.model.cores import Cores
-from dispatcher.model.files import Checkpoint, Collected, Input, Output
+from dispatcher.model.files import Checkpoint, Collected, Input, Output, Saves
 from dispatcher.model.instance_type import GpuRequest
 from dispatcher.model.resources import Resources
 
@@ -80,6 +80,7 @@ class Hook:
 class Hooks:
     after_start: tuple[Hook, ...] = ()
     before_stop: tuple[Hook, ...] = ()
+    before_checkpoint: tuple[Hook, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,6 +146,11 @@ class Spec:
     family: str = ""
     """Whose runtimes it shares. If empty, that is guessed from its name."""
     checkpoint: Checkpoint | None = None
+
+    @property
+    def is_staged(self) -> bool:
+        """Its work directory is built before it starts."""
+        return bool(self.inputs or self.checkpoint)
 
 
 @dataclass(frozen=True, slots=True)
@@ -248,6 +254,7 @@ class Attempt:
     """The sizes that it had before its present one."""
     input_versions: tuple[str, ...] = ()
     """A digest of each input as it was staged. Empty if a crash has lost them."""
+    saves: Saves | None = None
 
     def cost(self, now: float) -> float:
         end = now if self.finished_at is None else self.finished_at
@@ -337,6 +344,12 @@ class Container:
     @property
     def collected(self) -> tuple[Collected, ...]:
         return self.result.collected if self.result else ()
+
+    @property
+    def checkpoint_key(self) -> str | None:
+        """The name under which the dispatcher keeps its checkpoint, if it does."""
+        checkpoint = self.spec.checkpoint
+        return (checkpoint.kept_as or self.uuid) if checkpoint and not checkpoint.url else None
 
     @property
     def ready(self) -> bool:

@@ -98,6 +98,48 @@ class Checkpoint:
     every_s: float = CHECKPOINT_EVERY_S
     url: str | None = None
     """None if the dispatcher keeps it."""
+    kept_as: str | None = None
+    """For a rerun with no `url`: the first container that ran this work, whose folder it shares."""
+
+
+@dataclass(frozen=True, slots=True)
+class Save:
+    """One whole save of a checkpoint."""
+
+    id: str
+    container: str
+    attempt: int
+    """The attempt's number."""
+    saved_at: float
+    files: int
+    size_bytes: int
+    version: str
+    """The digest of its names, modes and contents."""
+
+
+@dataclass(frozen=True, slots=True)
+class Saves:
+    """What one attempt did with its checkpoint."""
+
+    restored: Save | None = None
+    saved: Save | None = None
+    """The last that it completed."""
+    error: str = ""
+    """Why its last try to save failed, if it did."""
+
+    @property
+    def advanced(self) -> bool:
+        before = self.restored.version if self.restored else None
+        return self.saved is not None and self.saved.version != before
+
+
+def normal_url(url: str) -> str:
+    """One text for all the ways to write a path or an S3 prefix. It follows no symlink."""
+    if url[:5].lower() == "file:":
+        url = unquote(url[5:].removeprefix("//localhost"), errors="surrogateescape")
+    if url[:3].lower() == "s3:":
+        return f"s3:{url[3:].rstrip('/')}"
+    return posixpath.normpath(f"/{url.lstrip('/')}")
 
 
 def digest_of(versions: Versions) -> str:

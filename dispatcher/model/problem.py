@@ -26,6 +26,7 @@ class Trouble(StrEnum):
     PAUSED = "paused"
     BOOT_SLOW = "boot_slow"
     PULL_FAILED = "pull_failed"
+    CHECKPOINT_FAILED = "checkpoint_failed"
     WARM_POOL_SHORT = "warm_pool_short"
     DISK_LOW = "disk_low"
     SOLD_OUT = "sold_out"

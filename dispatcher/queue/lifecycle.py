@@ -18,6 +18,7 @@ from dispatcher.model.container import (
 )
 from dispatcher.model.copies import changed
 from dispatcher.model.errors import Conflict
+from dispatcher.model.files import Saves
 from dispatcher.model.units import format_size
 from dispatcher.queue.resizing import with_sizes_of
 
@@ -67,6 +68,13 @@ def mark_running(
     return changed(container, state=State.RUNNING, attempts=(*container.attempts[:-1], attempt))
 
 
+def note_saves(container: Container, attempt_id: str, saves: Saves) -> Container:
+    attempt = _open_attempt(container, attempt_id)
+    if attempt is None or attempt.saves == saves:
+        return container
+    return changed(container, attempts=(*container.attempts[:-1], changed(attempt, saves=saves)))
+
+
 def unlock(container: Container, attempt_id: str, now: float) -> Container:
     """Erase an attempt that never started."""
     if _open_attempt(container, attempt_id) is None:
@@ -92,6 +100,7 @@ def finish(
         started_at=opened.started_at if attempt.started_at is None else attempt.started_at,
         finished_at=now if attempt.finished_at is None else attempt.finished_at,
         ram_bytes=opened.ram_bytes,
+        saves=opened.saves,
     )
     if opened.earlier or attempt.resizing:
         attempt = with_sizes_of(opened, attempt)

@@ -59,6 +59,8 @@ def _amended(spec: Spec, original: Container, amendment: Amendment) -> Spec:
         # An earlier release stored the original, and the copy is a new container.
         outputs = tuple(replace(output, on_failure=OnFailure.ASIDE) for output in spec.outputs)
         spec = replace(spec, outputs=outputs)
+    if (checkpoint := spec.checkpoint) and not (checkpoint.url or checkpoint.kept_as):
+        spec = replace(spec, checkpoint=replace(checkpoint, kept_as=original.uuid))
     # A priority of 0 is one way to cancel, and would hold the copy for ever.
     priority = (spec.priority or 1) if amendment.priority is None else amendment.priority
     return replace(spec, priority=priority)

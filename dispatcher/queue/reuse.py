@@ -19,7 +19,7 @@ IGNORED = frozenset(
     {
         *("name", "row", "rows", "labels", "reuse", "after", "after_any", "environment"),
         *("priority", "preemptible", "cpu_bind", "ports", "timeout_s"),
-        *("retries", "max_attempts", "ram_max_bytes", "family"),
+        *("retries", "max_attempts", "ram_max_bytes", "checkpoint", "family"),
     }
 )
 """The fields of `Spec` that cannot change a success. Every other one counts, a new one too."""
@@ -69,6 +69,8 @@ def why_never(spec: Spec, planned: bool = False) -> str:
     """Empty if an earlier success may stand in for it."""
     if spec.inactivity_s is not None:
         return "a sandbox is never reused"
+    if spec.checkpoint and spec.checkpoint.url:
+        return "a container whose checkpoint has a url is never reused"
     if spec.stdin:
         return "a container with stdin is never reused"
     return "copies that a strategy places are never reused" if planned else ""

@@ -9,6 +9,7 @@ from dispatcher.model.container import Container
 from dispatcher.queue.protocol import Restoration
 from dispatcher.scheduler.adoption import Adopter, Callbacks
 from dispatcher.scheduler.attempts import Attempts
+from dispatcher.scheduler.features.checkpoint_urls import CheckpointUrls
 from dispatcher.scheduler.features.holds import Holds
 from dispatcher.scheduler.features.plans import Plans
 from dispatcher.scheduler.features.resizes import Resizes, ResizingQueue
@@ -62,9 +63,11 @@ class Scheduling(ABC, Generic[Q]):
         self.sharing = Sharing(scheduler, attempts, shares)
         self.plans = Plans(scheduler, queue, pool, context)
         warm = WarmPools(scheduler, pool)
-        scheduler.features += [self.sharing, self.plans, warm, Holds(scheduler, pool, shares)]
+        urls = self._checkpoint_urls = CheckpointUrls(scheduler, queue)
+        holds = Holds(scheduler, pool, shares)
+        scheduler.features += [self.sharing, self.plans, warm, holds, urls]
         self.view = SchedulerView(
-            scheduler, attempts, adopter, self.plans, warm, pool, self._max_concurrent
+            scheduler, attempts, adopter, self.plans, warm, urls, pool, self._max_concurrent
         )
         self._add_features()
 
@@ -101,6 +104,7 @@ class Scheduling(ABC, Generic[Q]):
             assert not (run and uuid in backlog), f"placed, yet still waiting: {container}"
             if container.runnable and self.view.eligible(container) and not adopter.why_stopped:
                 known = run or uuid in backlog or uuid in adopter.unknown or container.awaits_reuse
+                known = known or self._checkpoint_urls.awaited_by(container)
                 assert known or container in self.plans, f"runnable, yet overlooked: {container}"
 
     @abstractmethod
@@ -136,16 +140,23 @@ class OwnQueueScheduling(Scheduling[OwnQueue]):
         storage: Storage | None = None,
         successes: Successes | None = None,
         image_on_host: FindImage | None = None,
+        moves_files: bool = True,
     ) -> None:
-        """`successes` takes the place of the queue's own, for reuse."""
+        """`successes` takes the place of the queue's own, for reuse.
+
+        Without `moves_files` nothing is staged or saved, and a node's word on an advance stands.
+        """
+        self._moves_files = moves_files
         self._successes = successes or queue.successes
         self._image_on_host = image_on_host
         super().__init__(config, queue=queue, pool=pool, logs=logs, storage=storage)
 
-    def _make_stager(self) -> Stager:
-        stager = Stager(self._storage, self._queue, self._pool.context, lambda: self.config)
+    def _make_stager(self) -> Stager | None:
+        stager = self.stager = Stager(
+            self._storage, self._queue, self._pool.context, lambda: self.config
+        )
         self.versions = stager.versions
-        return stager
+        return stager if self._moves_files else None
 
     def _make_adopter(self, callbacks: Callbacks) -> Adopter:
         if self._queue.restoration is Restoration.NEVER:

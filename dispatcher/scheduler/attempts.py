@@ -107,7 +107,7 @@ class Attempts:
             if job.spec.secrets:
                 job = await _with_secrets(job, run, config)
             # Its exit may be heard before the start's reply, so the reply is not waited for.
-            if job.spec.inputs and self._stager and run.stage is Stage.RESERVED:
+            if job.spec.is_staged and self._stager and run.stage is Stage.RESERVED:
                 start = partial(_start_staged, progress, job)
                 self._context.tasks.spawn(self._stager.start_with_inputs(run, container, start))
             else:
@@ -118,7 +118,12 @@ class Attempts:
 
     async def _follow(self, progress: _Progress, finish: Finish) -> None:
         run, container, uuid = progress.run, progress.container, progress.container.uuid
-        result = await run.wait()
+        if container.spec.checkpoint and self._stager:
+            # Its last save goes before its logs and outputs, as a spot VM has little time left.
+            follow = self._stager.with_saves
+            result = await follow(run, container, progress.attempt, progress.inherited)
+        else:
+            result = await run.wait()
         if result is None:
             await self._context.until_stored(partial(self._queue.unlock, uuid, run.attempt_id))
         else:
@@ -131,6 +136,8 @@ class Attempts:
                 progress.attempt, started_at=started_at, finished_at=finished_at, result=result
             )
             await self._context.until_stored(partial(finish, uuid, attempt))
+            if self._stager and container.spec.checkpoint and _succeeded(result):
+                await self._stager.discard_checkpoints([container])
             (log.debug if result.outcome is Outcome.EXITED else log.info)(
                 "attempt ended",
                 container=uuid,
@@ -214,6 +221,10 @@ async def _with_secrets(job: Job, run: Run, config: Config) -> Job:
     except Unreadable as error:
         run.end(Result(Outcome.START_FAILED, message=str(error)))
         return job
+
+
+def _succeeded(result: Result) -> bool:
+    return result.outcome is Outcome.EXITED and result.exit_code == 0 and not result.node_fault
 
 
 def _times(progress: _Progress, result: Result, heard_at: float) -> tuple[float | None, float]:

@@ -1,5 +1,6 @@
 """What the API reads of the scheduler, and the words in which it says why work waits."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import StrEnum
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from dispatcher.model.problem import Problem, Trouble
 from dispatcher.model.resources import Resources
 from dispatcher.scheduler.adoption import Adopter
 from dispatcher.scheduler.attempts import Attempts
+from dispatcher.scheduler.features.checkpoint_urls import CheckpointUrls
 from dispatcher.scheduler.features.plans import Plans
 from dispatcher.scheduler.features.warm_pools import WarmPool, WarmPools
 from dispatcher.scheduler.log_collection import read_live
@@ -59,6 +61,7 @@ class SchedulerView:
         adopter: Adopter,
         plans: Plans,
         warm: WarmPools,
+        urls: CheckpointUrls,
         pool: Pool,
         max_concurrent: Callable[[], int],
     ) -> None:
@@ -73,6 +76,7 @@ class SchedulerView:
         self._adopter = adopter
         self._plans = plans
         self._warm = warm
+        self._urls = urls
         self._pool = pool
 
     # The whole
@@ -109,6 +113,10 @@ class SchedulerView:
             yield from _in_lane(lane, self._prospects.get(lane))
         for lane in self._plans.lanes():
             yield _rest(lane, 0, Why.BOOT, "the instances that their strategy chose are not ready")
+        for owner, size in Counter(container.owner for container in self._urls.waiting()).items():
+            yield Wait(
+                Why.DEPENDENCIES, "another container has their checkpoint's url", owner, size
+            )
 
     def waiting_counts(self) -> tuple[int, int]:
         """Containers that wait for a boot, and those that a limit keeps us from buying for."""
@@ -159,6 +167,9 @@ class SchedulerView:
             return "waiting for the instance that its strategy chose to be ready"
         if misfit := self._misfits.status(uuid):
             return misfit
+        if writer := self._urls.awaited_by(container):
+            who = writer.uuid if writer.owner == container.owner else "another user's container"
+            return f"waiting for {who} to end, which has the same checkpoint url"
         if container.awaits_reuse:
             return "checking whether an earlier success can be reused"
         if container.state is State.QUEUED and not container.runnable:

@@ -108,5 +108,6 @@ class Service(BaseService):
             lambda: self.config.dispatch.retention_s,
             time.time,
             budgets.needs_history_from,
+            self.scheduling.stager.discard_checkpoints,
         )
         self.pool.context.tasks.spawn(self._retention.run())

@@ -1,7 +1,7 @@
 """`Dispatch.Retention`: forgets old containers, their logs and keys, and gone instances."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 import structlog
@@ -34,6 +34,7 @@ class Retention:
         keep_s: Callable[[], float],
         clock: Callable[[], float],
         needed_from: Callable[[], float] = lambda: math.inf,
+        discard_checkpoints: Callable[[Sequence[Container]], Awaitable[None]] | None = None,
     ) -> None:
         self._database = database
         self._queue = queue
@@ -41,6 +42,7 @@ class Retention:
         self._keep_s = keep_s
         self._clock = clock
         self._needed_from = needed_from
+        self._discard_checkpoints = discard_checkpoints
         self.alarm = Alarm()
 
     async def run(self) -> None:
@@ -86,6 +88,10 @@ class Retention:
             return 0
         # Logs first: only a row tells which files are its own.
         await self._logs.delete([attempt.id for c in expired for attempt in c.attempts])
+        if self._discard_checkpoints and (kept := [c for c in expired if c.checkpoint_key]):
+            # A rerun shares its original's checkpoint, which goes with the last of them.
+            rerun = await transact(partial(expiry.were_rerun, ids={c.submission for c in kept}))
+            await self._discard_checkpoints([c for c in kept if c.submission not in rerun])
         async with self._queue.between_batches:
             spared = await needs.submissions()
             expired = [container for container in expired if container.submission not in spared]

@@ -258,7 +258,9 @@ class _Replay:
             rng=self._rng,
             clock=now,
         )
-        scheduling = OwnQueueScheduling(config, queue=queue, pool=pool, logs=MemoryLogs())
+        scheduling = OwnQueueScheduling(
+            config, queue=queue, pool=pool, logs=MemoryLogs(), moves_files=False
+        )
         await scheduling.start()
         work = asyncio.create_task(self._submit_and_wait(tasks, queue, pool, scheduling))
         try:

@@ -17,6 +17,8 @@ from dispatcher.model.files import Versions
 DEFAULT_MODE = 0o644
 """For a file from a place that keeps no mode."""
 
+RECORD_BYTES_MAX = 128 * 2**20
+
 Frames = AsyncGenerator[Frame, None]
 
 
@@ -121,11 +123,36 @@ class Place(Protocol):
         """
 
 
+class Folder(Protocol):
+    """A directory or a prefix that holds a checkpoint. It raises what a `Place` does."""
+
+    async def names(self) -> Sequence[str]:
+        """Its files, and at least those of the directories in it. Empty if it does not exist."""
+
+    async def read(self, name: str) -> bytes:
+        """Up to RECORD_BYTES_MAX."""
+
+    async def write(self, name: str, data: bytes) -> None:
+        """Add a small file durably, whole or not at all. One that raises may yet appear."""
+
+    async def remove(self, names: Sequence[str]) -> None: ...
+
+    def place(self, name: str) -> Place: ...
+
+
 class Storage(Protocol):
     """Every place that a URL can name."""
 
     async def locate(self, url: str, user: str, writing: bool) -> Place:
         """Raises InvalidInput if this user may not read or write there."""
+
+    async def folder(self, url: str, user: str) -> Folder:
+        """Raises InvalidInput if this user may not write there."""
+
+    def own_folder(self, key: str) -> Folder:
+        """One that the dispatcher keeps, and that no URL can name."""
+
+    async def remove_own_folders(self, keys: Sequence[str]) -> None: ...
 
     async def versions(self, queries: Sequence[Query]) -> list[Versions | None]:
         """The versions in each place's parts, for many at once. None where it cannot be read."""

@@ -113,6 +113,14 @@ class Roots:
                 return self.in_transfer(url)
         raise InvalidInput(f"{url!r} must be an absolute path, or a file:, s3: or http(s): URL")
 
+    def check_folder(self, url: str) -> LocalPath | S3Location:
+        """For a checkpoint, which must outlast any `run`."""
+        if not re.match("/|file:|s3:", url, re.IGNORECASE):
+            raise InvalidInput(f"{url!r} must be an absolute path, or a file: or s3: URL")
+        location = self.check(url, writing=True)
+        assert not isinstance(location, HttpUrl)
+        return location
+
     def in_transfer(self, url: str) -> LocalPath:
         if not (found := split_transfer(url)):
             raise InvalidInput(f"{url!r} must look like transfer://ID/PATH")

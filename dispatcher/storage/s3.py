@@ -4,7 +4,7 @@ import asyncio
 import re
 import secrets
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -184,6 +184,24 @@ class S3:
         except Denied:  # A bucket may be write-only.
             pass
         raise WouldReplace
+
+    async def names_below(self, top: S3Location) -> list[str]:
+        return await self._calls.run(top, lambda client: _names_below(client, top.child("")))
+
+    async def read(self, location: S3Location, most_bytes: int) -> bytes:
+        def get(client: Any) -> bytes:
+            with closing(
+                client.get_object(Bucket=location.bucket, Key=location.key)["Body"]
+            ) as body:
+                return bytes(body.read(most_bytes))
+
+        return await self._calls.run(location, get)
+
+    async def write(self, location: S3Location, data: bytes) -> None:
+        await self._request(location, "put_object", Body=data)
+
+    async def delete(self, locations: Sequence[S3Location]) -> None:
+        await each(locations, lambda one: self._request(one, "delete_object"), PARTS_AT_ONCE)
 
     async def sign_get(self, obj: S3Object) -> str:
         return await self._sign(obj.location, "get_object")

@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, cached_property, partial
+from pathlib import Path
 
 from crunch_run.protocol import Refused
 from dispatcher.config.schema import Config
 from dispatcher.model.errors import InvalidInput
 from dispatcher.model.files import Versions, split_transfer
 from dispatcher.storage.areas import area_at
+from dispatcher.storage.folders import OWN_FOLDERS, LocalFolder, S3Folder, remove_folders
 from dispatcher.storage.local import LocalDisks, LocalPlace
 from dispatcher.storage.protocol import (
     Download,
     Draft,
+    Folder,
     InputPart,
     Place,
     Query,
@@ -39,10 +42,31 @@ class Stores:
     ) -> None:
         self._config = config
         self._disks = LocalDisks(require_lead)
+        self._checkpoint_disks = LocalDisks(require_lead)
+        """Apart, so that the last save of a spot VM waits behind no input or output."""
         self._s3_clients: list[tuple[object, S3]] = []
 
     async def locate(self, url: str, user: str, writing: bool) -> Place:
         return await self._disks.run(self._place, Roots(self._config(), user), url, writing)
+
+    async def folder(self, url: str, user: str) -> Folder:
+        roots = Roots(self._config(), user)
+        match await self._checkpoint_disks.run(roots.check_folder, url):
+            case LocalPath() as path:
+                return LocalFolder(self._checkpoint_disks, roots, path)
+            case S3Location() as location:
+                return S3Folder(self._s3, location)
+
+    def own_folder(self, key: str) -> Folder:
+        location = LocalPath(self._own_folders / key, self._own_folders)
+        return LocalFolder(self._checkpoint_disks, Roots(self._config()), location)
+
+    async def remove_own_folders(self, keys: Sequence[str]) -> None:
+        await self._checkpoint_disks.run(remove_folders, [self._own_folders / key for key in keys])
+
+    @cached_property
+    def _own_folders(self) -> Path:
+        return self._config().dispatch.state_dir.resolve() / OWN_FOLDERS
 
     async def versions(self, queries: Sequence[Query]) -> list[Versions | None]:
         if not (distinct := list(dict.fromkeys(queries))):
@@ -87,6 +111,7 @@ class Stores:
 
     def close(self) -> None:
         self._disks.close()
+        self._checkpoint_disks.close()
         for _, client in self._s3_clients:
             client.close()
 

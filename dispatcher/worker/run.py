@@ -104,7 +104,7 @@ class Run:
         if self.stage is not Stage.RESERVED:
             return
         # Its own inputs may be what has made the disk low.
-        if not (self.worker.in_service if job.spec.inputs else self.worker.takes_work):
+        if not (self.worker.in_service if job.spec.is_staged else self.worker.takes_work):
             self.end(None)
             return
         self.stage = Stage.STARTING

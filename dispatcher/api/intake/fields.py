@@ -289,6 +289,7 @@ Priority = Annotated[int, _whole(0, PRIORITY_MAX)]
 PageSize = Annotated[int, _whole(0, 1000)]
 Offset = Annotated[int, _whole(0, SIZE_BYTES_MAX)]
 Timeout = Annotated[float, _seconds(0.001, DURATION_S_MAX)]
+Interval = Annotated[float, _seconds(1, DURATION_S_MAX)]
 TimeoutOrZero = Annotated[float, _seconds(0, DURATION_S_MAX)]
 Wait = Annotated[float, _seconds(0, 3600)]
 Network = Annotated[

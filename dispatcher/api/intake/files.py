@@ -5,10 +5,10 @@ from itertools import pairwise
 from pathlib import PurePosixPath
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from dispatcher.api.intake import fields, requests
-from dispatcher.model.files import Input, OnFailure, Output
+from dispatcher.model.files import CHECKPOINT_EVERY_S, Checkpoint, Input, OnFailure, Output
 
 WORK = PurePosixPath("/work")
 ENTRIES_MAX = 10_000
@@ -93,6 +93,22 @@ class NewOutput(_Entry):
         return Output(
             self.path, self.url, self.optional, on_failure=self.on_failure or OnFailure.ASIDE
         )
+
+
+class NewCheckpoint(requests.Request):
+    path: WorkPath
+    every: fields.Interval = CHECKPOINT_EVERY_S
+    url: Url | None = None
+
+    @field_validator("path")
+    @classmethod
+    def _is_not_everything(cls, path: str) -> str:
+        if path == ".":
+            raise ValueError("must be a file or a folder in the work directory, not all of it")
+        return path
+
+    def value(self) -> Checkpoint:
+        return Checkpoint(self.path, self.every, self.url)
 
 
 def overlap(paths: Sequence[str]) -> tuple[int, int] | None:

@@ -1,8 +1,8 @@
 """What a user may ask for in a container. Every route that submits one checks it here."""
 
 import asyncio
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 from crunch_run.staging import patterns
 from dispatcher.api.errors import ERRORS_MAX
@@ -16,7 +16,7 @@ from dispatcher.storage.roots import Location, OutsideRoots, Roots
 async def check_rights(specs: Sequence[Spec], user: str, config: Config) -> None:
     require_images(specs, user, config)
     await _check_secrets(specs, user, config)
-    if any(spec.inputs or spec.outputs for spec in specs):
+    if any(spec.is_staged or spec.outputs for spec in specs):
         await asyncio.to_thread(_check_urls, specs, Roots(config, user))
 
 
@@ -61,13 +61,15 @@ async def _check_secrets(specs: Sequence[Spec], user: str, config: Config) -> No
 
 def _check_urls(specs: Sequence[Spec], roots: Roots) -> None:
     """Blocks. It asks whether each URL is allowed, and not yet whether an input exists."""
-    check = cache(roots.check)
+    for_reading = cache(partial(roots.check, writing=False))
+    for_writing = cache(partial(roots.check, writing=True))
+    for_saving = cache(roots.check_folder)
     problems: list[str] = []
     outside: dict[str, OutsideRoots] = {}
 
-    def located(url: str, writing: bool, place: str) -> Location | None:
+    def located(url: str | None, check: Callable[[str], Location], place: str) -> Location | None:
         try:
-            return check(url, writing)
+            return None if url is None else check(url)
         except OutsideRoots as error:
             outside[place] = error
             return None
@@ -79,12 +81,13 @@ def _check_urls(specs: Sequence[Spec], roots: Roots) -> None:
 
     for index, spec in enumerate(specs):
         for number, entry in enumerate(spec.inputs):
-            if entry.url is not None:
-                located(entry.url, False, f"[{index}].inputs[{number}]")
+            located(entry.url, for_reading, f"[{index}].inputs[{number}]")
+        if spec.checkpoint:
+            located(spec.checkpoint.url, for_saving, f"[{index}].checkpoint")
         taken: dict[Location, int] = {}
         for number, output in enumerate(spec.outputs):
             place = f"[{index}].outputs[{number}]"
-            location = located(output.url, True, place)
+            location = located(output.url, for_writing, place)
             shares = output.url.endswith("/") or patterns.split(output.path)
             if location and not shares and taken.setdefault(location, number) != number:
                 problems.append(f"{place}.url: collides with that of outputs[{taken[location]}]")

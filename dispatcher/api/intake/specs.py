@@ -7,7 +7,7 @@ from pydantic import Field, ValidationInfo, field_validator
 
 from dispatcher.api.errors import ERRORS_MAX
 from dispatcher.api.intake import fields, requests
-from dispatcher.api.intake.files import Inputs, Outputs
+from dispatcher.api.intake.files import Inputs, NewCheckpoint, Outputs
 from dispatcher.api.streams import paced
 from dispatcher.config.sections.environments import EnvironmentSettings
 from dispatcher.config.validation import suggestion
@@ -40,9 +40,11 @@ _NewHookList = Annotated[list[_NewHook], Field(max_length=HOOKS_MAX)]
 class NewHooks(requests.Request):
     after_start: _NewHookList | None = None
     before_stop: _NewHookList | None = None
+    before_checkpoint: _NewHookList | None = None
 
     def value(self) -> Hooks:
-        return Hooks(_hooks(self.after_start or []), _hooks(self.before_stop or []))
+        moments = self.after_start, self.before_stop, self.before_checkpoint
+        return Hooks(*(_hooks(some or []) for some in moments))
 
 
 def _hooks(hooks: list[_NewHook]) -> tuple[Hook, ...]:
@@ -76,6 +78,7 @@ class NewContainer(requests.Request):
     requires: fields.Requirements | None = None
     inputs: Inputs = Field(default_factory=list)
     outputs: Outputs = Field(default_factory=list)
+    checkpoint: NewCheckpoint | None = None
     secrets: fields.SecretNames = ()
     stdin: fields.Flag = False
     hooks: NewHooks | None = None
@@ -104,6 +107,13 @@ class NewContainer(requests.Request):
     def _suit_the_network(cls, ports: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
         network_with(info.data.get("network"), ports)
         return ports
+
+    @field_validator("hooks")
+    @classmethod
+    def _have_a_checkpoint(cls, hooks: NewHooks | None, info: ValidationInfo) -> NewHooks | None:
+        if hooks and hooks.before_checkpoint and not info.data.get("checkpoint", True):
+            raise ValueError("before_checkpoint would never run: add a `checkpoint`")
+        return hooks
 
     @field_validator("stdin")
     @classmethod
@@ -144,6 +154,7 @@ class NewContainer(requests.Request):
             environment=self.environment,
             inputs=tuple(entry.value() for entry in self.inputs),
             outputs=tuple(entry.value() for entry in self.outputs),
+            checkpoint=self.checkpoint.value() if self.checkpoint else None,
             secrets=self.secrets,
             stdin=self.stdin,
             reuse=self.reuse,

@@ -75,6 +75,9 @@ def check_plannable(specs: Sequence[Spec], ask: Ask, limits: SubmissionLimits) -
             "priority: a strategy starts its containers at once": not spec.priority,
             "stdin: can go to one container only": copied and spec.stdin,
             "outputs: the copies would overwrite each other's": copied and spec.outputs,
+            "checkpoint.url: a strategy cannot wait for it to be free": (
+                spec.checkpoint and spec.checkpoint.url
+            ),
             "a strategy needs all containers to ask for what the first does": (
                 _shape(spec) != _shape(specs[0])
             ),

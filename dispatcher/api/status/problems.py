@@ -112,3 +112,31 @@ class FailedPulls:
                 self._failures[key] = now(), container.message
         while len(self._failures) > FAILED_PULLS_MAX:
             del self._failures[next(iter(self._failures))]
+
+
+class FailedSaves:
+    """The unfinished containers whose last try to save their checkpoint failed."""
+
+    def __init__(self, queue: Queue) -> None:
+        self._errors: dict[str, tuple[str, str]] = {}
+        """By uuid: the owner, and the error."""
+        self._note(list(queue.unfinished.values()))
+        queue.subscribe(self._note)
+
+    def problems(self) -> Iterator[Problem]:
+        counts = Counter(owner for owner, _ in self._errors.values())
+        for uuid, (owner, error) in self._errors.items():
+            if count := counts.pop(owner, 0):
+                others = f" (and of {count - 1:,} more)" if count > 1 else ""
+                cause = f"the last save of {uuid}{others} failed: {error}"
+                yield Problem(Trouble.CHECKPOINT_FAILED, cause, user=owner)
+
+    def _note(self, containers: Sequence[Container]) -> None:
+        for container in containers:
+            if container.spec.checkpoint:
+                tried = (a.saves for a in reversed(container.attempts) if a.saves)
+                last = next((saves for saves in tried if saves.saved or saves.error), None)
+                if last and last.error and not container.state.final:
+                    self._errors[container.uuid] = container.owner, last.error
+                else:
+                    self._errors.pop(container.uuid, None)

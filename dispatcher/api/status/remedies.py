@@ -8,6 +8,7 @@ WARNINGS = frozenset(
         Trouble.PAUSED,
         Trouble.BOOT_SLOW,
         Trouble.PULL_FAILED,
+        Trouble.CHECKPOINT_FAILED,
         Trouble.WARM_POOL_SHORT,
         Trouble.DISK_LOW,
         Trouble.SOLD_OUT,
@@ -85,6 +86,10 @@ REMEDIES = {
     Trouble.PULL_FAILED: (
         "Check the image's name and tag, and its login in Dispatch.Registries. Then submit "
         "again, or `crunch-dispatch rerun`."
+    ),
+    Trouble.CHECKPOINT_FAILED: (
+        "The container runs on, but would lose all since its last good save, which "
+        "`crunch-dispatch show` gives. Mend the store, or how the program writes its checkpoint."
     ),
     Trouble.WARM_POOL_SHORT: "Lift the limit or fix the image in the cause, or lower Warm.",
     Trouble.DISK_LOW: "Free space on that disk, or shorten Dispatch.Retention.",

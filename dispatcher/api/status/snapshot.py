@@ -56,6 +56,7 @@ class StatusMonitor:
         self._counts = counts
         self._budgets = budgets
         self._pulls = problems.FailedPulls(core.queue)
+        self._saves = problems.FailedSaves(core.queue)
         self._last: Snapshot | None = None
         self._good_until = -math.inf
         self._one_at_a_time = asyncio.Lock()
@@ -89,6 +90,7 @@ class StatusMonitor:
             *problems.of_budgets(self._budgets()),
             *problems.of_misfits(waits),
             *self._pulls.problems(),
+            *self._saves.problems(),
         ]
         if paused := self._core.scheduler.maintenance.status:
             found.append(Problem(Trouble.PAUSED, paused))

@@ -19,8 +19,17 @@ def with_files(
     folder = os.path.dirname(file or "")
 
     entries = with_urls(job.entries, lambda url: own_path(url, folder) if is_relative(url) else url)
+    entries = [_with_checkpoint_url(entry, folder) for entry in entries]
     added = {"inputs": list(map(_input, inputs)), "outputs": list(map(_output, outputs))}
     return replace(job, entries=[_extended(entry, added) for entry in entries])
+
+
+def _with_checkpoint_url(entry: Any, folder: str) -> Any:
+    """It is never carried, so the server must see that path."""
+    match entry:
+        case {"checkpoint": {"url": str(url)} as checkpoint} if is_relative(url):
+            return {**entry, "checkpoint": {**checkpoint, "url": str(own_path(url, folder))}}
+    return entry
 
 
 def _extended(entry: Any, added: dict[str, list[Json]]) -> Any:

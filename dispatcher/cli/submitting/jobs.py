@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from dispatcher.config.yaml_text import YamlDocument
 
 PAIRS = ("env", "labels", "requires", "ulimits")
+MAPPINGS = (*PAIRS, "checkpoint")
+"""An option sets some of their keys, and a job file may set the others."""
+_CHECKPOINT_OPTIONS = {"path": "checkpoint", "every": "checkpoint_every"}
 PARENTS = ("after", "after_any")
 _PLACE = re.compile(r"\[(\d+)\]\.?(.*?): (.*)", re.DOTALL)
 
@@ -87,7 +90,7 @@ class JobRequest:
         return f"{self.source}{f':{line}' if line else ''}: {bare}"
 
     def _is_from_option(self, path: Sequence[Any]) -> bool:
-        if path[0] in PAIRS:
+        if path[0] in MAPPINGS:
             return len(path) > 1 and path[1] in self.overrides.get(path[0], ())
         return path[0] in self.overrides
 
@@ -96,6 +99,9 @@ def read_job(file: str | None, command: Sequence[str], fields: Mapping[str, Any]
     overrides = {name: value for name, value in fields.items() if value not in (None, ())}
     for name in overrides.keys() & PAIRS:
         overrides[name] = _pairs(name, overrides[name])
+    options = _CHECKPOINT_OPTIONS.items()
+    if checkpoint := {key: overrides.pop(name) for key, name in options if name in overrides}:
+        overrides["checkpoint"] = checkpoint
     parents = {name: overrides.pop(name) for name in PARENTS if name in overrides}
     if file is None:
         return JobRequest([_merged({"command": command}, overrides)], overrides, parents)
@@ -110,6 +116,8 @@ def read_job(file: str | None, command: Sequence[str], fields: Mapping[str, Any]
 
 
 def with_option_names(problem: str) -> str:
+    for key, option in _CHECKPOINT_OPTIONS.items():
+        problem = re.sub(rf"^checkpoint\.{key}\b", option, problem)
     name = re.match(r"\w*", problem)
     if not name or name[0] == "command" or problem[name.end() : name.end() + 1] not in ":.[":
         return problem
@@ -145,11 +153,11 @@ def _merged(entry: Any, overrides: Mapping[str, Any]) -> Any:
     if not isinstance(entry, dict):
         return entry
     merged = {**entry, **overrides}
-    for name in overrides.keys() & {*PAIRS, *PARENTS}:
+    for name in overrides.keys() & {*MAPPINGS, *PARENTS}:
         own = entry.get(name)
         if name in PARENTS and isinstance(own, list | str):
             merged[name] = [*([own] if isinstance(own, str) else own), *overrides[name]]
-        elif name in PAIRS and isinstance(own, dict):
+        elif name in MAPPINGS and isinstance(own, dict):
             merged[name] = own | overrides[name]
         elif own is not None:
             merged[name] = own

@@ -198,6 +198,12 @@ class DispatchSettings(Section):
         description="For each stream of each attempt; at least 1KiB. Past it, [the head and the "
         "tail](logs.md) are kept.",
     )
+    max_checkpoint_bytes: Size = Field(
+        default=10 * 2**30,
+        alias="MaxCheckpointSize",
+        description="For each [checkpoint](checkpoints.md) that has no `url`, which is kept in "
+        "`StateDir`.",
+    )
     retention_s: Duration = Field(
         default=0.0,
         alias="Retention",

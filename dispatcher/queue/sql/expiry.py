@@ -75,6 +75,12 @@ def next_expired(connection: sa.Connection, spared: Collection[str]) -> list[Con
     return rows.read(connection, containers.select().where(wanted).limit(BATCH))
 
 
+def were_rerun(connection: sa.Connection, ids: Collection[str]) -> set[str]:
+    """Those of these submissions whose rerun is still kept."""
+    query = sa.select(submissions.c.rerun_of).where(submissions.c.rerun_of.in_(ids))
+    return set(connection.scalars(query))
+
+
 def delete(connection: sa.Connection, expired: Sequence[Container]) -> dict[State, int]:
     """Returns how many finished containers are left in each state."""
     rows.put_setting(connection, rows.LAST_SEQUENCE, str(rows.last_sequence(connection)))

@@ -21,6 +21,7 @@ from dispatcher.model.container import (
     State,
 )
 from dispatcher.model.errors import DispatchError
+from dispatcher.model.files import Saves
 from dispatcher.model.plan import Planned
 from dispatcher.model.submission import NO_LIMITS, SubmissionLimits, SubmissionProgress
 from dispatcher.queue import codec, dependencies, lifecycle, resizing
@@ -257,6 +258,11 @@ class SqlQueue:
                 )
 
         await self._write(apply)
+
+    async def note_saves(self, uuid: str, attempt_id: str, saves: Saves) -> None:
+        await self._advance(
+            uuid, lambda current, _: lifecycle.note_saves(current, attempt_id, saves)
+        )
 
     async def begin_resize(self, uuid: str, attempt_id: str, resize: Resize) -> None:
         await self._advance(uuid, lambda current, _: resizing.begin(current, attempt_id, resize))

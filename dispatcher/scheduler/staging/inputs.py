@@ -8,10 +8,12 @@ from dataclasses import replace
 from crunch_run.frames import Frame
 from crunch_run.protocol import Json
 from crunch_run.staging.listing import TreeEntry
+from crunch_run.staging.saves import CONTENTS, frames_of
 from dispatcher.model.container import Container
 from dispatcher.model.errors import StorageError
-from dispatcher.model.files import DIRECTORY, Collected, Input, Versions, digest_of, last_name
+from dispatcher.model.files import DIRECTORY, Collected, Input, Save, Versions, digest_of, last_name
 from dispatcher.model.mirror import absolute, needs_mirror
+from dispatcher.scheduler.staging.saves import folder_of
 from dispatcher.scheduler.staging.stream import TransferStream, naming
 from dispatcher.scheduler.staging.versions import (
     FileVersions,
@@ -43,6 +45,7 @@ class InputStager:
         self._versions = versions
         self._stream = stream
         self._container = container
+        self.restored: Save | None = None
 
     async def stage(self, attempt_id: str, tell: Callable[[str], None]) -> tuple[str, ...]:
         """Returns the digest of each input. Raises TransferFailed or NodeError."""
@@ -57,9 +60,27 @@ class InputStager:
             with naming(f"input {subject}"):
                 on_node = replace(entry, path=absolute(entry.path)[1:]) if mirrored else entry
                 digests.append(await self._send(on_node))
+        if checkpoint := self._container.spec.checkpoint:
+            tell("restoring its checkpoint")
+            with naming(f"the checkpoint {checkpoint.url or checkpoint.path!r}"):
+                await self._restore(checkpoint.path)
         with naming("the inputs"):
             await self._stream.ask({"op": "finish"})
         return tuple(digests)
+
+    async def _restore(self, path: str) -> None:
+        """The contents travel as inputs do. The node then checks them, and names them."""
+        saves = await folder_of(self._storage, self._container)
+        if (record := await saves.latest()) is None:
+            return
+        for home in sorted(set(record.homes.values())):
+            for part in await saves.folder.place(home).input_parts(self._container.submission):
+                await part.send(_NodeSink(self._stream, Input(f"{CONTENTS}/{home}"), part.key))
+        await self._stream.ask({"op": "restore", "path": path})
+        for frame in frames_of(record.entries):
+            await self._stream.send(*frame)
+        await self._stream.ask({"end": True})
+        self.restored = record.save
 
     async def _send(self, entry: Input) -> str:
         if entry.source is not None:

@@ -33,7 +33,7 @@ NAME_MAX = 4096
 LISTED_MAX = 1000
 
 
-class _Found(BaseModel):
+class Found(BaseModel):
     count: Annotated[Count, Field(le=ENTRIES_MAX)]
     size: Count
     skipped: Annotated[list[tuple[Text, Text]], Field(max_length=10)]
@@ -107,7 +107,7 @@ class OutputCollector:
                 self._notes[index] = f"{subject} was dropped"
             elif found.count:
                 try:
-                    await self._fill_draft(index, _NodeSource(stream, found, self._room_in_listing))
+                    await self._fill_draft(index, NodeSource(stream, found, self._room_in_listing))
                 except WouldReplace:
                     return self._set_aside(index)
         omitted = f"{subject}: not collected: {found.omissions()}" if found.skipped else None
@@ -188,7 +188,7 @@ class OutputCollector:
         place = await self._storage.locate(url, self._container.owner, writing=True)
         return place.draft(f"{self._attempt.id}-{index}", keep_before)
 
-    async def _fill_draft(self, index: int, source: "_NodeSource") -> None:
+    async def _fill_draft(self, index: int, source: "NodeSource") -> None:
         output, aside = self._outputs[index], self._aside.get(index)
         url = aside[0] if aside else output.url
         keeps = self._failed and not aside and not _replaces(output)
@@ -209,7 +209,7 @@ class OutputCollector:
         """The outputs share one limit, but each names at least one file."""
         return max(LISTED_MAX - self._listed, 1) if self._mirrored else 0
 
-    async def _find(self, stream: TransferStream, output: Output) -> _Found:
+    async def _find(self, stream: TransferStream, output: Output) -> Found:
         request = {"op": "find", "attempt": self._attempt.id, "path": output.path}
         if self._mirrored:
             request["path"] = absolute(output.path)
@@ -217,15 +217,15 @@ class OutputCollector:
                 request["prefix"] = output.path_prefix
         try:
             reply = await stream.ask(request | {"into": output.url[-1] == "/"})
-            return _Found.model_validate(reply)
+            return Found.model_validate(reply)
         except ValidationError:
             raise NodeError("the runner sent a bad list of an output") from None
 
 
-class _NodeSource:
+class NodeSource:
     """The `OutputSource` for the output that the runner found last. It notes the first files."""
 
-    def __init__(self, stream: TransferStream, found: _Found, listed_max: int) -> None:
+    def __init__(self, stream: TransferStream, found: Found, listed_max: int) -> None:
         self.count = found.count
         self.size = found.size
         self.listing: list[tuple[str, int]] = []

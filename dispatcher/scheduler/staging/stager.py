@@ -1,17 +1,27 @@
 """When to try a transfer again, and what its failure means for the attempt."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+
+import structlog
 
 from dispatcher.config.schema import Config
 from dispatcher.model.container import Attempt, Container, Outcome, Result
+from dispatcher.model.files import Saves
+from dispatcher.scheduler.staging.checkpoints import Checkpointing
 from dispatcher.scheduler.staging.inputs import InputStager
 from dispatcher.scheduler.staging.outputs import OutputCollector
-from dispatcher.scheduler.staging.stream import NodeUnfit, NoRoom, TransferStream
+from dispatcher.scheduler.staging.stream import (
+    TRIES_MAX,
+    NodeUnfit,
+    NoRoom,
+    TransferStream,
+    naming,
+    unless,
+)
 from dispatcher.scheduler.staging.versions import FileRecords, FileVersions
 from dispatcher.storage.protocol import Storage, TransferFailed
 from dispatcher.worker.context import Context
@@ -20,7 +30,8 @@ from dispatcher.worker.run import Run
 from dispatcher.worker.states import SHUTDOWN
 from dispatcher.worker.timing import backoff_s, now
 
-TRIES_MAX = 4
+log = structlog.get_logger()
+
 PATIENCE_MIN_S = 60.0
 OUTAGE_S = 900.0
 """An output that is given up is lost with its node, so a store that is down is waited for."""
@@ -52,13 +63,32 @@ class Stager:
         streams: list[TransferStream] = []
         digests: list[str] = []
         try:
-            if await _unless(run.wait(), self._send_inputs(run, container, streams, digests)):
+            if await unless(run.wait(), self._send_inputs(run, container, streams, digests)):
                 run.set_activity("")
                 await start(tuple(digests))
         finally:
             run.set_activity("")
             for stream in streams:
                 stream.close()
+
+    async def with_saves(
+        self, run: Run, container: Container, attempt: Attempt, inherited: bool
+    ) -> Result | None:
+        """Wait for the run's end, and save its checkpoint meanwhile and afterwards."""
+        parts = self._storage, self._records, self._context, self._config
+        checkpointing = Checkpointing(
+            *parts, partial(self._open, run, "save"), run, container, attempt
+        )
+        return await checkpointing.follow(inherited)
+
+    async def discard_checkpoints(self, containers: Sequence[Container]) -> None:
+        """Delete those that the dispatcher keeps for these containers."""
+        if keys := [key for container in containers if (key := container.checkpoint_key)]:
+            try:
+                with naming("a checkpoint"):
+                    await self._storage.remove_own_folders(keys)
+            except TransferFailed as error:
+                log.warning("a checkpoint could not be deleted", error=str(error))
 
     async def with_outputs(
         self, run: Run, container: Container, attempt: Attempt, result: Result
@@ -77,7 +107,7 @@ class Stager:
     async def _collect(self, run: Run, collector: OutputCollector, result: Result) -> Result:
         try:
             while collector.pending:
-                fetched = await _unless(run.unwanted.wait(), self._fetch_outputs(run, collector))
+                fetched = await unless(run.unwanted.wait(), self._fetch_outputs(run, collector))
                 if not (fetched and await _publish_outputs(run, collector)):
                     return _noting(result, Outcome.CANCELLED, ["its outputs were not collected"])
                 await collector.discard_drafts()
@@ -117,6 +147,11 @@ class Stager:
                 streams.append(await self._open(run, "stage"))
                 stager = InputStager(self._storage, self.versions, streams[0], container)
                 digests += await stager.stage(run.attempt_id, tell)
+                if stager.restored:
+                    note, saves = self._records.note_saves, Saves(stager.restored)
+                    await self._context.until_stored(
+                        partial(note, container.uuid, run.attempt_id, saves)
+                    )
                 return
             except TransferFailed as error:
                 if not error.transient or tries == TRIES_MAX:
@@ -205,21 +240,6 @@ async def _publish_outputs(run: Run, collector: OutputCollector) -> bool:
             with suppress(TimeoutError):
                 await asyncio.wait_for(run.unwanted.wait(), backoff_s(outage.waits, 0.5, 30))
                 return False
-    return True
-
-
-async def _unless(interruption: Coroutine[Any, Any, object], work: Awaitable[None]) -> bool:
-    """Do the work, unless the interruption comes first. Returns whether the work was finished."""
-    working, watching = asyncio.ensure_future(work), asyncio.ensure_future(interruption)
-    try:
-        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        working.cancel()
-        watching.cancel()
-        await asyncio.wait([working, watching])
-    if working.cancelled():
-        return False
-    working.result()
     return True
 
 

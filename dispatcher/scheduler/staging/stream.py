@@ -2,7 +2,7 @@
 
 import asyncio
 import errno
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 
 from crunch_run.frames import Frame
@@ -18,6 +18,7 @@ from dispatcher.worker.node import Duplex, NodeError
 from dispatcher.worker.ssh.wire import printable
 from dispatcher.worker.timing import now
 
+TRIES_MAX = 4
 PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE, errno.ETIMEDOUT)
 PULSES_PER_S_MAX = 2 / PULSE_S
 PULSES_SLACK = 100
@@ -102,6 +103,21 @@ class TransferStream:
 
     def close(self) -> None:
         self._framed.duplex.close()
+
+
+async def unless(interruption: Awaitable[object], work: Awaitable[None]) -> bool:
+    """Do the work, unless the interruption comes first. Returns whether the work was finished."""
+    working, watching = asyncio.ensure_future(work), asyncio.ensure_future(interruption)
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        working.cancel()
+        watching.cancel()
+        await asyncio.wait([working, watching])
+    if working.cancelled():
+        return False
+    working.result()
+    return True
 
 
 @contextmanager

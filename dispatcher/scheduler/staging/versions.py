@@ -4,7 +4,15 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from dispatcher.model.container import Container
-from dispatcher.model.files import Collected, Input, Versions, digest_of, last_name, with_own_paths
+from dispatcher.model.files import (
+    Collected,
+    Input,
+    Saves,
+    Versions,
+    digest_of,
+    last_name,
+    with_own_paths,
+)
 from dispatcher.storage.protocol import Query, Storage
 
 
@@ -23,6 +31,12 @@ class FileRecords(Protocol):
 
     @property
     def manifests(self) -> Manifests: ...
+
+    @property
+    def unfinished(self) -> Mapping[str, Container]: ...
+
+    async def note_saves(self, uuid: str, attempt_id: str, saves: Saves) -> None:
+        """It does nothing unless that attempt is open. Raises StorageError."""
 
     async def stored(self, uuids: Sequence[str]) -> Mapping[str, Container]:
         """Those of them that it has, finished or not. Raises StorageError."""

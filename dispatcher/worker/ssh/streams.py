@@ -10,7 +10,7 @@ from dispatcher.worker.ssh.sessions import OUTPUT_MAX_BYTES, Session
 
 STREAMS_MAX = 7
 """sshd's MaxSessions is 10 by default. The rest are for the runner, a probe and one that closes."""
-TRANSFERS_MAX = {"stage": 3, "collect": 2}
+TRANSFERS_MAX = {"stage": 3, "collect": 2, "save": 4}
 INTERACTIVE_MAX = 5
 """Exec, cp and stdin last as long as a user likes, so together they leave room for transfers."""
 INTERACTIVE_OF_A_ROLE_MAX = 4

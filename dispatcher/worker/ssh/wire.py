@@ -93,7 +93,7 @@ def describe_job(job: Job, settings: DispatchSettings, registries: Message | Non
         kill_grace_s=job.kill_grace_s,
         timeout_s=spec.timeout_s,
         resources=runner.Resources(*spec.resources),
-        staged=bool(spec.inputs),
+        staged=spec.is_staged,
         secrets=job.secrets,
         stdin_timeout_s=job.stdin_timeout_s if spec.stdin else None,
         hooks=_describe_hooks(spec.hooks) if spec.hooks else {},
@@ -121,6 +121,8 @@ def describe_job(job: Job, settings: DispatchSettings, registries: Message | Non
 
 def _describe_hooks(hooks: Hooks) -> dict[str, list[runner.Hook]]:
     moments = {"after_start": hooks.after_start, "before_stop": hooks.before_stop}
+    if hooks.before_checkpoint:
+        moments["before_checkpoint"] = hooks.before_checkpoint
     return {
         moment: [runner.Hook(hook.command, hook.timeout_s, hook.mandatory) for hook in some]
         for moment, some in moments.items()
