@@ -13,6 +13,7 @@ USUAL = (
     "throughput",
     "latency",
     "fleet",
+    "chatty",
     "backlog",
     "exits",
     "polling",

@@ -2,7 +2,8 @@
 
 The VMs are `test.stubdriver`'s: modelled machines, each behind its own SSH server on loopback, all
 in one other process. A first dispatcher, freed of the limit on cloud calls, fills them and is
-killed. The second has the default settings, and is the one that is measured.
+killed. The second has the default settings, and is the one that is measured. With `--chatty`
+each container prints a line a second, and the logs are copied meanwhile.
 """
 
 import argparse
@@ -38,6 +39,9 @@ TARGET_VMS = 1000
 TARGET_ADOPTION_S = 15
 TARGET_CORE_SHARE = 0.15
 TARGET_MIB = 300
+TARGET_CHATTY_CORE_SHARE = 0.25
+TARGET_LOG_LAG_S = 15
+LINE = b"x" * 76
 
 
 class Rig:
@@ -100,8 +104,20 @@ class Rig:
         client = ApiClient(locator(self.config))
         until(lambda: sum(i["state"] == "running" for i in client.instances()) == self.vms)
 
+    def log_lag_s(self) -> float:
+        """Of the stored log that is furthest behind its command."""
+        lags_s = []
+        for attempt, started_at in self.ask_stub("starts").items():
+            path = self.folder / "state" / "logs" / attempt[-2:] / f"{attempt}.stdout"
+            lines = path.read_bytes().count(b"\n") if path.exists() else 0
+            lags_s.append(time.monotonic() - started_at - lines)
+        return max(lags_s)
 
-def measure(rig: Rig, stub: psutil.Process, watch_s: float) -> bool:
+
+def measure(rig: Rig, stub: psutil.Process, watch_s: float, chatty: bool) -> bool:
+    target_share = TARGET_CHATTY_CORE_SHARE if chatty else TARGET_CORE_SHARE
+    if chatty:
+        rig.ask_stub("make_chatty", LINE)
     rig.fill()
     restarted_at, stub_before_s = time.monotonic(), own_cpu_s(stub)
     with rig.dispatcher({}) as dispatcher:
@@ -113,6 +129,7 @@ def measure(rig: Rig, stub: psutil.Process, watch_s: float) -> bool:
         share = (own_cpu_s(dispatcher) - adoption_cpu_s) / (time.monotonic() - adopted_at)
         mib = dispatcher.memory_info().rss / 2**20
         ended_at, probes = time.monotonic(), rig.ask_stub("probes", restarted_at)
+        lag_s = rig.log_lag_s() if chatty else 0
         assert rig.ask_stub("count_running") == rig.vms * CONTAINERS_EACH, "containers were lost"
     gaps_s = [b - a for times in probes.values() for a, b in itertools.pairwise(times)]
     longest_s = max(*gaps_s, *(ended_at - times[-1] for times in probes.values()))
@@ -124,13 +141,16 @@ def measure(rig: Rig, stub: psutil.Process, watch_s: float) -> bool:
         f"and {stub_cpu_s:.1f} s in the stub\n"
         f"  probed every {statistics.mean(gaps_s):.2f} s, by the stub's count "
         f"(target {PROBE_GAP_S} s); the longest gap was {longest_s:.2f} s\n"
-        f"  {share:.1%} of a core (target {TARGET_CORE_SHARE:.0%}) over {watch_s:g} s, "
+        f"  {share:.1%} of a core (target {target_share:.0%}) over {watch_s:g} s, "
         f"and {mib:.0f} MiB (target {TARGET_MIB} MiB)"
     )
+    if chatty:
+        print(f"  no stored log was over {lag_s:.1f} s behind (target {TARGET_LOG_LAG_S} s)")
     return rig.vms > TARGET_VMS or (
         adoption_s < TARGET_ADOPTION_S
         and statistics.mean(gaps_s) <= PROBE_GAP_S
-        and share < TARGET_CORE_SHARE
+        and share < target_share
+        and lag_s < TARGET_LOG_LAG_S
         and mib < TARGET_MIB
     )
 
@@ -139,6 +159,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vms", type=int, default=TARGET_VMS)
     parser.add_argument("--watch", type=float, default=WATCH_S, metavar="SECONDS")
+    parser.add_argument("--chatty", action="store_true", help="each prints a line a second")
     options = parser.parse_args(arguments or [])
     if options.watch < 2 * PROBE_GAP_S:
         parser.error(f"--watch must be at least {2 * PROBE_GAP_S}, to see each VM probed twice")
@@ -146,7 +167,7 @@ def main(arguments: list[str] | None = None) -> int:
         rig = Rig(Path(folder), options.vms)
         with rig.process(sys.executable, "-m", remote.__name__, folder) as stub:
             until((rig.folder / remote.SOCKET).exists, timeout_s=30)
-            return not measure(rig, stub, options.watch)
+            return not measure(rig, stub, options.watch, options.chatty)
 
 
 if __name__ == "__main__":

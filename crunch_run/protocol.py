@@ -9,6 +9,8 @@ from typing import Any
 VERSION = 1
 READ_LIMIT = 256 * 1024
 REQUEST_LIMIT = 64 * 1024 * 1024
+GROWTH_GAP_S = 10.0
+"""Between two announcements of logs that have grown."""
 OPEN_PHASES = ("running", "stale")
 STREAMS = ("stdout", "stderr")
 

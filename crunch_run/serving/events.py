@@ -1,15 +1,16 @@
-"""Noticing exits, and announcing each one once."""
+"""What the server announces unasked: exits, pulls, and logs that have grown."""
 
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable
 
 from crunch_run import processes, protocol
 from crunch_run.protocol import Json
 from crunch_run.serving.attempts import Attempts
 from crunch_run.serving.supervisors import SupervisorPool
-from crunch_run.state import pulls
+from crunch_run.state import logs, pulls
 from crunch_run.state.directory import Directory
 
 
@@ -79,3 +80,28 @@ class PullEvents:
             status = {**protocol.status(attempt, "", "running"), "pulling": attempt in pulling}
             self._send({"event": "pull", "status": status})
         self._pulling = pulling
+
+
+class GrowthEvents:
+    """Announces the logs that have grown, so that the dispatcher never has to ask a quiet one."""
+
+    def __init__(self, directory: Directory, send: Callable[[Json], None]) -> None:
+        self._directory = directory
+        self._send = send
+        self._announced: dict[str, tuple[int, int]] = {}
+        self._due_at: float | None = None
+
+    def listed(self) -> None:
+        """Only after its first `list` does a dispatcher know of every attempt."""
+        if self._due_at is None:
+            self._due_at = time.monotonic() + 0.5
+
+    def review(self, present: list[str]) -> None:
+        if self._due_at is None or time.monotonic() < self._due_at:
+            return
+        self._due_at = time.monotonic() + protocol.GROWTH_GAP_S
+        sizes = {attempt: logs.sizes(self._directory.attempt(attempt)) for attempt in present}
+        grown = {a: size for a, size in sizes.items() if size != self._announced.get(a, (0, 0))}
+        self._announced = sizes
+        if grown:
+            self._send({"event": "logs", "sizes": grown})

@@ -23,7 +23,7 @@ from crunch_run.protocol import (
     id_field,
 )
 from crunch_run.serving.attempts import Attempts
-from crunch_run.serving.events import ExitEvents, PullEvents
+from crunch_run.serving.events import ExitEvents, GrowthEvents, PullEvents
 from crunch_run.serving.supervisors import SupervisorPool
 from crunch_run.staging import disk
 from crunch_run.state import diagnostics, logs, spares
@@ -55,6 +55,7 @@ class Server:
         self._attempts = Attempts(directory, self._supervisors)
         self._exits = ExitEvents(self._attempts, self._supervisors, self._stdio.send)
         self._pulls = PullEvents(directory, self._stdio.send)
+        self._growth = GrowthEvents(directory, self._stdio.send)
         spares.sweep(directory)
         self._trash_waits = bool(os.listdir(directory.trash))
         self._housekeeping = Housekeeping(directory)
@@ -115,6 +116,7 @@ class Server:
             self._attempts.review(present)
             self._exits.review(present)
             self._pulls.review(present)
+            self._growth.review(present)
         with _surviving():
             self._attempts.watch_for_notice()
         with _surviving():
@@ -156,6 +158,7 @@ class Server:
             return {"status": status}
         if op == "list":
             _note_contact(self._directory, request.get("held") is True)
+            self._growth.listed()
             return self._attempts.report()
         if op == "revoke":
             return {"status": self._attempts.revoke(id_field(request, "attempt"))}

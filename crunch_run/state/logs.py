@@ -104,8 +104,12 @@ def discard(attempt_path: str) -> None:
             os.unlink(f"{attempt_path}/{stream}")
 
 
+def sizes(attempt_path: str) -> tuple[int, int]:
+    return _size(f"{attempt_path}/stdout"), _size(f"{attempt_path}/stderr")
+
+
 def with_sizes(result: Result, attempt_path: str) -> Result:
-    stdout, stderr = _size(f"{attempt_path}/stdout"), _size(f"{attempt_path}/stderr")
+    stdout, stderr = sizes(attempt_path)
     return result._replace(stdout_bytes=stdout, stderr_bytes=stderr)
 
 

@@ -15,6 +15,7 @@ from dispatcher.scheduler.features.plans import Plans
 from dispatcher.scheduler.features.resizes import Resizes, ResizingQueue
 from dispatcher.scheduler.features.sharing import Sharing
 from dispatcher.scheduler.features.warm_pools import WarmPools
+from dispatcher.scheduler.log_collection import LogCollector
 from dispatcher.scheduler.policy.fairness import Shares
 from dispatcher.scheduler.protocols import Queue
 from dispatcher.scheduler.recovery import Recovery, RestorableQueue
@@ -37,6 +38,8 @@ Q = TypeVar("Q", bound=Queue)
 class Scheduling(ABC, Generic[Q]):
     """A scheduler with all its parts, which start, reload and stop together with the pool."""
 
+    _keeps_logs = True
+
     def __init__(
         self, config: Config, *, queue: Q, pool: Pool, logs: Logs, storage: Storage | None = None
     ) -> None:
@@ -45,7 +48,7 @@ class Scheduling(ABC, Generic[Q]):
         self.failure = context.tasks.failure
         self._queue = queue
         self._pool = pool
-        self._logs = logs
+        self._logs = LogCollector(logs, context)
         self._unsubscribe: Callable[[], None] = lambda: None
         self._storage = storage or Stores(lambda: self.config, context.require_lead)
         # These parts call back into the scheduler, which is made from them.
@@ -55,7 +58,10 @@ class Scheduling(ABC, Generic[Q]):
             types_changed=lambda: self.scheduler.types_changed(),
         )
         stager = self._make_stager()
-        attempts = self._attempts = Attempts(queue, logs, stager, context, callbacks.reconsider)
+        collector = self._logs if self._keeps_logs else None
+        attempts = self._attempts = Attempts(
+            queue, collector, stager, context, callbacks.reconsider
+        )
         adopter = self._adopter = self._make_adopter(callbacks)
         self.scheduler: Scheduler = Scheduler(config, queue, pool, context, attempts, adopter)
         scheduler, shares = self.scheduler, Shares()
@@ -177,6 +183,8 @@ class OwnQueueScheduling(Scheduling[OwnQueue]):
 
 
 class SharedQueueScheduling(Scheduling[SharedQueue]):
+    _keeps_logs = False  # Arvados's runner sends them to the cluster.
+
     def _make_adopter(self, callbacks: Callbacks) -> Adopter:
         return OrphanAdopter(
             self._queue, self._pool, self._attempts, callbacks, lambda: self.config

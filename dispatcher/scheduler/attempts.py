@@ -12,11 +12,10 @@ from dispatcher.config.secret_files import Unreadable, read_secrets
 from dispatcher.model.container import Attempt, Container, Outcome, Result, Spec
 from dispatcher.model.copies import changed
 from dispatcher.model.stats import Samples
-from dispatcher.scheduler.log_collection import collect_logs
+from dispatcher.scheduler.log_collection import LogCollector
 from dispatcher.scheduler.policy.place import Placement
 from dispatcher.scheduler.protocols import Queue
 from dispatcher.scheduler.staging.stager import Stager
-from dispatcher.storage.logs import Logs
 from dispatcher.worker.context import Context
 from dispatcher.worker.node import Job
 from dispatcher.worker.run import Run, Stage
@@ -51,7 +50,7 @@ class Attempts:
     def __init__(
         self,
         queue: Queue,
-        logs: Logs,
+        logs: LogCollector | None,
         stager: Stager | None,
         context: Context,
         on_settled: Callable[[str], None],
@@ -60,7 +59,7 @@ class Attempts:
         self.by_id: dict[str, Run] = {}
         self.time_to_start_s = Samples()
         self._queue = queue
-        self._logs = logs
+        self.logs = logs
         self._stager = stager
         self._context = context
         self._on_settled = on_settled
@@ -98,7 +97,8 @@ class Attempts:
         run = worker.add_run(attempt.id, container.uuid, need, Stage.RESERVED)
         if placement.cores:
             run.allot(need, placement.cores)
-        self._context.tasks.spawn(self._start(self._track(run, container, attempt), job, config))
+        progress = self._track(run, container, attempt, inherited=False)
+        self._context.tasks.spawn(self._start(progress, job, config))
         return run
 
     async def _start(self, progress: _Progress, job: Job, config: Config) -> None:
@@ -128,7 +128,8 @@ class Attempts:
             await self._context.until_stored(partial(self._queue.unlock, uuid, run.attempt_id))
         else:
             started_at, finished_at = _times(progress, result, self._context.clock())
-            result = await collect_logs(run, result, self._logs, self._context)
+            if self.logs:
+                result = await self.logs.finish(run, result)
             stager = self._stager if container.spec.outputs else None
             if stager and not self._queue.will_retry(container, result):
                 result = await stager.with_outputs(run, container, progress.attempt, result)
@@ -165,15 +166,21 @@ class Attempts:
         )
         self._context.tasks.spawn(self._context.until_stored(write))
 
-    def _track(self, run: Run, container: Container, attempt: Attempt) -> _Progress:
+    def _track(
+        self, run: Run, container: Container, attempt: Attempt, inherited: bool = True
+    ) -> _Progress:
         self.by_container[container.uuid] = self.by_id[attempt.id] = run
-        progress = _Progress(run, container, attempt, attempt.started_at)
+        progress = _Progress(run, container, attempt, attempt.started_at, inherited)
+        if self.logs:
+            self.logs.follow(run, inherited)
         run.when_running(partial(self._note_start, progress))
         return progress
 
     def _untrack(self, run: Run) -> None:
         uuid = run.container_uuid
         del self.by_container[uuid], self.by_id[run.attempt_id]
+        if self.logs:
+            self.logs.drop(run)
         if settled := self._awaited.pop(uuid, None):
             settled.set()
         self._on_settled(uuid)
@@ -201,7 +208,6 @@ class Attempts:
         return uuid in self._awaited
 
     async def _inherit(self, progress: _Progress, finish: Finish) -> None:
-        progress.inherited = True
         if progress.container.spec.outputs and self._stager:
             await self._stager.discard_drafts(progress.container, progress.attempt)
         await self._follow(progress, finish)

@@ -10,9 +10,8 @@ from dispatcher.model.container import Attempt, Container, Outcome
 from dispatcher.queue.protocol import Restoration
 from dispatcher.scheduler.adoption import Adopter, Callbacks, some_of
 from dispatcher.scheduler.attempts import Attempts
-from dispatcher.scheduler.log_collection import collect_logs
+from dispatcher.scheduler.log_collection import LogCollector
 from dispatcher.scheduler.protocols import Queue
-from dispatcher.storage.logs import Logs
 from dispatcher.worker.lister import USUAL_LAG_S
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.run import Run, Stage
@@ -47,7 +46,7 @@ class Recovery(Adopter):
         self,
         queue: RestorableQueue,
         pool: Pool,
-        logs: Logs,
+        logs: LogCollector,
         attempts: Attempts,
         scheduler: Callbacks,
     ) -> None:
@@ -153,11 +152,13 @@ class Recovery(Adopter):
             instance=run.worker.record.instance_id,
         )
         note.warning("a container that the backup lacks is left to finish")
+        self._logs.follow(run, inherited=True)
         if result := await run.wait():
-            await collect_logs(run, result, self._logs, self._context)
+            await self._logs.finish(run, result)
             note.warning(
                 "a container that the backup lacks has ended",
                 outcome=result.outcome,
                 exit_code=result.exit_code,
             )
+        self._logs.drop(run)
         await run.release()

@@ -15,11 +15,9 @@ from dispatcher.scheduler.attempts import Attempts
 from dispatcher.scheduler.features.checkpoint_urls import CheckpointUrls
 from dispatcher.scheduler.features.plans import Plans
 from dispatcher.scheduler.features.warm_pools import WarmPool, WarmPools
-from dispatcher.scheduler.log_collection import read_live
 from dispatcher.scheduler.policy.backlog import Lane
 from dispatcher.scheduler.policy.buy import Prospect
 from dispatcher.scheduler.scheduler import Scheduler
-from dispatcher.worker.node import NodeError
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.run import Run, Stage
 from dispatcher.worker.states import SHUTDOWN
@@ -178,12 +176,10 @@ class SchedulerView:
 
     async def read_live_log(self, attempt_id: str, stream: Stream, offset: int) -> bytes:
         run = self._attempts.by_id.get(attempt_id)
-        if run is None or run.stage not in (Stage.RUNNING, Stage.OVER) or not run.worker.answers:
+        logs = self._attempts.logs
+        if not (run and logs) or run.stage is Stage.RESERVED:
             return b""
-        try:
-            return await read_live(run, stream, offset, run.worker.max_log_bytes)
-        except NodeError:
-            return b""
+        return await logs.read(run, stream, offset)
 
 
 def _on_a_worker(container: Container, run: Run) -> str:

@@ -283,12 +283,15 @@ def _set_aside(paths: list[Path], directory: Path) -> Path | None:
 
 
 def _move_in(staging: Path, directory: Path, names: list[str]) -> None:
-    """Logs join those that are there: an attempt's id is never used again."""
+    """Logs join those that are there: an attempt's id is never used again, and a log only grows."""
     for top in (staging / name for name in (LOGS, *names)):
         for path in [top] if top.is_file() else top.glob("*/*"):
             name = path.relative_to(staging).as_posix()
+            there = directory / name
+            if top.name == LOGS and there.exists() and there.stat().st_size > path.stat().st_size:
+                continue
             _make_parents(directory, name)
-            rename_durably(path, directory / name)
+            rename_durably(path, there)
 
 
 def _make_parents(top: Path, name: str) -> None:

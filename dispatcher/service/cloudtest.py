@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
@@ -111,6 +111,9 @@ class _Events:
 
     def exited(self, status: AttemptStatus) -> None:
         """The test polls."""
+
+    def logs_grew(self, attempt_id: str, sizes: Mapping[Stream, int]) -> None:
+        return
 
     def disconnected(self) -> None:
         """The next call connects again."""

@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from crunch_run.protocol import GROWTH_GAP_S, READ_LIMIT
 from dispatcher.drivers.protocol import Order, Status
 from dispatcher.model.container import Outcome, Resize, Result, Stream
 from dispatcher.simulation.ground_truth import CommandRun, GroundTruth
@@ -23,6 +24,7 @@ class Behaviour:
     runtime_s: float
     exit_code: int = 0
     stdout: bytes = b""
+    """It prints this at once."""
     ending: Phase = Phase.FINISHED
     """STALE: at its end the lock will not go, so there is never a result."""
     crashes: bool = False
@@ -33,8 +35,16 @@ class Behaviour:
     """The files that it writes in its work directory."""
     advances_after_s: float = math.inf
     """From then on its result says that it has completed a save."""
+    line: bytes = b""
+    """It prints this each second, after the number of that second."""
+
+    def printed(self, ran_s: float) -> bytes:
+        seconds = range(int(ran_s) if self.line else 0)
+        return self.stdout + b"".join(b"%d %s\n" % (n, self.line) for n in seconds)
 
 
+LogSizes = dict[str, int]
+"""Of stdout, by attempt."""
 Program = Callable[[Job], Behaviour]
 
 
@@ -85,8 +95,12 @@ class Machine:
         self.files = NodeFiles()
         self.on_stream: Callable[[ModelStream], None] = lambda stream: None
         self.exit_listeners: list[Callable[[AttemptStatus], None]] = []
+        self.growth_listeners: dict[Callable[[LogSizes], None], LogSizes] = {}
+        """With what each was last told."""
         self.hang_up_listeners: list[Callable[[], None]] = []
         self._up_at = 0.0
+        self._announcing = False
+        self._ran_s: dict[str, float] = {}
         self._unsupervised: list[str] = []
         self._truth = truth
         self._statuses: dict[str, AttemptStatus] = {}
@@ -173,6 +187,8 @@ class Machine:
             if job.spec.outputs:
                 self.files.outputs[attempt_id] = dict(behaviour.outputs)
             self._set(attempt_id, job.container_uuid, Phase.RUNNING)
+            if behaviour.stdout or behaviour.line:
+                self._announce_later()
             after(behaviour.runtime_s, lambda: self._run_out(attempt_id, behaviour))
         return self._statuses[attempt_id]
 
@@ -210,8 +226,9 @@ class Machine:
         return stream
 
     def read_log(self, attempt_id: str, stream: Stream, offset: int) -> bytes:
-        behaviour = self._behaviours.get(attempt_id)
-        return behaviour.stdout[offset:] if behaviour and stream is Stream.STDOUT else b""
+        if attempt_id not in self._behaviours or stream is not Stream.STDOUT:
+            return b""
+        return self._printed(attempt_id)[offset : offset + READ_LIMIT]
 
     def forget(self, attempt_id: str) -> None:
         status = self._statuses.get(attempt_id)
@@ -220,6 +237,26 @@ class Machine:
             self._behaviours.pop(attempt_id, None)
             self.files.outputs.pop(attempt_id, None)
             self._truth.on_forget(status.container_uuid, attempt_id)
+
+    def _printed(self, attempt_id: str) -> bytes:
+        run = self._runs.get(attempt_id)
+        ran_s = now() - run.started_at if run else self._ran_s.get(attempt_id, 0)
+        return self._behaviours[attempt_id].printed(ran_s)
+
+    def _announce_later(self) -> None:
+        if not self._announcing:
+            self._announcing = True
+            after(GROWTH_GAP_S, self._announce)
+
+    def _announce(self) -> None:
+        self._announcing = False
+        sizes = {a: size for a in self._runs if (size := len(self._printed(a)))}
+        if sizes or any(self._behaviours[a].line for a in self._runs):
+            self._announce_later()
+        for listener, told in list(self.growth_listeners.items()) if self.answers else ():
+            self.growth_listeners[listener] = sizes
+            if grown := {a: size for a, size in sizes.items() if size != told.get(a)}:
+                listener(grown)
 
     def _run_out(self, attempt_id: str, behaviour: Behaviour) -> None:
         if attempt_id not in self._runs or attempt_id in self._unsupervised:
@@ -235,13 +272,14 @@ class Machine:
         if attempt_id not in self._runs or self._statuses[attempt_id].phase is Phase.STALE:
             return
         run = self._runs.pop(attempt_id)
+        self._ran_s[attempt_id] = now() - run.started_at
         self._truth.run_ended(run, outcome, exit_code)
         result = Result(
             outcome,
             exit_code,
             runtime_s=now() - run.started_at,
             advanced=now() - run.started_at >= self._behaviours[attempt_id].advances_after_s,
-            stdout_bytes=len(self._behaviours[attempt_id].stdout),
+            stdout_bytes=len(self._printed(attempt_id)),
         )
         status = self._set(attempt_id, run.job.container_uuid, Phase.FINISHED, result)
         if self.answers:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from dispatcher.model.container import Resize, Stream
 from dispatcher.simulation.link import after, now
-from dispatcher.simulation.machine import Machine
+from dispatcher.simulation.machine import LogSizes, Machine
 from dispatcher.simulation.transfers import ModelStream
 from dispatcher.worker.node import (
     AttemptStatus,
@@ -96,6 +96,7 @@ class ModelNode:
         if self._connected:
             self._connected = False
             self._machine.exit_listeners.remove(self._hear_exit)
+            del self._machine.growth_listeners[self._hear_growth]
             self._machine.hang_up_listeners.remove(self._hung_up)
         for stream in self._streams:
             stream.close()
@@ -126,6 +127,7 @@ class ModelNode:
         if not self._connected and not self.closed:
             self._connected = True
             self._machine.exit_listeners.append(self._hear_exit)
+            self._machine.growth_listeners[self._hear_growth] = {}
             self._machine.hang_up_listeners.append(self._hung_up)
             self._events.connected(f"ssh-ed25519 key-of-{self._machine.id}")
 
@@ -145,5 +147,12 @@ class ModelNode:
         def deliver() -> None:
             if not self.closed:
                 self._events.exited(status)
+
+        after(self._machine.link.delay_s(), deliver)
+
+    def _hear_growth(self, sizes: LogSizes) -> None:
+        def deliver() -> None:
+            for attempt_id, size in sizes.items() if not self.closed else ():
+                self._events.logs_grew(attempt_id, {Stream.STDOUT: size, Stream.STDERR: 0})
 
         after(self._machine.link.delay_s(), deliver)

@@ -5,7 +5,7 @@ import errno
 import os
 import random
 import stat
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 from crunch_run.frames import Frame
@@ -320,13 +320,17 @@ class MemoryLogs:
     def __init__(self) -> None:
         self._logs: dict[tuple[str, Stream], bytes] = {}
 
-    async def store(
-        self, attempt_id: str, stream: Stream, chunks: AsyncIterator[bytes], expected: int = 0
-    ) -> int:
-        content = b"".join([chunk async for chunk in chunks])
-        if content:
-            self._logs[attempt_id, stream] = content
-        return len(content)
+    async def append(
+        self, attempt_id: str, stream: Stream, offset: int, data: bytes, last: bool = False
+    ) -> None:
+        self._logs[attempt_id, stream] = self._logs.get((attempt_id, stream), b"")[:offset] + data
+
+    async def sync(self, attempt_id: str, stream: Stream) -> None:
+        return
+
+    async def end(self, attempt_id: str, stream: Stream, count: int) -> tuple[int, bytes]:
+        content = self._logs.get((attempt_id, stream), b"")
+        return len(content), content[-count:]
 
     async def read(self, attempt_id: str, stream: Stream, offset: int) -> bytes:
         return self._logs.get((attempt_id, stream), b"")[offset:]

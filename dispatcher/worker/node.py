@@ -81,6 +81,9 @@ class NodeEvents(Protocol):
     def exited(self, status: AttemptStatus) -> None:
         """Also told when an attempt begins or ceases to wait for its image."""
 
+    def logs_grew(self, attempt_id: str, sizes: Mapping[Stream, int]) -> None:
+        """Told at most every 10 s, and afresh on each connection. Never of a quiet attempt."""
+
     def disconnected(self) -> None:
         """The runner's channel broke, so exits go unheard until the next call."""
 

@@ -1,7 +1,7 @@
 """One attempt on one worker, from its reservation to the proof that it is over."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import Protocol
 
@@ -15,6 +15,8 @@ from dispatcher.worker.context import Context
 from dispatcher.worker.node import AttemptStatus, Job, Node, NodeError, Phase
 from dispatcher.worker.states import WorkerState
 from dispatcher.worker.timing import Alarm, now
+
+_NOTHING_PRINTED = dict.fromkeys(Stream, 0)
 
 
 class Stage(Enum):
@@ -94,8 +96,11 @@ class Run:
         self.pulling = False
         self.activity = ""
         """What is being done with its inputs or outputs, in words for its owner."""
+        self.log_bytes: Mapping[Stream, int] = _NOTHING_PRINTED
+        """The sizes that the node last announced."""
         self.unwanted = asyncio.Event()
         self._on_running: Callable[[], None] = lambda: None
+        self._on_logs_grown: Callable[[], None] = lambda: None
         self._over = asyncio.Event()
         self._stale_since: float | None = None
         self._kill_alarm: Alarm | None = None
@@ -118,6 +123,16 @@ class Run:
 
     def when_running(self, callback: Callable[[], None]) -> None:
         self._on_running = callback
+
+    def when_logs_grow(self, callback: Callable[[], None]) -> None:
+        self._on_logs_grown = callback
+        if self.log_bytes is not _NOTHING_PRINTED:
+            callback()
+
+    def logs_grew(self, sizes: Mapping[Stream, int]) -> None:
+        if self.stage is not Stage.OVER:
+            self.log_bytes = sizes
+            self._on_logs_grown()
 
     def set_activity(self, activity: str) -> None:
         self.activity = activity

@@ -12,7 +12,7 @@ import structlog
 
 from dispatcher.config.sections.cloud import LOOPBACK, CloudSettings
 from dispatcher.drivers.protocol import Endpoint, Instance
-from dispatcher.model.container import Outcome, Result
+from dispatcher.model.container import Outcome, Result, Stream
 from dispatcher.model.cores import Cores
 from dispatcher.model.instance import InstanceRecord, Intent
 from dispatcher.model.instance_type import InstanceType
@@ -306,6 +306,10 @@ class Worker:
     def exited(self, status: AttemptStatus) -> None:
         if run := self.runs.get(status.attempt_id):
             self.context.tasks.call(lambda: run.observe(status))
+
+    def logs_grew(self, attempt_id: str, sizes: Mapping[Stream, int]) -> None:
+        if run := self.runs.get(attempt_id):
+            self.context.tasks.call(lambda: run.logs_grew(sizes))
 
     def disconnected(self) -> None:
         self.suspect("its connection broke")

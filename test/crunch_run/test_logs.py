@@ -57,3 +57,12 @@ def test_the_tail_outlives_a_killed_supervisor(node, server):
     result = server.result("a")
     assert (result["outcome"], result["stdout_bytes"]) == ("lost", len(server.log("a")))
     assert_capped(server.log("a"), written)
+
+
+def test_a_new_server_announces_the_logs_that_are_not_empty(node, server):
+    server.start("quiet", "sleep 600")
+    server.start("a", "echo out; echo e >&2; sleep 600")
+    until(lambda: server.log("a") and server.log("a", "stderr"))
+    later = node.serve()
+    later.ask("list")
+    assert later.receive() == {"event": "logs", "sizes": {"a": [4, 2]}}

@@ -66,3 +66,16 @@ def test_a_private_image_is_pulled_in_plain_sight(podman, login_registry, own_da
     assert client.get(kept)["attempts"][0]["image_digest"] == digest
     files = [path for path in own_daemon.folder.rglob("*") if path.is_file()]
     assert [path.name for path in files if PASSWORD.encode() in path.read_bytes()] == ["password"]
+
+
+def test_a_log_that_nobody_read_outlives_its_instance(own_daemon):
+    client = start(own_daemon)
+    command = ["sh", "-c", "echo out; echo err >&2; exec sleep 600"]
+    uuid = client.submit({"command": command, "max_attempts": 1})[0]["uuid"]
+    logs = own_daemon.folder / "state/logs"
+    until(lambda: sum(path.stat().st_size for path in logs.glob("*/*")) == len("out\nerr\n"))
+    client.steer_instance(client.instances()[0]["instance"], "kill")
+    until(lambda: is_final(client.get(uuid)))
+    for stream in ("stdout", "stderr"):
+        log = b"".join(client.log(uuid, stream, attempt=1)).decode()
+        assert log.startswith(f"{stream[3:]}\n\n[crunch-dispatch: the rest of this log was lost")

@@ -37,14 +37,11 @@ async def sweep(store, cutoff=1500):
 
 
 async def finished(store, *specs, result=None, **options):
-    async def chunks():
-        yield b"log"
-
     containers = await store.queue.submit(specs, **options)
     for container in containers:
         attempt = replace(next_attempt(container), id=container.uuid)
         await store.queue.lock(store.queue.unfinished[container.uuid], attempt)
-        await store.logs.store(attempt.id, Stream.STDOUT, chunks())
+        await store.logs.append(attempt.id, Stream.STDOUT, 0, b"log")
         ended = replace(attempt, result=result or Result(Outcome.EXITED, 0))
         await store.queue.finish(container.uuid, ended)
     return containers

@@ -16,6 +16,7 @@ from dispatcher.cost.budgets import Budgets
 from dispatcher.queue.sql.manifests import SqlManifests
 from dispatcher.queue.sql.queue import SqlQueue
 from dispatcher.scheduler.claims import Claims, Rank
+from dispatcher.scheduler.log_collection import _Copy
 from dispatcher.scheduler.staging.inputs import _NodeSink
 from dispatcher.scheduler.staging.outputs import OutputCollector
 from dispatcher.scheduler.staging.stager import Stager, _Outage
@@ -26,6 +27,7 @@ from dispatcher.simulation.faults.trial import TrialResult, play
 from dispatcher.simulation.node import ModelNode
 from dispatcher.simulation.store import _Bucket
 from dispatcher.worker.fleet import Fleet
+from dispatcher.worker.node import NodeError
 from dispatcher.worker.pool import Pool
 from dispatcher.worker.reaper import Reaper
 from dispatcher.worker.run import Run
@@ -144,6 +146,20 @@ def test_a_resize_that_ignores_the_other_containers_is_caught(monkeypatch):
 
     monkeypatch.setattr(Claims, "room", room)
     assert first_failure("overfilled")
+
+
+def test_a_log_that_is_copied_only_at_the_end_is_caught(monkeypatch):
+    monkeypatch.setattr(_Copy, "catch_up", lambda copy: None)
+    assert first_failure("lost more than its last 15 s")
+
+
+def test_a_log_that_is_read_straight_from_the_node_is_caught(monkeypatch):
+    async def read(copy, offset):
+        with suppress(NodeError):
+            return await copy._run.read_log(copy._stream, offset)
+
+    monkeypatch.setattr(_Copy, "read", read)
+    assert first_failure("lost what was read")
 
 
 def test_a_cache_that_ignores_an_inputs_version_is_caught(monkeypatch):

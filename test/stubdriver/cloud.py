@@ -1,6 +1,9 @@
 """The modelled cloud, with every machine behind real SSH. It runs on the real clock."""
 
+from dataclasses import replace
+
 from dispatcher.simulation.cloud import ModelCloud
+from dispatcher.simulation.machine import sleep_program
 from test.stubdriver.server import StubServer
 
 
@@ -26,6 +29,16 @@ class StubCloud(ModelCloud):
 
     async def count_probed(self, since):
         return sum(max(m.link.calls["list"], default=0) >= since for m in self.live)
+
+    async def make_chatty(self, line):
+        """The containers of new machines print this each second."""
+        self.prepare = lambda machine: setattr(
+            machine, "program", lambda job: replace(sleep_program(job), line=line)
+        )
+
+    async def starts(self):
+        """By attempt: when its command started, on the monotonic clock."""
+        return {r.job.attempt_id: r.started_at for runs in self.truth.runs.values() for r in runs}
 
     async def count_running(self):
         self.truth.check()

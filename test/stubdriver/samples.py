@@ -37,5 +37,8 @@ class Events:
     def exited(self, status):
         self.exits.put_nowait(status)
 
+    def logs_grew(self, attempt_id, sizes):
+        pass
+
     def disconnected(self):
         pass

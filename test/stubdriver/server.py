@@ -97,11 +97,13 @@ class RunnerSession:
     async def serve(self):
         self._write({"event": "hello", "protocol": 1})
         self._machine.exit_listeners.append(self._tell_exit)
+        self._machine.growth_listeners[self._tell_growth] = {}
         try:
             while line := await self._process.stdin.readline():
                 self._receive(json.loads(line))
         finally:
             self._machine.exit_listeners.remove(self._tell_exit)
+            del self._machine.growth_listeners[self._tell_growth]
 
     def _receive(self, request):
         def arrive():
@@ -143,6 +145,9 @@ class RunnerSession:
 
     def _tell_exit(self, status):
         self._write({"event": "exit", "status": encode(status)})
+
+    def _tell_growth(self, sizes):
+        self._write({"event": "logs", "sizes": {a: [size, 0] for a, size in sizes.items()}})
 
     def _write(self, message, payload=b""):
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""A container's output: from its node while it runs, and from the store afterwards."""
+"""A container's output: as it is copied from its node, and from the store afterwards."""
 
 import asyncio
 

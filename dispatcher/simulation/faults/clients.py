@@ -4,7 +4,7 @@ import random
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from dispatcher.model.container import Spec, State
+from dispatcher.model.container import Spec, State, Stream
 from dispatcher.model.errors import Conflict, DispatchError, NotFound, StorageError
 from dispatcher.model.instance import Intent
 from dispatcher.model.plan import Ask, Planned, Strategy
@@ -121,6 +121,17 @@ class Clients:
 
         if self._process.parts:
             self._process.spawn(request(self._process.parts))
+
+    def read_logs(self) -> None:
+        async def request(parts: Parts, uuid: str, attempt_id: str) -> None:
+            if data := await parts.scheduling.view.read_live_log(attempt_id, Stream.STDOUT, 0):
+                self._history.fault(Fault.LOG_READ, uuid)
+                self._checker.logs.was_read(attempt_id, data)
+
+        if parts := self._process.parts:
+            for uuid, container in parts.queue.unfinished.items():
+                if container.open_attempt:
+                    self._process.spawn(request(parts, uuid, container.open_attempt.id))
 
     def cancel(self, uuid: str | None = None) -> None:
         if uuid := uuid or self._any_unfinished():

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from dispatcher.drivers.protocol import (
@@ -17,6 +18,7 @@ from dispatcher.drivers.protocol import (
 from dispatcher.simulation.cloud import ModelCloud
 from dispatcher.simulation.faults.history import Fault, History
 from dispatcher.simulation.faults.invariants import InvariantChecker
+from dispatcher.simulation.faults.logs import printing
 from dispatcher.simulation.faults.scenario import Rates
 from dispatcher.simulation.faults.staging import outputs_of
 from dispatcher.simulation.link import NEVER, now
@@ -148,10 +150,10 @@ class FaultyCloud(ModelCloud):
         stale, unkillable = (self._rng.random() < self._rates.bad_node / 2 for _ in range(2))
         if stale or unkillable:
             self._harm(Fault.STALE_LOCK if stale else Fault.UNKILLABLE, machine)
-        return Behaviour(
-            float(seconds),
+        return replace(
+            printing(job.attempt_id),
+            runtime_s=float(seconds),
             exit_code=int(self._rng.random() < float(failure_rate)),
-            stdout=job.attempt_id.encode(),
             ending=Phase.STALE if stale else Phase.FINISHED,
             outputs=outputs_of(job.attempt_id) if job.spec.outputs else {},
             kill_s=NEVER if unkillable else self._rng.choice([0, 4]),

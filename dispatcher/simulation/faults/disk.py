@@ -4,7 +4,7 @@ import asyncio
 import random
 import sqlite3
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from functools import cache, partial
 from typing import Any, ParamSpec, TypeVar, cast
@@ -79,6 +79,7 @@ class Disk(Executor):
             self.history.fault(Fault.ACK_LOST)
         elif self._waiting:
             self.history.fault(Fault.WRITE_LOST)
+        self.logs.lose_power()
         self._waiting.clear()
         self._committed = False
 
@@ -133,15 +134,27 @@ class _Logs(MemoryLogs):
     def __init__(self, disk: Disk) -> None:
         super().__init__()
         self._disk = disk
+        self._unsynced_from: dict[tuple[str, Stream], int] = {}
 
-    async def store(
-        self, attempt_id: str, stream: Stream, chunks: AsyncIterator[bytes], expected: int = 0
-    ) -> int:
+    async def append(
+        self, attempt_id: str, stream: Stream, offset: int, data: bytes, last: bool = False
+    ) -> None:
         await asyncio.sleep(self._disk.delay_s())
         if self._disk.full:
             self._disk.history.fault(Fault.DISK_FULL)
             raise StorageFull("the disk that holds the logs is full")
-        return await super().store(attempt_id, stream, chunks, expected)
+        await super().append(attempt_id, stream, offset, data)
+        self._unsynced_from.setdefault((attempt_id, stream), offset)
+        if last:
+            await self.sync(attempt_id, stream)
+
+    async def sync(self, attempt_id: str, stream: Stream) -> None:
+        self._unsynced_from.pop((attempt_id, stream), None)
+
+    def lose_power(self) -> None:
+        for log, offset in self._unsynced_from.items():
+            self._logs[log] = self._logs[log][:offset]
+        self._unsynced_from.clear()
 
     def stdout(self, attempt_id: str) -> bytes:
         return self._logs.get((attempt_id, Stream.STDOUT), b"")

@@ -74,6 +74,7 @@ class Fault(StrEnum):
     RELOAD = "admin: reload"
     CANCEL = "user: cancel"
     REPRIORITIZE = "user: change of priority"
+    LOG_READ = "user: reads a live log"
     RESIZE = "user: resize"
     PLAN = "user: plan"
     PLAN_REFUSED = "user: plan that is refused"
@@ -85,21 +86,21 @@ class History:
     def __init__(self, clock: Callable[[], float]) -> None:
         self.fired: Counter[Fault] = Counter()
         self._clock = clock
-        self._events: list[tuple[float, str]] = []
+        self.events: list[tuple[float, str]] = []
 
     def note(self, text: str) -> None:
-        self._events.append((self._clock(), text))
+        self.events.append((self._clock(), text))
 
     def fault(self, fault: Fault, subject: str = "") -> None:
         self.fired[fault] += 1
         self.note(f"FAULT {fault} {subject}".rstrip())
 
     def digest(self) -> str:
-        return hashlib.sha256(repr(self._events).encode()).hexdigest()[:16]
+        return hashlib.sha256(repr(self.events).encode()).hexdigest()[:16]
 
     def story(self, about: str = "") -> str:
         """Of the first container or VM that `about` names, and a container's VMs. Else of all."""
-        events = self._events
+        events = self.events
         if named := _SUBJECT.search(about):
             told = [(at, text, _SUBJECT.findall(text)) for at, text in events]
             cast = {named[0]}

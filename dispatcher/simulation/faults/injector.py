@@ -51,6 +51,7 @@ class FaultInjector:
             (2, clients.cancel),
             (1, clients.reprioritize),
             (3, clients.resize),
+            (3, clients.read_logs),
             (1, clients.plan),
             (1, clients.reload),
             (5, self._administer),

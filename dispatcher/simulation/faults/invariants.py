@@ -9,6 +9,7 @@ from dispatcher.scheduler.staging.stager import TRIES_MAX
 from dispatcher.simulation.faults.disk import Disk
 from dispatcher.simulation.faults.history import Fault, History
 from dispatcher.simulation.faults.limits import SpendingChecker, TenancyChecker
+from dispatcher.simulation.faults.logs import LogChecker
 from dispatcher.simulation.faults.staging import StagingChecker
 from dispatcher.simulation.ground_truth import CommandRun, GroundTruth
 from dispatcher.simulation.machine import Machine
@@ -32,6 +33,7 @@ class InvariantChecker:
         self.spending = SpendingChecker(config, self.machines, self.truth, disk)
         self._tenancy = TenancyChecker(config, self.truth)
         self._staging = StagingChecker(store, self.truth, disk, history)
+        self.logs = LogChecker(self.truth, disk, history)
         self.truth.on_resize = self._tenancy.run_resized
         self.harmed: set[str] = set()
         """Machines that the dispatcher has had cause to give up, with whatever was on them."""
@@ -170,14 +172,15 @@ class InvariantChecker:
             result = results.get(attempt_id)
             self._require(result, f"{uuid} ran as {attempt_id}, which is not on record")
             if result and run.instance_id not in self.harmed:
-                told = result.outcome, self._disk.logs.stdout(attempt_id)
-                whole = told[0] in self._fair_outcomes(run) and told[1] == attempt_id.encode()
-                self._require(whole, f"{uuid} lost the result or log of {attempt_id}: {told}")
+                fair = result.outcome in self._fair_outcomes(run)
+                self._require(fair, f"{uuid} lost the result of {attempt_id}: {result.outcome}")
         for attempt_id, result in results.items():
             if result and result.outcome is Outcome.EXITED:
                 true = attempt_id in runs and runs[attempt_id].exit_code == result.exit_code
                 self._require(true, f"{uuid} has an exit on record that never happened")
         for attempt in container.attempts:
+            if attempt.result and attempt.id in runs:
+                self.logs.check(runs[attempt.id], attempt, attempt.instance in self.harmed)
             self._staging.check_stored(container, attempt, uuid in self.cancel_sent)
         exits = [r.exit_code for r in results.values() if r and r.outcome is Outcome.EXITED]
         self._require(0 not in exits[:-1], f"{uuid} ran again after it succeeded")

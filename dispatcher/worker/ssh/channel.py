@@ -2,12 +2,13 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import structlog
 
 from crunch_run.protocol import READ_LIMIT, VERSION, encode
+from dispatcher.model.container import Stream
 from dispatcher.worker.node import AttemptStatus, NodeError
 from dispatcher.worker.ssh import wire
 from dispatcher.worker.ssh.sessions import OUTPUT_MAX_BYTES, Session
@@ -67,11 +68,13 @@ class RunnerChannel(Session):
         self,
         stderr_log: StderrLog,
         on_exit: Callable[[AttemptStatus], None],
+        on_growth: Callable[[str, Mapping[Stream, int]], None],
         on_break: Callable[[], None],
     ) -> None:
         super().__init__()
         self._stderr_log = stderr_log
         self._on_exit = on_exit
+        self._on_growth = on_growth
         self._on_break = on_break
         self._greeted = False
         self._settled = asyncio.Event()
@@ -186,6 +189,9 @@ class RunnerChannel(Session):
                 self._on_exit(wire.read_exit(message))
             elif message["event"] == "pull":
                 self._on_exit(wire.read_pull(message))
+            elif message["event"] == "logs":
+                for attempt_id, sizes in wire.read_growth(message).items():
+                    self._on_growth(attempt_id, sizes)
         elif type(message.get("id")) is not int or message["id"] not in self._waiting:
             raise NodeError("it answered a request that we did not make")
         elif "bytes" not in message:

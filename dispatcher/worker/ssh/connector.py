@@ -167,6 +167,7 @@ class SshNode(Host):
         channel = RunnerChannel(
             self._stderr_log,
             on_exit=lambda status: self._tell(self._events.exited, status),
+            on_growth=lambda *growth: self._tell(self._events.logs_grew, *growth),
             on_break=lambda: self._tell(self._events.disconnected),
         )
         command = commands.serve(self._target.endpoint, self._connector.runner_digest)

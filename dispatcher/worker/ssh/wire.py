@@ -16,7 +16,7 @@ from crunch_run import job as runner
 from crunch_run import schema
 from crunch_run.protocol import Refused
 from dispatcher.config.sections.dispatch import DispatchSettings
-from dispatcher.model.container import Hooks, Outcome, Result, Spec, StepResult
+from dispatcher.model.container import Hooks, Outcome, Result, Spec, StepResult, Stream
 from dispatcher.model.files import Output
 from dispatcher.model.mirror import absolute, needs_mirror
 from dispatcher.worker.node import AttemptStatus, Job, NodeError, Phase, Report, Verdict
@@ -68,6 +68,10 @@ class _Listing(BaseModel):
     preempted: Text | None = None
     low_disk: Text | None = None
     ram_bytes: Annotated[Count, Field(gt=0)] | None = None
+
+
+class _Growth(BaseModel):
+    sizes: dict[str, tuple[Count, Count]]
 
 
 class _Verdict(BaseModel):
@@ -159,6 +163,13 @@ def read_pull(message: Message) -> AttemptStatus:
     if status.phase is not Phase.RUNNING:
         raise NodeError("the runner reported a pull for an attempt that is not running")
     return status
+
+
+def read_growth(message: Message) -> dict[str, dict[Stream, int]]:
+    return {
+        attempt_id: {Stream.STDOUT: stdout, Stream.STDERR: stderr}
+        for attempt_id, (stdout, stderr) in _validate(_Growth, message).sizes.items()
+    }
 
 
 def read_verdict(message: Message) -> Verdict | None:

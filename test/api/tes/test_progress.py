@@ -68,11 +68,10 @@ async def test_a_cancelled_task_runs_until_it_is_stopped(tes):
 
 
 async def test_each_executor_has_the_end_of_its_own_output(tes):
-    async def chunks():
-        yield b"first\xff" + b"x" * TAIL_BYTES + b"end"
-
+    log = b"first\xff" + b"x" * TAIL_BYTES + b"end"
+    size = len(log)
     task = await tes.create(executors=[TRUE] * 4)
-    size = await tes.logs.store(f"{task}-0", Stream.STDOUT, chunks())
+    await tes.logs.append(f"{task}-0", Stream.STDOUT, 0, log)
     steps = StepResult(1, 0, 1, 6, 0), StepResult(0, 1, 2, 6, 0), StepResult(None, 2, 4, size, 0)
     await tes.run(task, Result(Outcome.OOM, stdout_bytes=size, steps=steps))
     read = await tes.get(task)

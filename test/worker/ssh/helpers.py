@@ -28,6 +28,9 @@ class Heard:
     def exited(self, status):
         self.exits[status.attempt_id] = status
 
+    def logs_grew(self, attempt_id, sizes):
+        pass
+
     def disconnected(self):
         self.breaks += 1
 

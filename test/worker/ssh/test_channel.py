@@ -20,7 +20,7 @@ class Packets(list):
 
 
 def greeted_channel():
-    channel, packets = RunnerChannel(StderrLog("i-1"), print, lambda: None), Packets()
+    channel, packets = RunnerChannel(StderrLog("i-1"), print, print, lambda: None), Packets()
     channel.connection_made(packets)
     channel.data_received(encode({"event": "hello", "protocol": VERSION}), None)
     return channel, packets
