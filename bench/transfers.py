@@ -101,6 +101,17 @@ def both_ways(server: Server, name: str, source: Path, peer: str, there: str, ba
     subprocess.run(["diff", "-rq", source, returned], check=True)
 
 
+def checkpoints(server: Server, data: Path, mib: int) -> None:
+    """The first container saves the large file as it runs, and the second gets it back."""
+    saves, at = data / "saves", shlex.quote(str(data))
+    checkpoint = {"path": "x", "every": 1, "url": str(saves)}
+    script = f"mv {at}/large.back x; until ls {at}/saves/*.json; do sleep 0.2; done 2>/dev/null"
+    for name, command in ("saved", script), ("restored", f"cmp x {at}/large"):
+        ours, _ = measure(server, {"command": ["sh", "-c", command], "checkpoint": checkpoint})
+        show(f"{mib} MiB, checkpoint {name}", ours)
+    shutil.rmtree(saves)
+
+
 def compare(server: Server, data: Path, login: str, options: argparse.Namespace) -> None:
     measure(server, {"command": ["true"]})
     rng, at = random.Random(1), shlex.quote(str(data))
@@ -110,6 +121,7 @@ def compare(server: Server, data: Path, login: str, options: argparse.Namespace)
     there = f"scp -q {login} {at}/large 127.0.0.1:{at}/large.there"
     back = f"scp -q {login} 127.0.0.1:{at}/large.there {at}/large.back"
     both_ways(server, f"{options.mib} MiB", data / "large", "scp", there, back)
+    checkpoints(server, data, options.mib)
     for path in data.iterdir():
         path.unlink()
 

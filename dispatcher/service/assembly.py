@@ -101,6 +101,8 @@ class Service(BaseService):
         )
         await self.scheduling.start(reversed(history.items))
         self.pool.context.tasks.spawn(budgets.run())
+        # A crash may have come between a success and the deletion of its checkpoint.
+        await self.scheduling.stager.discard_checkpoints([c for c in history.items if c.succeeded])
         self._retention = Retention(
             database,
             self.queue,

@@ -61,3 +61,17 @@ def test_read_only_inputs_are_its_own_and_the_next_gets_them_unspoilt(boxed, ima
     assert (boxed.data / "ref/large").read_bytes() == large
     [node] = boxed.runner_directories()
     until(lambda: not [*node.glob("attempts/*"), *node.glob("trash/*")])
+
+
+def test_a_checkpoint_is_saved_by_its_hook_and_restored_for_writing(boxed, images):
+    checkpoint = {"path": "deep/ckpt", "every": 1, "url": str(boxed.data)}
+    dump = "mkdir -p deep/ckpt && echo hooked > new && chmod 600 new && mv new deep/ckpt/state"
+    hooks = {"before_checkpoint": [{"command": ["sh", "-c", dump], "mandatory": True}]}
+    uuid = boxed.submit("sleep 99 & wait", image=images.user, checkpoint=checkpoint, hooks=hooks)
+    until(lambda: boxed.client.get(uuid)["checkpoint"]["saved"])
+    boxed.client.steer_instance(boxed.client.get(uuid)["instance"], "kill")
+    boxed.client.cancel(uuid)
+    script = "echo more >> deep/ckpt/state && touch deep/ckpt/new && cat deep/ckpt/state"
+    done = boxed.run(script, image=images.user, checkpoint=checkpoint)
+    assert boxed.stdout(done) == b"hooked\nmore\n"
+    assert done["checkpoint"]["saved"]["files"] == 2

@@ -64,6 +64,19 @@ async def a_full_destination(disk):
         assert [(path.name, path.stat().st_size) for path in disk.iterdir()] == [("f", 500_000)]
 
 
+async def a_full_node(disk):
+    with site_with(disk, "state/loopback") as site:
+        checkpoint = {"path": "ckpt", "url": str(site.data)}
+        site.run("echo good > ckpt", checkpoint=checkpoint)
+        done = site.run("head -c 9000000 /dev/zero > ckpt 2>&-", checkpoint=checkpoint)
+        assert "disk is full" in done["checkpoint"]["error"]
+        assert [path.read_text() for path in site.data.glob("*/*")] == ["good\n"]
+
+
+def test_a_checkpoint_that_filled_its_disk_is_not_saved(tmp_path):
+    run_on_small_disk(a_full_node, tmp_path)
+
+
 def test_a_node_frees_its_disk_and_gets_no_work_while_it_is_low(tmp_path):
     run_on_small_disk(a_small_node, tmp_path)
 
