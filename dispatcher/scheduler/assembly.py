@@ -110,8 +110,8 @@ class Scheduling(ABC, Generic[Q]):
             assert not (run and uuid in backlog), f"placed, yet still waiting: {container}"
             if container.runnable and self.view.eligible(container) and not adopter.why_stopped:
                 known = run or uuid in backlog or uuid in adopter.unknown or container.awaits_reuse
-                known = known or self._checkpoint_urls.awaited_by(container)
-                assert known or container in self.plans, f"runnable, yet overlooked: {container}"
+                waits = container in self.plans or self._checkpoint_urls.awaited_by(container)
+                assert known or waits, f"runnable, yet overlooked: {container}"
 
     @abstractmethod
     def _make_adopter(self, callbacks: Callbacks) -> Adopter: ...

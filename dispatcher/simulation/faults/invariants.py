@@ -5,7 +5,7 @@ from collections import Counter
 from dispatcher.config.schema import Config
 from dispatcher.drivers.protocol import Status
 from dispatcher.model.container import Attempt, Container, Outcome
-from dispatcher.scheduler.staging.stager import TRIES_MAX
+from dispatcher.scheduler.staging.stream import TRIES_MAX
 from dispatcher.simulation.faults.disk import Disk
 from dispatcher.simulation.faults.history import Fault, History
 from dispatcher.simulation.faults.limits import SpendingChecker, TenancyChecker

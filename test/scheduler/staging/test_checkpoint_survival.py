@@ -4,8 +4,10 @@ import json
 import signal
 import sys
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from datetime import datetime
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -79,20 +81,17 @@ def place(request, own, tmp_path):
             assert s3.list_objects_v2(Bucket="lab")["KeyCount"] == 3, "one record, and two files"
 
 
-def frozen_in_mid_save(site):
-    """Stop a `--save` that has copied its files, and has not handed them all over."""
-    for folder in site.runner_directories():
-        for name in (folder / "runners").iterdir():
-            try:
-                process = psutil.Process(int(name.name.partition(".")[0]))
-                if "--save" not in process.cmdline():
-                    continue
+def frozen_in_mid_save(folder):
+    """Stop a `--save` that has copied its files, and that the dispatcher has not done with."""
+    copies = "attempts/*/checkpoint/copies/*"
+    for name in list((folder / "runners").iterdir()) if any(folder.glob(copies)) else ():
+        with suppress(psutil.Error):
+            process = psutil.Process(int(name.name.partition(".")[0]))
+            if "--save" in process.cmdline():
                 process.suspend()
-                if any(folder.glob("attempts/*/checkpoint/copies/*")):
+                if any(folder.glob(copies)):
                     return True
                 process.resume()
-            except psutil.Error:
-                pass
     return False
 
 
@@ -107,10 +106,8 @@ def test_a_counter_is_killed_with_its_vm_five_times(own, place):
         saves.append(counter.next_save(attempt))
         time.sleep(EVERY_S * attempt / 6)
         if how == "mid-save":
-            directories = own.runner_directories()
-            own.runner_directories = lambda found=directories: found
-            until(lambda: frozen_in_mid_save(own))
-            del own.runner_directories
+            [node] = (own.folder / "state").glob("loopback/*/*/runner")
+            until(partial(frozen_in_mid_save, node))
         if how == "dispatcher":
             own.stop(signal.SIGKILL)
             for directory in own.runner_directories():
@@ -121,9 +118,7 @@ def test_a_counter_is_killed_with_its_vm_five_times(own, place):
     done = counter.finish()
     assert [a["outcome"] for a in done["attempts"]] == ["lost"] * 5 + ["exited"]
     runs = counter.runs()
-    lost_s = [
-        max(run.values()) - run[min(later)] for run, later in zip(runs, runs[1:], strict=False)
-    ]
+    lost_s = [max(run.values()) - run[min(later)] for run, later in pairwise(runs)]
     print("seconds of work lost:", json.dumps([round(s, 2) for s in lost_s]))
     for run, later, attempt, seen in zip(runs, runs[1:], done["attempts"][1:], saves, strict=False):
         # A busy machine stretches an interval, so we count saves, and time nothing.
