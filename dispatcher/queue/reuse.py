@@ -143,7 +143,7 @@ def sightings(container: Container) -> Iterator[Sighting]:
 def destination(url: str) -> str:
     """`--output out` gains a final `/` once `out` exists, which means the same for a directory.
 
-    For a file it means another place, where the check of the outputs then finds nothing.
+    For a file it means another place, so a success that is found must still be checked for that.
     """
     return with_own_paths(url).rstrip("/")
 

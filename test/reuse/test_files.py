@@ -44,6 +44,14 @@ def test_a_change_makes_it_run_once_more_and_is_named(site, edit, words):
     assert lab.run(entry)["reused_from"] == second["uuid"]
 
 
+@pytest.mark.parametrize("before, after", [("to/x", "to/x/"), ("to/x/", "to/x")])
+def test_a_file_goes_elsewhere_with_a_final_slash(site, before, after):
+    lab, files = site
+    for url in before, after:
+        ended = lab.run(step("touch out", outputs=[{"path": "out", "url": files.url(url)}]))
+    assert ended["reused_from"] is None
+
+
 def test_another_users_work_is_neither_reused_nor_named(site):
     lab, files = site
     entry = job(files)

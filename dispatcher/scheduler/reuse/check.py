@@ -7,6 +7,7 @@ from typing import Protocol
 from dispatcher.config.schema import Config
 from dispatcher.model.container import Container, Original
 from dispatcher.model.copies import changed
+from dispatcher.model.files import with_own_paths
 from dispatcher.queue import reuse
 from dispatcher.queue.reuse import InputVersions, Sighting, Success, Traits
 from dispatcher.scheduler.reuse.images import TagCheck
@@ -60,7 +61,10 @@ class ReuseCheck:
             if success := found.get(term):
                 for digest, files in success.manifests.items():
                     await self._records.manifests.store(container, digest, files)
-                candidates.append(_Candidate(container, self._for(container, success.original)))
+                original = self._for(container, success.original)
+                candidates.append(
+                    _Candidate(container, original, _moved(success.original, original))
+                )
             else:
                 unmatched.append((container, versions))
         for step in self._check_outputs, self._check_parents, self._check_images:
@@ -124,6 +128,15 @@ class ReuseCheck:
             )
             for container, versions in unmatched
         }
+
+
+def _moved(before: Original, now: Original) -> str | None:
+    """A final `/` sends a file to another place. Below one, a file is recorded as a directory."""
+    for old, new in zip(before.result.collected, now.result.collected, strict=True):
+        had_slash = old.url.endswith("/")
+        if had_slash != new.url.endswith("/") and (had_slash or not old.is_directory):
+            return f"its output {old.path!r} went to {with_own_paths(old.url)!r}"
+    return None
 
 
 def _verdict(candidate: _Candidate) -> Original | str:

@@ -83,6 +83,8 @@ class OutputCollector:
         """The outputs whose drafts are whole, by index."""
         cautious = not all(map(_replaces, outputs))
         self._unseen = [i for i in self.pending[1:] if cautious and not outputs[i].optional]
+        self._missed: int | None = None
+        """The required output that was not there when we looked ahead. It is too late for it."""
         self.problems: list[str] = []
         """Each of these fails a container that had succeeded."""
         self.manifests: dict[str, Versions] = {}
@@ -111,7 +113,7 @@ class OutputCollector:
                 except WouldReplace:
                     return self._set_aside(index)
         omitted = f"{subject}: not collected: {found.omissions()}" if found.skipped else None
-        if not found.count and not output.optional:
+        if (not found.count and not output.optional) or index == self._missed:
             self._fail(omitted or f"{subject} is missing")
         elif omitted:
             self._notes.setdefault(index, omitted)
@@ -168,7 +170,8 @@ class OutputCollector:
                 if error.transient or isinstance(error, NodeUnfit):
                     raise
                 self._failed = True  # Its own turn will say why.
-            self._unseen.pop()
+            index = self._unseen.pop()
+            self._missed = index if self._failed else None
 
     def _fail(self, problem: str) -> None:
         self._failed = True

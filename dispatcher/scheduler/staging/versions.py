@@ -39,15 +39,15 @@ class FileVersions:
         """The `input_versions` that each would get now. None for one that could not be staged."""
         inputs = [(c.owner, entry) for c in containers for entry in c.spec.inputs]
         queries = list({Query(e.url, owner): None for owner, e in inputs if e.url is not None})
-        found = dict(zip(queries, await self._storage.versions(queries), strict=True))
+        listed = zip(queries, await self._storage.versions(queries), strict=True)
+        found = {query: None if files is None else digest_of(files) for query, files in listed}
         taken = await self.taken_by(entry for _, entry in inputs)
         outputs = list({(owner, o): None for owner, e in inputs for o in taken.get(e) or ()})
         differences = dict(zip(outputs, await self.differences(outputs), strict=True))
 
         def digest(owner: str, entry: Input) -> str | None:
             if entry.url is not None:
-                versions = found[Query(entry.url, owner)]
-                return None if versions is None else digest_of(versions)
+                return found[Query(entry.url, owner)]
             if entry.source is None:
                 return digest_of_content(entry)
             outputs = taken[entry]

@@ -4,12 +4,17 @@ import os
 import signal
 import sqlite3
 from contextlib import closing
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from dispatcher.model.files import OnFailure, Output
+from dispatcher.scheduler.staging.outputs import OutputCollector
 from test.scheduler.staging.conftest import entry, files, fill
 from test.support.daemon import cli
 from test.support.polling import until
+from test.support.world import sleeper
 
 WRITE = "mkdir d; printf bad | tee f g d/old d/new >/dev/null"
 
@@ -128,3 +133,16 @@ def test_a_kill_while_publishing_leaves_whole_files_and_the_same_decision(own, c
     assert files(own.data) == {f"d/{n}": data for n, data in before} | {
         f"d/{n}": b"new" for n in names
     }
+
+
+async def test_outputs_that_were_treated_as_a_failures_make_no_success():
+    """Reuse and `from` would take it for one that had stored everything."""
+    outputs = tuple(Output(name, f"/{name}", on_failure=OnFailure.DROP) for name in "ab")
+    container = SimpleNamespace(spec=sleeper(1, outputs=outputs))
+    collector = OutputCollector(Mock(hides_drafts=bool), container, Mock())
+    # The second output is not there at the first look, and is at its own turn.
+    replies = ({"count": n, "size": 0, "skipped": [], "skipped_count": 0} for n in (0, 1, 1))
+    stream = SimpleNamespace(ask=AsyncMock(side_effect=replies))
+    while collector.pending:
+        await collector.fetch_next(stream)
+    assert collector.problems == ["output 'b' is missing"]

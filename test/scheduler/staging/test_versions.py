@@ -5,7 +5,7 @@ import stat
 import time
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import AsyncMock
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
@@ -90,3 +90,13 @@ async def test_an_output_is_as_it_was_left_whatever_else_comes_beside_it(stores,
     assert await difference() == f"'{url}/f' has changed"
     (tmp_path / "out/d").rmdir()
     assert await difference() == f"'{url}/d' is gone"
+
+
+async def test_a_folder_that_many_containers_share_is_digested_once(stores, tmp_path, monkeypatch):
+    """That is done on the event loop, and takes time for each file."""
+    digest = Mock(side_effect=digest_of)
+    monkeypatch.setattr("dispatcher.scheduler.staging.versions.digest_of", digest)
+    spec = sleeper(1, inputs=(Input("in", str(fill(tmp_path / "in", {"a": b""}))),))
+    containers = [SimpleNamespace(owner=ADMIN, spec=spec)] * 10
+    assert len(set(await FileVersions(stores, AsyncMock()).of_inputs(containers))) == 1
+    assert digest.call_count == 1
