@@ -139,14 +139,14 @@ class Transfers:
 
         with _logging_failure():
             await asyncio.to_thread(read)
-        self.on_commit(list(self._parts.queue.unfinished.values()))
+        # The first release noted no submissions, and a crash may have come before we did.
+        for container in self._parts.queue.unfinished.values():
+            self._note_areas_of(container)
 
     def on_commit(self, containers: Sequence[Container]) -> None:
         for container in containers:
-            spec = container.spec
-            is_new = not container.attempts and (spec.inputs or spec.outputs)
-            if is_new and (areas := _areas_in(spec, container.owner)):
-                self._note_use(container.submission, areas)
+            if not container.attempts:
+                self._note_areas_of(container)
             if container.submission in self._areas_of and container.state.final:
                 self._note_use(container.submission, set())
 
@@ -165,6 +165,11 @@ class Transfers:
             await asyncio.sleep(max(0.1, min(SWEEP_S, self.lifetime_s / 4)))
             with _logging_failure():
                 await self.sweep()
+
+    def _note_areas_of(self, container: Container) -> None:
+        spec = container.spec
+        if (spec.inputs or spec.outputs) and (areas := _areas_in(spec, container.owner)):
+            self._note_use(container.submission, areas)
 
     def _note_use(self, submission: str, areas: set[str]) -> None:
         self._areas_of.setdefault(submission, set()).update(areas)

@@ -18,21 +18,28 @@ from dispatcher.cli.terminal import STDOUT, complain, write
 from dispatcher.model.errors import DispatchError, InvalidInput
 
 with quick_imports():
+    from dispatcher.client.own_files.drafts import DraftNote
     from dispatcher.config.load import load_config
     from dispatcher.config.paths import default_state_dir
     from dispatcher.config.schema import Config
     from dispatcher.config.sections.storage import ANY_BUCKET, StorageRoot
     from dispatcher.queue.sql.local_successes import LocalSuccesses
     from dispatcher.service import Service, configure_logging
+    from dispatcher.storage.stores import Stores
 
 
 class _LocalService(Service):
-    """Its queue goes with it, so its successes are kept in the user's state directory."""
+    """Its queue goes with it, so it notes successes and drafts in the user's state directory."""
 
     def _successes(self, stack: AsyncExitStack) -> LocalSuccesses:
         successes = LocalSuccesses(default_state_dir() / "local", self.queue, _warn)
         stack.push_async_callback(successes.close)
         return successes
+
+    def _storage(self, stack: AsyncExitStack) -> Stores:
+        note = DraftNote()
+        stack.callback(note.close)
+        return Stores(lambda: self.config, self.pool.context.require_lead, note.add)
 
 
 def _warn(problem: str) -> None:

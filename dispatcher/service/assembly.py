@@ -20,6 +20,7 @@ from dispatcher.service.leadership import may_have_standby
 from dispatcher.service.notifier import Notifier
 from dispatcher.service.retention import Retention
 from dispatcher.service.stores import open_database, records_in
+from dispatcher.storage.protocol import Storage
 from dispatcher.worker.ssh.connector import SshConnector
 
 
@@ -37,6 +38,10 @@ class Service(BaseService):
     def _successes(self, stack: AsyncExitStack) -> Successes:
         """Where reuse looks. The queue is open, and nothing has started yet."""
         return self.queue.successes
+
+    def _storage(self, stack: AsyncExitStack) -> Storage | None:
+        """None for the usual one."""
+        return None
 
     async def _start(self, stack: AsyncExitStack) -> None:
         config = self.config
@@ -78,6 +83,7 @@ class Service(BaseService):
             queue=self.queue,
             pool=self.pool,
             logs=self._logs,
+            storage=self._storage(stack),
             successes=self._successes(stack),
             image_on_host=lambda image: host_images.find_image(self.config, image),
         )

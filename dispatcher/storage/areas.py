@@ -167,6 +167,10 @@ class Area:
 
     # For clients of the first release, which upload and download by path
 
+    def can_set_aside(self) -> bool:
+        """Such a client asks only for the destinations, so it would miss what was set aside."""
+        return self.versions.is_dir()
+
     def note_upload(self, path: Path) -> None:
         new = {_identity(item) for item in _items(path) if not item.is_directory}
         self._append("uploaded", new - self._lines("uploaded"))

@@ -35,12 +35,16 @@ THREADS = 8
 FLOWS_MAX = 16
 BLOCK_BYTES = 4096
 
+NoteDraft = Callable[[Path, str], None]
+"""Gets the destination and the label of each draft before it is begun, in a thread."""
+
 
 class LocalDisks:
     """Runs blocking file work in threads, and only while this dispatcher leads."""
 
-    def __init__(self, require_lead: Callable[[], None]) -> None:
+    def __init__(self, require_lead: Callable[[], None], note_draft: NoteDraft | None) -> None:
         self._require_lead = require_lead
+        self.note_draft = note_draft
         self._threads = ThreadPoolExecutor(THREADS, "staging")
         self.flows = asyncio.Semaphore(FLOWS_MAX)
         """Each transfer holds one while its bytes pass, which bounds the memory that they take."""
@@ -90,6 +94,7 @@ class LocalPlace:
         self._version_of = area.version_of if area else version_by_stat
         self._identify = area.identify if area else lambda file: file
         self._is_taken = area.is_taken if area else lambda path: False
+        self._can_set_aside = area is None or area.can_set_aside()
 
     async def input_parts(
         self, scope: str, names: Sequence[str] | None = None
@@ -97,7 +102,7 @@ class LocalPlace:
         return await self._disks.run(self._list_parts, names)
 
     def draft(self, label: str, keep_before: float | None = None) -> Draft:
-        path = self._location.path
+        path, keep_before = self._location.path, keep_before if self._can_set_aside else None
         return _LocalDraft(self._disks, path, label, keep_before, self._versions_of, self._is_taken)
 
     def versions(self, names: Sequence[str] | None) -> Versions:
@@ -157,6 +162,7 @@ class _LocalDraft:
     ) -> None:
         self._disks = disks
         self._destination = destination
+        self._label = label
         self._tree = DraftTree(destination, label, keep_before)
         self._replaces = keep_before is None
         self._versions_of = versions_of
@@ -166,6 +172,8 @@ class _LocalDraft:
         run, tree = self._disks.run, self._tree
         if not self._replaces:
             await run(self._require_vacant, await source.files())
+        if self._disks.note_draft:
+            await run(self._disks.note_draft, self._destination, self._label)
         async with self._disks.flows:
             await run(tree.begin, source.count, source.size)
             await source.archive(partial(run, tree.take))

@@ -9,7 +9,7 @@ from dispatcher.config.schema import Config
 from dispatcher.model.errors import InvalidInput
 from dispatcher.model.files import Versions, split_transfer
 from dispatcher.storage.areas import area_at
-from dispatcher.storage.local import LocalDisks, LocalPlace
+from dispatcher.storage.local import LocalDisks, LocalPlace, NoteDraft
 from dispatcher.storage.protocol import (
     Download,
     Draft,
@@ -35,10 +35,13 @@ class Stores:
     """
 
     def __init__(
-        self, config: Callable[[], Config], require_lead: Callable[[], None] = lambda: None
+        self,
+        config: Callable[[], Config],
+        require_lead: Callable[[], None] = lambda: None,
+        note_draft: NoteDraft | None = None,
     ) -> None:
         self._config = config
-        self._disks = LocalDisks(require_lead)
+        self._disks = LocalDisks(require_lead, note_draft)
         self._s3_clients: list[tuple[object, S3]] = []
 
     async def locate(self, url: str, user: str, writing: bool) -> Place:

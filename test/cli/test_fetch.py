@@ -246,6 +246,32 @@ def test_reuse_outlasts_the_servers_copies(own_daemon, home, away):  # noqa: F81
     assert files(away["cwd"]) == files(home) == WHOLE
 
 
+def test_a_plain_run_that_went_well_leaves_nothing_on_the_server_and_is_reused(daemon, home):
+    others = set(areas(daemon))
+    (home / "bad.yaml").write_text(STEPS.replace("from: first", "from: nothing"))
+    refused = daemon.cli("run", "bad.yaml")
+    assert (refused.returncode, set(areas(daemon)) - others) == (2, set()), refused.stderr
+    assert daemon.cli("run", "job.yaml").returncode == 0
+    until(lambda: set(areas(daemon)) <= others)
+    assert daemon.cli("fetch", newest(daemon)).returncode == 0, "all of it is here already"
+    assert ran(daemon) == []
+    assert len(set(areas(daemon)) - others) == 1
+    write_job(third="exit 1")
+    assert daemon.cli("run", "job.yaml").returncode == 1
+    assert daemon.cli("rerun", newest(daemon)).returncode == 0
+
+
+def test_the_server_cannot_widen_a_glob(daemon, home):
+    [submitted] = daemon.json("run", "--detach", "--output", "*.bam", "--", "true")["items"]
+    output = {"path": "profile", "url": submitted["outputs"][0]["url"]}
+    other = Client(config=daemon.config).submit(
+        {"command": ["touch", "profile"], "outputs": [output]}
+    )
+    result = daemon.cli("fetch", "--wait", other.submission, text=True)
+    assert "not among the outputs that were submitted" in result.stderr
+    assert not (home / "profile").exists()
+
+
 def test_an_unchanged_input_is_not_read_again(daemon, home, monkeypatch):
     sent, packed = [], upload.packed
     monkeypatch.setattr(upload, "packed", lambda items: sent.extend(items) or packed(items))
@@ -356,7 +382,7 @@ def test_the_drafts_of_a_killed_client_go_but_not_those_of_a_live_one(daemon, ho
 @pytest.mark.parametrize("damage", ["not a folder", "not a database"])
 def test_a_run_needs_no_records(daemon, home, tmp_path, monkeypatch, damage):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    path = "crunch-dispatch" + ("/client/files.db" if damage == "not a database" else "")
+    path = "crunch-dispatch" + ("/client/files-1.sqlite" if damage == "not a database" else "")
     (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / path).write_text("x" * 1000)
     result = daemon.cli("run", "job.yaml", text=True)

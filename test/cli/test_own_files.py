@@ -2,11 +2,17 @@
 
 import os
 import signal
+import time
+from pathlib import Path
 
 import pytest
 
+from crunch_run.staging.listing import look_at
+from crunch_run.teardown import end_everything
 from dispatcher.cli.submitting.file_urls import with_files
 from dispatcher.cli.submitting.jobs import JobRequest
+from dispatcher.client.api import TRANSFERS
+from dispatcher.trees.body import packed
 from test.service.conftest import own_daemon  # noqa: F401
 from test.support.daemon import CONFIG, cli, gate, start
 from test.support.polling import until
@@ -92,6 +98,68 @@ def test_an_input_that_the_user_has_changed_is_not_brought_back(daemon, home):
     args = ["--input", "in", "--output", "made:in", "--", "sh", "-c", script]
     assert daemon.cli("run", *args, cwd=home).returncode == 0
     assert [(home / "in" / n).read_text() for n in ("a.txt", "c.txt")] == ["mine\n", "new\n"]
+
+
+def test_the_next_run_removes_the_drafts_of_a_killed_local_dispatcher(home):
+    """The first output stays a draft until the large one has come too."""
+    outputs = "--output", "a:in/a.txt", "--output", "big"
+    command = "sh", "-c", "echo new > a; truncate -s 1G big"
+    env = os.environ | {"TMPDIR": str(home.parent)}
+    run = start("run", "--local", *outputs, "--", *command, cwd=home, env=env)
+    try:
+        until(lambda: list(home.glob("in/.crunch-draft-*")))
+        [child] = Path(f"/proc/{run.pid}/task/{run.pid}/children").read_text().split()
+        os.kill(int(child), signal.SIGKILL)
+        run.wait(60)
+    finally:
+        run.kill()
+        for path in home.parent.glob("crunch-dispatch-*/loopback/*/*/runner"):
+            end_everything(path)
+        run.communicate()
+    assert list(home.glob("in/.crunch-draft-*"))
+    assert cli("run", "--local", "--", "true").returncode == 0
+    assert not list(home.rglob(".crunch-draft-*"))
+    assert (home / "in/a.txt").read_text() == "a"
+
+
+def as_the_first_client(daemon, source, script):
+    """It uploads by path, and the file is both the input and the output."""
+    area = os.urandom(16).hex()
+    route, client = f"{TRANSFERS}/{area}", daemon.client
+    client.call("PUT", route)
+    client.upload(f"{route}/files", {"path": "x"}, lambda: packed([look_at("", str(source))]))
+    files = [{"path": "x", "url": f"transfer://{area}/x"}]
+    entry = {"command": ["sh", "-c", script], "inputs": files, "outputs": files}
+    uuid = client.submit([entry])[0]["uuid"]
+
+    def download():
+        client = daemon.client
+        until(lambda: client.get(uuid)["outcome"])
+        client.download(f"{route}/download", {"path": "x"}, chunks.extend)
+        return b"".join(chunks)
+
+    chunks = []
+    return uuid, download
+
+
+def test_the_first_client_gets_a_failed_output_that_was_an_input(daemon, home):
+    _, download = as_the_first_client(daemon, home / "in/a.txt", "rm x; echo half > x; exit 1")
+    assert b"half" in download()
+
+
+def test_an_area_of_the_first_release_stays_while_its_container_runs(own_daemon, home):  # noqa: F811
+    daemon, script = own_daemon, f"{gate(home / 'go')}; rm x; echo whole > x"
+    uuid, download = as_the_first_client(daemon, home / "in/a.txt", script)
+    until(lambda: daemon.client.get(uuid)["state"] == "Running")
+    [area] = areas(daemon)
+    until((area / "submissions").exists)
+    (area / "submissions").unlink()
+    assert sorted(os.listdir(area)) == ["files", "uploaded"], "as that release left it"
+    restart_with(daemon, "Transfers: {Lifetime: 4s}")
+    seen = time.time()
+    until(lambda: area.stat().st_mtime > seen)
+    (home / "go").touch()
+    assert b"whole" in download()
 
 
 def test_ctrl_c_still_brings_what_had_finished(daemon, home):

@@ -136,7 +136,7 @@ def run(
                 return _detach(files, config, as_json)
             watch = _run_to_end(files, local, config, quiet=as_json)
             code = _report(client, files.located(watch.containers), job, local, config, as_json)
-            files.finish(watch.containers[0]["submission"])
+            files.finish(watch.containers)
     except InvalidInput:
         raise
     except DispatchError as error:

@@ -12,7 +12,7 @@ from dispatcher.client.api import ApiClient
 from dispatcher.client.background import Background
 from dispatcher.client.own_files.paths import has_own_files, own_files
 from dispatcher.client.own_files.whereabouts import with_whereabouts
-from dispatcher.client.replies import Json
+from dispatcher.client.replies import Json, succeeded
 from dispatcher.client.watch import ContainerWatch
 from dispatcher.model.errors import DispatchError
 
@@ -75,19 +75,20 @@ class JobFiles:
     def download_what_has_ended(self, submission: str) -> None:
         """The rest has been cancelled, but what had finished is worth having."""
         if self._downloader:
-            self._downloader.download(self.client.containers(submission=submission))
-            self.finish(submission)
+            containers = list(self.client.containers(submission=submission))
+            self._downloader.download(containers)
+            self.finish(containers)
 
     def located(self, containers: Sequence[Json]) -> list[Json]:
         places = self._downloader.downloaded_to if self._downloader else {}
         return with_whereabouts(self.client, containers, places)
 
-    def finish(self, submission: str) -> None:
-        """Raises if a download has failed. Otherwise the server may drop its copies for room."""
+    def finish(self, containers: Sequence[Json]) -> None:
+        """Raises if a download has failed. Otherwise the server may drop its copies."""
         if self._downloader and self._upload:
             try:
                 self._downloader.raise_problems()
             except DispatchError as error:
-                hint = f"to try again: crunch-dispatch fetch {submission}"
+                hint = f"to try again: crunch-dispatch fetch {containers[0]['submission']}"
                 raise DispatchError(*error.problems, hint) from None
-            self._upload.release()
+            self._upload.release(may_be_rerun=not all(map(succeeded, containers)))

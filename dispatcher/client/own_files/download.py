@@ -32,7 +32,10 @@ POLL_S = 0.1
 OUTPUTS_PER_REQUEST = 500
 FILES_PER_REQUEST = 50_000
 PROBLEMS_SHOWN = 10
-GONE = "the server no longer keeps it: it does so for Dispatch.Transfers.Lifetime after the end"
+GONE = (
+    "the server no longer keeps it: it does so until `run` has downloaded everything, "
+    "or for Dispatch.Transfers.Lifetime after the end"
+)
 
 
 class _Output(NamedTuple):
@@ -127,9 +130,7 @@ class Downloader:
 
     def _try(self, output: _Output, versions: Versions | None) -> None:
         try:
-            if versions is None:
-                raise NotFound(GONE)
-            place = self._download(output, versions)
+            place = self._recorded(output) if versions is None else self._download(output, versions)
         except Unreachable:
             raise
         except (Refused, OSError, DispatchError) as error:
@@ -137,6 +138,13 @@ class Downloader:
             self._problems.append(with_own_paths(f"cannot download {output.url!r}: {cause}"))
         else:
             self.downloaded_to[output.container["uuid"], output.number] = place
+
+    def _recorded(self, output: _Output) -> tuple[str, bool]:
+        """For an output that the server has dropped, which does no harm if it is here already."""
+        known = self._records.outputs_of(output.container["uuid"]).get(output.number)
+        if known and os.path.exists(known[0]) and known[0] == self._destination(output):
+            return known
+        raise NotFound(GONE)
 
     def _download(self, output: _Output, versions: Versions) -> tuple[str, bool]:
         destination = self._destination(output)
@@ -159,7 +167,8 @@ class Downloader:
         if (run := self._runs.get(area)) is None and not self._own:
             relative = self._servers_places(area, output.container).get(path, path.lstrip("/"))
             return self._below_folder(relative, into=path.endswith("/"))
-        if run is None or path not in run.places:
+        key = output_key(path, output.stored["path"])
+        if run is None or path not in run.places or key not in run.outputs:
             raise DispatchError("it is not among the outputs that were submitted")
         if self._own or run.folder == self._folder or (named := run.places[path]) is None:
             return path
@@ -198,17 +207,18 @@ class Downloader:
 
     def _receive(self, output: _Output, top: Path, replace: bool) -> list[TreeEntry]:
         expected, received = Expected([output.stored["path"]]), []
+        label = os.urandom(8).hex()
 
         def receive(chunks: Iterator[bytes]) -> None:
             if (first := next(chunks, None)) is None:
                 return  # A later container has replaced it, and brings its own.
-            receiver = BodyReceiver(top, expected, label=self._note.label, replace=replace)
+            receiver = BodyReceiver(top, expected, label=label, replace=replace)
             with closing(receiver):
                 for chunk in chain([first], chunks):
                     receiver.feed(chunk)
                 received.extend(receiver.commit())
 
-        self._note.write(top)
+        self._note.add(top, label)
         self._client.download(f"{TRANSFERS}/download", output.request, receive)
         return received
 

@@ -1,11 +1,12 @@
-"""Finds the drafts of a client that was killed in a download.
+"""Finds the drafts of a client, or of the dispatcher of a `run --local`, that was killed.
 
-A client notes its present destination in a file that bears its drafts' label, and holds a lock on
-that file while it lives.
+Each such process notes its drafts in a file of its own, and holds a lock on that file while it
+lives. The file holds a destination and a label for each draft, and a NUL after either.
 """
 
 import fcntl
 import os
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,20 +14,22 @@ from dispatcher.client.own_files.paths import state_folder
 
 
 class DraftNote:
-    """One client's note. It has one draft at a time."""
+    """One process's note. Any thread may add to it."""
 
     def __init__(self) -> None:
-        self.label = os.urandom(8).hex()
-        self._path = _notes() / self.label
+        self._path = _notes() / os.urandom(8).hex()
         self._fd: int | None = None
+        self._opening = threading.Lock()
 
-    def write(self, destination: Path) -> None:
-        with suppress(OSError):  # A download is worth more than its clean-up.
-            if self._fd is None:
-                self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
+    def add(self, destination: Path, label: str) -> None:
+        with suppress(OSError):  # An output is worth more than its clean-up.
+            with self._opening:
+                if self._fd is None:
+                    self._path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                    self._path.parent.mkdir(mode=0o700, exist_ok=True)
+                    self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
             fcntl.flock(self._fd, fcntl.LOCK_EX)
-            os.pwrite(self._fd, os.fsencode(destination) + b"\0", 0)
+            os.write(self._fd, os.fsencode(f"{destination}\0{label}\0"))
 
     def close(self) -> None:
         if self._fd is not None:
@@ -47,9 +50,10 @@ def _remove_if_dead(note: Path) -> None:
 
     with suppress(OSError), note.open("r+b") as file:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        # The client of an empty note may be about to lock it.
-        if destination := file.read().partition(b"\0")[0]:
-            DraftTree(Path(os.fsdecode(destination)), note.name).discard()
+        # The process of an empty note may be about to lock it.
+        if fields := os.fsdecode(file.read()).split("\0")[:-1]:
+            for destination, label in zip(fields[::2], fields[1::2], strict=False):
+                DraftTree(Path(destination), label).discard()
             note.unlink()
 
 

@@ -14,11 +14,15 @@ from typing import Any, NamedTuple
 
 from dispatcher.client.own_files.paths import state_folder
 
+FILE_NAME = "files-1.sqlite"
+"""Another format gets another name, so that two releases can share the directory."""
 KEPT_S = 365 * 86400
 LOCK_WAIT_S = 60
 _SCHEMA = """
 PRAGMA synchronous = OFF;
-CREATE TABLE IF NOT EXISTS runs (area TEXT PRIMARY KEY, folder BLOB, places TEXT, at REAL);
+CREATE TABLE IF NOT EXISTS runs (
+    area TEXT PRIMARY KEY, folder BLOB, places TEXT, outputs TEXT, at REAL
+);
 CREATE TABLE IF NOT EXISTS outputs (
     container TEXT, number INTEGER, place BLOB, aside INTEGER, at REAL,
     PRIMARY KEY (container, number)
@@ -38,6 +42,8 @@ class Run(NamedTuple):
     """Where it was started."""
     places: dict[str, str | None]
     """Each destination that the user named, with its `OwnPath.relative`."""
+    outputs: set[str]
+    """The `output_key` of each. A download takes only what the output's `path` can match."""
 
 
 class Downloaded(NamedTuple):
@@ -53,7 +59,7 @@ class Records:
 
     def __init__(self, warn: Callable[[str], None] = lambda text: None) -> None:
         self._warn = warn
-        self._path = state_folder() / "files.db"
+        self._path = state_folder() / FILE_NAME
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._database = sqlite3.connect(self._path, timeout=LOCK_WAIT_S)
@@ -65,13 +71,18 @@ class Records:
         self._database.close()
 
     def note_run(self, area: str, run: Run) -> None:
-        self._write("runs", [(area, os.fsencode(run.folder), json.dumps(run.places))])
+        places, outputs = json.dumps(run.places), json.dumps(sorted(run.outputs))
+        self._write("runs", [(area, os.fsencode(run.folder), places, outputs)])
         for table in ("runs", "outputs", "files"):
             self._change(f"DELETE FROM {table} WHERE at < ?", [(time.time() - KEPT_S,)])
 
     def run(self, area: str) -> Run | None:
-        rows = self._read("SELECT folder, places FROM runs WHERE area = ?", area)
-        return Run(os.fsdecode(rows[0][0]), json.loads(rows[0][1])) if rows else None
+        if not (
+            rows := self._read("SELECT folder, places, outputs FROM runs WHERE area = ?", area)
+        ):
+            return None
+        [(folder, places, outputs)] = rows
+        return Run(os.fsdecode(folder), json.loads(places), set(json.loads(outputs)))
 
     def note_outputs(self, outputs: Iterable[tuple[str, int, str, bool]]) -> None:
         """Each is a container, an index in its `collected`, a place, and whether that is aside."""

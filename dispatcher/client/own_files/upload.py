@@ -66,6 +66,7 @@ class Upload:
         self._shared = _shared_roots(client, [item["url"] for *_, item in outputs])
         self._outputs: dict[OwnPath, set[str]] = defaultdict(set)
         self._reusable: set[str] = set()
+        self._asks_for_reuse = any(isinstance(e, dict) and is_set(e.get("reuse")) for e in entries)
         for index, _, item in outputs:
             if not self._is_shared(url := item["url"]):
                 self._outputs[url].add(path := str(item.get("path")))
@@ -83,7 +84,8 @@ class Upload:
 
     @property
     def run(self) -> Run:
-        return Run(os.getcwd(), {url: url.relative for url in self._outputs})
+        keys = {output_key(url, path) for url, paths in self._outputs.items() for path in paths}
+        return Run(os.getcwd(), {url: url.relative for url in self._outputs}, keys)
 
     @contextmanager
     def sent(self) -> Iterator[None]:
@@ -91,15 +93,19 @@ class Upload:
         try:
             self._send()
         except BaseException:
-            self.release(spare=False)
+            self._give_up(spare=False)
             raise
         try:
             yield
         except InvalidInput:
-            self.release()
+            self.release(may_be_rerun=False)
             raise
 
-    def release(self, spare: bool = True) -> None:
+    def release(self, may_be_rerun: bool) -> None:
+        """Call it when nothing is left to download."""
+        self._give_up(spare=may_be_rerun or self._asks_for_reuse)
+
+    def _give_up(self, spare: bool) -> None:
         """The server keeps spare files while it has room, for `rerun` and the next upload."""
         if self.lifetime_s is not None:
             patience_s, self._client.patience_s = self._client.patience_s, 0

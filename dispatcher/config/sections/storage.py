@@ -117,8 +117,8 @@ class TransferSettings(Section):
     lifetime_s: Annotated[Duration, Field(gt=0)] = Field(
         default=86400.0,
         alias="Lifetime",
-        description="How long the files of a `run` are kept after its last container has ended, "
-        "for `fetch`, `rerun` and later runs.",
+        description="The longest that the files of a `run` are kept after its last container has "
+        "ended, for `fetch`, `rerun` and later runs.",
     )
 
 
