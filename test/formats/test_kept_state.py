@@ -205,5 +205,5 @@ def test_the_manual_lists_todays_versions():
         "Runner's protocol": protocol.VERSION,
     }.items():
         assert f"| {name} | {version} |" in manual
-    for kept in HERE.glob("v*"):
+    for kept in *HERE.glob("v*"), *HERE.glob("own_files*"):
         assert f"`test/formats/{kept.name}`" in manual
