@@ -31,6 +31,8 @@ _OTHERS_THAT_COUNT = [
 ]
 _TERM_LENGTH = 32
 _DIFFERENCES_SHOWN = 5
+_DIGEST_LENGTH_MAX = 200
+"""A node may say anything, and PostgreSQL limits the size of an index's entry."""
 
 InputVersions = Sequence[str | None]
 
@@ -137,7 +139,8 @@ def sightings(container: Container) -> Iterator[Sighting]:
     # With several steps, the digest does not say whose image it is.
     tag = tag_of(spec.steps[0].image) if len(spec.steps) == 1 else None
     if tag and last and last.result and last.result.image_digest:
-        yield Sighting(tag, last.result.image_digest, last.finished_at or last.locked_at)
+        digest = last.result.image_digest[:_DIGEST_LENGTH_MAX]
+        yield Sighting(tag, digest, last.finished_at or last.locked_at)
 
 
 def destination(url: str) -> str:

@@ -1,5 +1,6 @@
 """The index of successes, on SQLite and PostgreSQL."""
 
+import random
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from dispatcher.queue import reuse
 from dispatcher.queue.sql import expiry
 from dispatcher.scheduler.reuse.images import TagCheck
 from dispatcher.service.stores import database_place
+from dispatcher.worker.ssh.wire import TEXT_MAX
 from test.queue.conftest import place, store  # noqa: F401
 from test.queue.support import SUCCESS, Store, next_attempt, run, spec
 from test.service.test_backup import back_up, config_in, restore
@@ -82,3 +84,11 @@ async def test_successes_come_back_from_a_backup(tmp_path):
     restored = await Store(database_place(new)).open()
     assert await found(restored.queue, success) == reuse.original_of(success)
     await restored.close()
+
+
+async def test_a_nodes_longest_digest_is_stored(store):  # noqa: F811
+    """PostgreSQL limits the size of an index's entry, and the commit would fail for ever."""
+    letters = random.Random(0).choices(range(0x20000, 0x2A000), k=TEXT_MAX)
+    asked = replace(spec(), steps=(Step(("true",), image="images.example.org/tool:1"),))
+    result = replace(SUCCESS, image_digest="".join(map(chr, letters)))
+    assert (await succeed(store.queue, asked, result)).succeeded
