@@ -12,12 +12,12 @@ from urllib.parse import unquote
 from crunch_run.staging.listing import FAILED_DIRECTORY
 
 TRANSFER_ID = r"[0-9a-f]{32}"
-APART = "/.apart"
-"""In the area of a `run`, it holds the inputs that nothing else may be added to."""
+APART = "/.apart-"
+"""In the area of a `run`, each input that nothing may be added to is below this and a number."""
 _TRANSFER_URL = re.compile(rf"transfer://({TRANSFER_ID})(/.+)", re.DOTALL)
 _TRANSFER = re.compile(
     rf"(transfer://{TRANSFER_ID}|(?<=')/[^']*/transfers/{TRANSFER_ID}[^'/]*/files)"
-    rf"({re.escape(APART)})?(?=/)"
+    rf"({re.escape(APART)}\d+)?(?=/)"
 )
 
 Versions = Mapping[str, str]

@@ -61,6 +61,11 @@ def test_an_input_still_brings_everything_but_warns(run):
     assert "warning: --input sends .env, .venv with" in done.stderr
 
 
+def test_what_one_input_leaves_out_does_not_come_with_another(run):
+    done = run("--workdir", ".", "--input", ".venv:other", "--exclude", "*.log", *LIST)
+    assert done.stdout.split() == ["./.crunchignore", "./.gitignore", "./main.py", "./other/lib.py"]
+
+
 def test_outputs_in_the_project_do_not_keep_it_from_being_reused(run, project):
     (project / "mine").mkdir()
     script = "mkdir new deep && cp main.py new/a && cp main.py deep/b && touch mine/c d.out e"

@@ -79,6 +79,7 @@ class Upload:
                 self._written_below[folder].append(written)
         self._inputs: dict[str, OwnPath] = {}
         """By their paths in the area."""
+        self._apart: dict[tuple[str, bool], int] = {}
         self._sort_inputs(entries)
         self.entries = with_urls(entries, self._url_of)
 
@@ -163,7 +164,7 @@ class Upload:
     def _path_in_area(self, url: OwnPath) -> str | None:
         filtered = url.leave_out is not None and not os.path.isfile(url)
         if url.apart or (filtered and not patterns.split(url) and not self._may_be_written(url)):
-            return f"{APART}{url}"
+            return f"{APART}{self._apart.setdefault((url, url.apart), len(self._apart))}{url}"
         return None if self._is_shared(url) and not filtered else str(url)
 
     def _is_shared(self, url: str) -> bool:
