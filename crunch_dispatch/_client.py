@@ -131,7 +131,7 @@ class Client:
         from dispatcher.client.own_files.download import Downloader, whole_result
 
         remove_dead_drafts()
-        chosen = submission.submission if isinstance(submission, Container) else submission
+        chosen = submission.submission if isinstance(submission, Container) else _uuid(submission)
         watch = ContainerWatch(self._api, whole_result(self._api, chosen))
         with closing(Downloader(self._api, fspath(folder), warnings.warn)) as downloader:
             downloader.follow(watch, Background(watch.wait) if wait else Background())
@@ -293,7 +293,10 @@ def _entry(fields: Any, reuse: bool | None = None) -> Any:
 def _file(fields: Any) -> Any:
     if not isinstance(fields, Mapping):
         return fields
-    return {k: os.fsdecode(v) if isinstance(v, PathLike) else v for k, v in fields.items()}
+    file = {k: os.fsdecode(v) if isinstance(v, PathLike) else v for k, v in fields.items()}
+    if isinstance(source := file.get("from"), Container):
+        file["from"] = source.uuid
+    return file
 
 
 def _with_own_paths(entries: list[Any], absolute_too: bool) -> list[Any]:

@@ -26,6 +26,15 @@ _PLAIN_WORD = re.compile(r"\w[\w.@+/:-]*")
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
+def _target_names(
+    context: click.Context, option: click.Parameter, names: tuple[str, ...]
+) -> str | None:
+    """An unset shell variable must not leave someone waiting for a message."""
+    if not all(names):
+        raise click.BadParameter("the name of a target cannot be empty")
+    return ",".join(names) or None
+
+
 def complete_container(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
     def references(client: ApiClient) -> Iterable[str]:
         pages = (
@@ -134,7 +143,7 @@ limit_options = stacked(
     click.option(
         "--notify",
         multiple=True,
-        callback=lambda context, option, names: ",".join(names) or None,
+        callback=_target_names,
         metavar="NAME",
         help="Tell this target of the admin's when all have ended. Repeatable.",
     ),

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import click
 
+from dispatcher.cli.terminal import tell
 from dispatcher.client.api import ApiClient
 from dispatcher.client.following import require_running
 from dispatcher.client.replies import Json, is_final
@@ -16,8 +17,11 @@ UNFINISHED = "Queued,Locked,Running"
 CANCELS_AT_ONCE = 8
 
 
-def find(client: ApiClient, reference: str) -> Json:
-    """By uuid, or by a name that only one container has."""
+def find(client: ApiClient, reference: str, or_newest: bool = False) -> Json:
+    """By uuid, or by a name that only one container has.
+
+    With `or_newest`, those of earlier submissions do not count.
+    """
     if not reference:
         raise InvalidInput("a container's uuid or name cannot be empty")
     if reference.strip("."):
@@ -28,7 +32,9 @@ def find(client: ApiClient, reference: str) -> Json:
         raise NotFound(
             f"no container has the uuid or name {reference!r}. `crunch-dispatch ls` lists them."
         )
-    if page["total"] > 1:
+    if or_newest and len({item["submission"] for item in page["items"][:2]}) == 2:
+        tell(f"this is the newest of {page['total']:,} containers named {reference!r}")
+    elif page["total"] > 1:
         newest = ", ".join(f"{item['uuid']} ({item['state']})" for item in page["items"])
         raise InvalidInput(
             f"{page['total']} containers are named {reference!r}. Give a uuid; newest: {newest}"

@@ -72,6 +72,21 @@ def test_a_held_container_is_shown_released_awaited_and_read_by_name(daemon):
     assert daemon.json("logs", name) == {"stream": "stdout", "attempt": 1, "text": "hi\n"}
 
 
+def test_only_show_takes_the_newest_of_a_step_that_was_repeated(daemon):
+    step = {"name": "repeated", "command": ["true"]}
+    _, [newest] = daemon.client.submit([step]), daemon.client.submit([step])
+    shown = daemon.cli("show", "repeated", text=True)
+    assert (newest["uuid"] in shown.stdout, "newest of 2" in shown.stderr) == (True, True)
+    assert daemon.cli("cancel", "repeated").returncode == 2
+    daemon.client.submit([step, step])
+    assert b"4 containers are named" in daemon.cli("show", "repeated").stderr
+
+
+def test_an_empty_target_to_notify_is_refused(daemon):
+    done = daemon.cli("submit", "--notify", "", "--", "true")
+    assert (done.returncode, b"cannot be empty" in done.stderr) == (2, True)
+
+
 def test_a_shared_name_is_refused_and_a_submission_is_cancelled_as_one(daemon):
     twins = daemon.client.submit([{"name": "twin", "command": ["true"], "priority": 0}] * 60)
     assert b"60 containers are named 'twin'" in daemon.cli("cancel", "twin").stderr

@@ -429,6 +429,27 @@ def test_the_python_client_moves_files_and_reuses(daemon, home, tmp_path):
         client.fetch(first, tmp_path / "clash")
 
 
+def test_a_container_stands_for_its_submission_in_fetch_and_for_its_uuid_in_from(daemon, home):
+    client = Client(config=daemon.config)
+    made = client.submit({"command": ["touch", "x"], "outputs": [{"path": "x", "url": "x"}]})
+    assert client.fetch(made.uuid, "py", wait=True)[0].downloaded == (home / "py/x",)
+    assert (daemon.cli("fetch", made.uuid).returncode, (home / "x").exists()) == (0, True)
+    taker = client.submit({"command": ["ls", "i/x"], "inputs": [{"from": made, "path": "i"}]})
+    assert client.wait(taker).succeeded
+    with pytest.raises(NotFound, match="no submission 'x'"):
+        client.fetch("x")
+    with pytest.raises(TypeError, match="not list"):
+        client.fetch([made])
+
+
+def test_an_edited_download_is_not_said_to_be_gone(daemon, home):
+    args = "run", "--reuse", "--output", "x", "--", "touch", "x"
+    daemon.json(*args)
+    (home / "x").write_text("edited")
+    [again] = daemon.json(*args)["items"]
+    assert again["not_reused"].endswith("/x' is missing or has changed")
+
+
 def test_the_python_pages_example_of_own_files_runs(daemon, home):
     for name in "abc":
         (home / f"in/{name}.txt").write_text("pear\nfig\n")

@@ -158,3 +158,26 @@ def test_what_is_left_out_is_what_git_leaves_out(tmp_path):
         rules = {str(p.relative_to(top)): p.read_text() for p in Path(top).rglob(".gitignore")}
         assert sent(top) == set(by_git.split()), rules
         shutil.rmtree(top)
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        "--workdir . --exclude {}/data/raw",
+        "--workdir {}/data --exclude data/raw/",
+        "--input data:d --exclude data/raw",
+        "--input ../p/data --exclude ../p/data/raw",
+        "--input {}/data/** --exclude {}/data/raw",
+    ],
+)
+def test_an_exclude_may_be_a_path_into_the_folder(daemon, project, args):
+    write(project, {"data/raw/private": "", "data/sub/raw/kept": ""})
+    words = [word.format(project) for word in args.split()]
+    found = daemon.cli("run", *words, *LIST, cwd=project, text=True).stdout
+    assert ("kept" in found, "private" in found) == (True, False)
+
+
+@pytest.mark.parametrize("option", ["--input", "--output", "--workdir", "--exclude"])
+def test_submit_sends_those_who_bring_files_to_run(option):
+    done = cli("submit", option, ".", "--", "true", text=True)
+    assert (done.returncode, f"`run --detach {option}" in done.stderr) == (2, True)

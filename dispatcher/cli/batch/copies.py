@@ -2,6 +2,7 @@
 
 import json
 import posixpath
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -78,27 +79,38 @@ def make_copies(
                 raise InvalidInput("the copies are larger than the limit of 64MiB; split the rows")
             made.append(_copy(source, row, locate))
             origins.append((source.index, row))
-    once = (source.entry for source, rows in zip(templates, copied_for, strict=True) if not rows)
-    merges_all = any(map(_has_from, once))
-    if merges_all and table.left_out:
-        complain("--rows: an entry that is made once gets files `from` these rows alone")
+    once = (source for source, rows in zip(templates, copied_for, strict=True) if not rows)
+    merge = next((source for source in once if _has_from(source.entry)), None)
+    merges_all = merge is not None
+    if merge and table.left_out:
+        cause = "warning: this runs too, and its `from` lacks the rows that --rows leaves out"
+        complain(locate(merge.index, (), cause))
     return made, Copies(origins, "--array" if each is None else "--rows", merges_all)
 
 
 def refuse_groups(entries: Sequence[Any], locate: Locate) -> None:
     """For a job that has no rows."""
     for index, entry in enumerate(entries):
+        _refuse_misspelling(index, entry, locate)
         if isinstance(entry, dict) and entry.get(GROUP_BY) is not None:
             raise InvalidInput(locate(index, (GROUP_BY,), "needs a sheet; add --each SHEET"))
 
 
+def _refuse_misspelling(index: int, entry: Any, locate: Locate) -> None:
+    """The server does not know `group_by`, so it cannot suggest it."""
+    for key in entry if isinstance(entry, dict) else ():
+        if key != GROUP_BY and re.fullmatch(r"group(ed)?[-_ ]?(by)?", str(key), re.IGNORECASE):
+            raise InvalidInput(locate(index, (key,), f"unknown key; did you mean {GROUP_BY}?"))
+
+
 def _template(index: int, entry: Any, locate: Locate) -> _Template:
+    _refuse_misspelling(index, entry, locate)
     columns = None
     if isinstance(entry, dict) and GROUP_BY in entry:
         entry = dict(entry)
         columns = entry.pop(GROUP_BY)
     if isinstance(columns, str):
-        columns = [columns]
+        columns = columns.split(",")
     if columns is not None and not (
         isinstance(columns, list)
         and columns

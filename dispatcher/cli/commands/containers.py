@@ -23,7 +23,7 @@ from dispatcher.model.errors import InvalidInput
 def show(container: str, config: Path | None, as_json: bool) -> None:
     """Show one container and its attempts."""
     client = options.connect(config)
-    [found] = with_whereabouts(client, [find(client, container)])
+    [found] = with_whereabouts(client, [find(client, container, or_newest=True)])
     if as_json:
         print_json(found)
     else:

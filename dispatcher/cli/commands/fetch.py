@@ -28,8 +28,8 @@ from dispatcher.model.errors import NotFound
 def fetch(submission: str, wait: bool, patience: float, config: Path | None, as_json: bool) -> None:
     """Download the outputs of a `run` that was detached or cut off.
 
-    Relative outputs go below the current folder. Exits with 1 if a container or a download has
-    failed.
+    SUBMISSION is its id, or the uuid of any of its containers. Relative outputs go below the
+    current folder. Exits with 1 if a container or a download has failed.
     """
     remove_dead_drafts()
     client = options.connect(config, patience)

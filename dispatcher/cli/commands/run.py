@@ -44,7 +44,13 @@ class FileOrCommand(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         split = args.index("--") if "--" in args else len(args)
-        rest = super().parse_args(ctx, args[:split])
+        try:
+            rest = super().parse_args(ctx, args[:split])
+        except click.NoSuchOption as error:
+            if error.option_name not in (_INPUT, _OUTPUT, "--workdir", "--exclude"):
+                raise
+            instead = f"`run --detach {error.option_name} ...`"
+            ctx.fail(f"`{self.name}` moves none of your files. Use {instead}.")
         ctx.params["command"] = args[split + 1 :]
         if (rest or (ctx.params["file"] is None) == (not ctx.params["command"])) and (
             not ctx.resilient_parsing

@@ -16,7 +16,7 @@ from crunch_run.staging.listing import Listing, TreeEntry, look_at
 from dispatcher.cli import describe
 from dispatcher.cli.submitting.jobs import JobRequest
 from dispatcher.cli.terminal import complain, tell
-from dispatcher.client.own_files.paths import OwnPath, is_set, list_in, own_path
+from dispatcher.client.own_files.paths import OwnPath, is_set, list_in, own_path, stays_below
 from dispatcher.config.paths import default_state_dir
 from dispatcher.durable import make_directory_durably, write_durably
 from dispatcher.model.errors import InvalidInput
@@ -37,18 +37,33 @@ def with_folders(
     """The inputs of the `--input` options are the last of each entry."""
     if excludes and workdir is None and not input_options:
         raise InvalidInput("--exclude: needs --workdir or --input")
-    excluded = _exclusions(excludes)
+    _compiled(tuple(excludes))  # A wrong one is refused even if no folder is sent.
     warn = cache(lambda url: _warn_of_contents("--input", url, url.leave_out))
     for entry in job.entries if input_options else ():
         for item in list_in(entry, "inputs")[-input_options:]:
             if isinstance(url := item["url"], OwnPath) and not os.path.isfile(url):
-                if excluded:
+                if excluded := _exclusions(excludes, url):
                     url.leave_out = partial(_is_excluded, excluded, item["path"])
                 warn(url)
-    return job if workdir is None else _with_workdir(job, workdir, excluded)
+    return job if workdir is None else _with_workdir(job, workdir, excludes)
 
 
-def _exclusions(globs: Sequence[str]) -> "Patterns | None":
+def _exclusions(globs: Sequence[str], url: str) -> "Patterns | None":
+    """A glob that is a path into the folder, as a shell would complete it, counts as that too."""
+    wild = None if not globs or os.path.exists(url) else patterns.split(url)
+    folder = (wild[0] or "/") if wild else url
+    lines = []
+    for glob in globs:
+        lines.append(glob)
+        above, name = os.path.split(os.path.abspath(os.path.expanduser(glob)))
+        inside = os.path.relpath(Path(os.path.realpath(above), name), folder)
+        if inside != "." and stays_below(inside) and not glob.startswith("!"):
+            lines.append(f"/{inside}{'/' * glob.endswith('/')}")
+    return _compiled(tuple(lines))
+
+
+@cache
+def _compiled(globs: tuple[str, ...]) -> "Patterns | None":
     if not globs:
         return None
     from dispatcher.cli.submitting.ignore_rules import Patterns
@@ -76,12 +91,12 @@ def _warn_of_contents(option: str, url: str, leave_out: LeaveOut | None) -> None
         )
 
 
-def _with_workdir(job: JobRequest, workdir: str, excluded: "Patterns | None") -> JobRequest:
+def _with_workdir(job: JobRequest, workdir: str, excludes: Sequence[str]) -> JobRequest:
     url = own_path(workdir)
     if not workdir or not os.path.isdir(url):
         raise InvalidInput(f"--workdir: no such directory: {workdir!r}")
     top = Path(url)
-    items = _project_files(top, workdir, excluded)
+    items = _project_files(top, workdir, _exclusions(excludes, url))
     outputs = _Outputs(top, job.entries)
     if any(isinstance(entry, dict) and is_set(entry.get("reuse")) for entry in job.entries):
         items = _told(items, outputs.without(items), "reuse needs the job's outputs left out")

@@ -225,7 +225,7 @@ class Downloader:
 
 def whole_result(client: ApiClient, submission: str) -> list[Json]:
     """The latest run of each of its containers, through its reruns and those that it is one of."""
-    runs = [client.submission(submission)]
+    runs = [_submission_of(client, submission)]
     with suppress(NotFound):  # Retention has taken the earlier ones.
         while runs[0]["rerun_of"]:
             runs.insert(0, client.submission(runs[0]["rerun_of"]))
@@ -239,6 +239,17 @@ def whole_result(client: ApiClient, submission: str) -> list[Json]:
         first_of[uuid] = first_of.get(container["rerun_of"] or "", uuid)
         latest[first_of[uuid]] = container
     return list(latest.values())
+
+
+def _submission_of(client: ApiClient, reference: str) -> Json:
+    """By its id, or by the uuid of one of its containers."""
+    try:
+        return client.submission(reference)
+    except NotFound:
+        if reference.strip("."):
+            with suppress(NotFound):
+                return client.submission(client.get(reference)["submission"])
+        raise
 
 
 def _batches(outputs: Sequence[_Output]) -> Iterator[list[_Output]]:

@@ -4,7 +4,15 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from dispatcher.model.container import Container
-from dispatcher.model.files import Collected, Input, Versions, digest_of, last_name, with_own_paths
+from dispatcher.model.files import (
+    Collected,
+    Input,
+    Versions,
+    digest_of,
+    last_name,
+    split_transfer,
+    with_own_paths,
+)
 from dispatcher.storage.protocol import Query, Storage
 
 
@@ -105,7 +113,9 @@ def difference(
         return None
     name = next(name for name, version in manifest.items() if present.get(name) != version)
     url = f"{output.url.removesuffix('/')}/{name}" if name else output.url
-    return with_own_paths(f"{url!r} has changed" if name in present else f"{url!r} is gone")
+    # A client does not upload an output that was edited, so we cannot tell that from its absence.
+    absent = "is missing or has changed" if split_transfer(url) else "is gone"
+    return with_own_paths(f"{url!r} {'has changed' if name in present else absent}")
 
 
 def digest_of_content(entry: Input) -> str:

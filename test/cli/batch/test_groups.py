@@ -91,6 +91,8 @@ def test_a_sheet_and_an_array_make_a_product_along_the_sides_that_an_entry_uses(
         ("group_by: [sample]", {"outputs": ["o:{{lane}}"]}, "--output: {{lane}} varies"),
         ("group_by: [smaple]", {}, "j.yaml:3: [1].group_by: s.csv has no column {{smaple}}; did"),
         ("group_by: ['{{sample}}']", {}, "j.yaml:3: [1].group_by: must list columns"),
+        ("groupby: [sample]", {}, "j.yaml:3: [1].groupby: unknown key; did you mean group_by?"),
+        ("group-by: [sample]", {"each": None}, "did you mean group_by?"),
         ("group_by: []", {}, "must list columns"),
         ("group_by: [[a]]", {}, "must list columns"),
         ("group_by: [sample]", {"each": None}, "j.yaml:3: [1].group_by: needs a sheet"),
@@ -115,6 +117,16 @@ def test_a_group_that_cannot_be_meant_is_refused_with_its_place(job, entry, opti
 def test_groups_that_look_alike_stay_apart_with_a_warning(job, capfd):
     assert len(job(MERGE, "sample\nLiver\nlung\nliver\n").entries) == 3
     assert "Liver in row 1 (s.csv:2) and sample=liver in row 3" in capfd.readouterr().err
+
+
+def test_columns_may_be_listed_with_no_brackets(job):
+    made = job("- command: [m]\n  group_by: sample, kind\n")
+    assert [entry["row"] for entry in made.entries][:2] == ["sample=A,kind=x", "sample=B,kind=y"]
+
+
+def test_the_warning_of_rows_names_the_merge_that_would_lack_some(job, capfd):
+    job(ALIGN + "- {command: [m], inputs: [{from: align, path: p}]}\n", rows="1")
+    assert "j.yaml:2: [1]: warning: this runs too" in capfd.readouterr().err
 
 
 def test_rows_that_cut_a_group_draw_a_warning(job, capfd):
