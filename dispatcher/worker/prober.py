@@ -133,6 +133,9 @@ class Prober:
                 run.observe(await worker.node.revoke(run.attempt_id))
         if boot_error and not worker.runs:
             raise boot_error
+        if boot_error:
+            # It may only have been silent until now, which is no reason to drain it.
+            boot_error = await self._boot_error()
         if self.failures and self.answered_at is not None:
             log.info("it answers again", instance=worker.record.instance_id)
         self.failures = 0

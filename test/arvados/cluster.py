@@ -43,10 +43,10 @@ def write_config(folder, api_url, settings):
 
 
 class StubService(ArvadosService):
-    def __init__(self, folder, api_url, cloud, **cloud_vms):
+    def __init__(self, folder, api_url, cloud, dispatch=(), **cloud_vms):
         settings = stress_settings()
         settings["Containers"]["CloudVMs"] |= cloud_vms
-        settings["Dispatch"]["StateDir"] = str(folder / "state")
+        settings["Dispatch"].update(dispatch, StateDir=str(folder / "state"))
         super().__init__(load_config(ArvadosFile(write_config(folder, api_url, settings))))
         self._cloud = cloud
 

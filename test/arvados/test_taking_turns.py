@@ -15,7 +15,8 @@ from test.stubdriver.arvados import ArvadosStubCloud
 from test.support.arvados_api import AUTH_UUIDS, ROOT_TOKEN, FakeArvados
 from test.support.polling import eventually
 
-PATIENT = dict.fromkeys(["TimeoutBooting", "TimeoutProbe", "TimeoutIdle"], "10m")
+PATIENT = dict.fromkeys(["TimeoutBooting", "TimeoutProbe", "TimeoutIdle", "TimeoutTERM"], "10m")
+SLOW_SSH = {"TimeoutConnect": "3s", "TimeoutRequest": "3s"}
 
 
 @pytest.fixture
@@ -23,7 +24,7 @@ async def cluster(tmp_path):
     api = FakeArvados()
     async with api.serve() as url, ArvadosStubCloud(random.Random(0), api) as cloud:
         cloud.prepare = lambda machine: vars(machine).update(program=lambda job: Behaviour(600))
-        yield api, cloud, StubService(tmp_path, url, cloud, **PATIENT)
+        yield api, cloud, StubService(tmp_path, url, cloud, SLOW_SSH, **PATIENT)
         assert not api.mistakes
 
 

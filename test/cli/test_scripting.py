@@ -30,6 +30,7 @@ USES = {
     "wait": "{done}",
     "cancel": "{held}",
     "rerun": "{submission}",
+    "fetch": "{succeeded}",
     "update": "{held} --ram 2GiB",
     "sandbox": "",
     "exec": "{box} -- true",
@@ -108,6 +109,7 @@ def test_every_command_prints_only_json(call, daemon, tmp_path):
     [held] = client.submit({"command": ["true"], "priority": 0})
     names = {"done": done["uuid"], "instance": done["instance"], "folder": tmp_path}
     names |= {"held": held["uuid"], "submission": held["submission"]}
+    names["succeeded"] = done["submission"]
     names["box"] = json.loads(call("sandbox", config, "--json").out)["uuid"]
     alone = tmp_path / "alone.yml"
     first = ["init", "update", "cancel", "pause", "resume", "instance hold", "instance run"]

@@ -87,7 +87,8 @@ def commands(context):
     command, place = context.command, f"command {context.command_path}"
     yield place
     arguments = [p for p in command.params if isinstance(p, click.Argument)]
-    for parameter in command.get_params(context):
+    # `get_params` caches the help option's names from whichever test asked first.
+    for parameter in [*command.params, click.Option(context.help_option_names, is_flag=True)]:
         if parameter in arguments:
             names = [f"argument {arguments.index(parameter) + 1}"]
         else:

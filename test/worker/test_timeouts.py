@@ -1,9 +1,9 @@
 import pytest
 
 from dispatcher.model.instance import Intent
-from dispatcher.simulation.link import NEVER
+from dispatcher.simulation.link import NEVER, Trip
 from dispatcher.simulation.machine import Behaviour
-from dispatcher.worker.node import Phase
+from dispatcher.worker.node import NodeError, Phase
 from test.support.world import SMALL, sleeper
 
 
@@ -175,3 +175,12 @@ def test_first_answers_after_our_own_outage_do_not_condemn_the_other_vms(world):
         machine.silent = False
     world.advance(300)
     assert sum(bool(machine.running) for machine in machines) == 5
+
+
+def test_a_busy_vm_that_misses_one_boot_probe_after_a_restart_is_not_drained(world):
+    world.start()
+    _, machine = world.running(999)
+    machine.link.plan("boot_probe", Trip(refusal=NodeError("no answer")))
+    world.restart()
+    world.until(lambda: world.state(machine) == "running")
+    assert world.view(machine).intent == "run"
