@@ -11,7 +11,7 @@ from dispatcher.model.errors import InvalidInput
 from dispatcher.model.files import Versions, split_transfer
 from dispatcher.storage.areas import area_at
 from dispatcher.storage.folders import OWN_FOLDERS, LocalFolder, S3Folder, remove_folders
-from dispatcher.storage.local import LocalDisks, LocalPlace
+from dispatcher.storage.local import LocalDisks, LocalPlace, NoteDraft
 from dispatcher.storage.protocol import (
     Download,
     Draft,
@@ -38,10 +38,13 @@ class Stores:
     """
 
     def __init__(
-        self, config: Callable[[], Config], require_lead: Callable[[], None] = lambda: None
+        self,
+        config: Callable[[], Config],
+        require_lead: Callable[[], None] = lambda: None,
+        note_draft: NoteDraft | None = None,
     ) -> None:
         self._config = config
-        self._disks = LocalDisks(require_lead)
+        self._disks = LocalDisks(require_lead, note_draft)
         self._checkpoint_disks = LocalDisks(require_lead)
         """Apart, so that the last save of a spot VM waits behind no input or output."""
         self._s3_clients: list[tuple[object, S3]] = []

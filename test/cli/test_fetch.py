@@ -246,6 +246,32 @@ def test_reuse_outlasts_the_servers_copies(own_daemon, home, away):  # noqa: F81
     assert files(away["cwd"]) == files(home) == WHOLE
 
 
+def test_a_plain_run_that_went_well_leaves_nothing_on_the_server_and_is_reused(daemon, home):
+    others = set(areas(daemon))
+    (home / "bad.yaml").write_text(STEPS.replace("from: first", "from: nothing"))
+    refused = daemon.cli("run", "bad.yaml")
+    assert (refused.returncode, set(areas(daemon)) - others) == (2, set()), refused.stderr
+    assert daemon.cli("run", "job.yaml").returncode == 0
+    until(lambda: set(areas(daemon)) <= others)
+    assert daemon.cli("fetch", newest(daemon)).returncode == 0, "all of it is here already"
+    assert ran(daemon) == []
+    assert len(set(areas(daemon)) - others) == 1
+    write_job(third="exit 1")
+    assert daemon.cli("run", "job.yaml").returncode == 1
+    assert daemon.cli("rerun", newest(daemon)).returncode == 0
+
+
+def test_the_server_cannot_widen_a_glob(daemon, home):
+    [submitted] = daemon.json("run", "--detach", "--output", "*.bam", "--", "true")["items"]
+    output = {"path": "profile", "url": submitted["outputs"][0]["url"]}
+    other = Client(config=daemon.config).submit(
+        {"command": ["touch", "profile"], "outputs": [output]}
+    )
+    result = daemon.cli("fetch", "--wait", other.submission, text=True)
+    assert "not among the outputs that were submitted" in result.stderr
+    assert not (home / "profile").exists()
+
+
 def test_an_unchanged_input_is_not_read_again(daemon, home, monkeypatch):
     sent, packed = [], upload.packed
     monkeypatch.setattr(upload, "packed", lambda items: sent.extend(items) or packed(items))
@@ -356,7 +382,7 @@ def test_the_drafts_of_a_killed_client_go_but_not_those_of_a_live_one(daemon, ho
 @pytest.mark.parametrize("damage", ["not a folder", "not a database"])
 def test_a_run_needs_no_records(daemon, home, tmp_path, monkeypatch, damage):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    path = "crunch-dispatch" + ("/client/files.db" if damage == "not a database" else "")
+    path = "crunch-dispatch" + ("/client/files-1.sqlite" if damage == "not a database" else "")
     (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / path).write_text("x" * 1000)
     result = daemon.cli("run", "job.yaml", text=True)
@@ -401,6 +427,27 @@ def test_the_python_client_moves_files_and_reuses(daemon, home, tmp_path):
     (tmp_path / "clash/out/b").mkdir(parents=True)
     with pytest.raises(DispatchError, match="cannot download"):
         client.fetch(first, tmp_path / "clash")
+
+
+def test_a_container_stands_for_its_submission_in_fetch_and_for_its_uuid_in_from(daemon, home):
+    client = Client(config=daemon.config)
+    made = client.submit({"command": ["touch", "x"], "outputs": [{"path": "x", "url": "x"}]})
+    assert client.fetch(made.uuid, "py", wait=True)[0].downloaded == (home / "py/x",)
+    assert (daemon.cli("fetch", made.uuid).returncode, (home / "x").exists()) == (0, True)
+    taker = client.submit({"command": ["ls", "i/x"], "inputs": [{"from": made, "path": "i"}]})
+    assert client.wait(taker).succeeded
+    with pytest.raises(NotFound, match="no submission 'x'"):
+        client.fetch("x")
+    with pytest.raises(TypeError, match="not list"):
+        client.fetch([made])
+
+
+def test_an_edited_download_is_not_said_to_be_gone(daemon, home):
+    args = "run", "--reuse", "--output", "x", "--", "touch", "x"
+    daemon.json(*args)
+    (home / "x").write_text("edited")
+    [again] = daemon.json(*args)["items"]
+    assert again["not_reused"].endswith("/x' is missing or has changed")
 
 
 def test_the_python_pages_example_of_own_files_runs(daemon, home):

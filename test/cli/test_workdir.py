@@ -61,6 +61,11 @@ def test_an_input_still_brings_everything_but_warns(run):
     assert "warning: --input sends .env, .venv with" in done.stderr
 
 
+def test_what_one_input_leaves_out_does_not_come_with_another(run):
+    done = run("--workdir", ".", "--input", ".venv:other", "--exclude", "*.log", *LIST)
+    assert done.stdout.split() == ["./.crunchignore", "./.gitignore", "./main.py", "./other/lib.py"]
+
+
 def test_outputs_in_the_project_do_not_keep_it_from_being_reused(run, project):
     (project / "mine").mkdir()
     script = "mkdir new deep && cp main.py new/a && cp main.py deep/b && touch mine/c d.out e"
@@ -153,3 +158,26 @@ def test_what_is_left_out_is_what_git_leaves_out(tmp_path):
         rules = {str(p.relative_to(top)): p.read_text() for p in Path(top).rglob(".gitignore")}
         assert sent(top) == set(by_git.split()), rules
         shutil.rmtree(top)
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        "--workdir . --exclude {}/data/raw",
+        "--workdir {}/data --exclude data/raw/",
+        "--input data:d --exclude data/raw",
+        "--input ../p/data --exclude ../p/data/raw",
+        "--input {}/data/** --exclude {}/data/raw",
+    ],
+)
+def test_an_exclude_may_be_a_path_into_the_folder(daemon, project, args):
+    write(project, {"data/raw/private": "", "data/sub/raw/kept": ""})
+    words = [word.format(project) for word in args.split()]
+    found = daemon.cli("run", *words, *LIST, cwd=project, text=True).stdout
+    assert ("kept" in found, "private" in found) == (True, False)
+
+
+@pytest.mark.parametrize("option", ["--input", "--output", "--workdir", "--exclude"])
+def test_submit_sends_those_who_bring_files_to_run(option):
+    done = cli("submit", option, ".", "--", "true", text=True)
+    assert (done.returncode, f"`run --detach {option}" in done.stderr) == (2, True)

@@ -66,6 +66,7 @@ class Upload:
         self._shared = _shared_roots(client, [item["url"] for *_, item in outputs])
         self._outputs: dict[OwnPath, set[str]] = defaultdict(set)
         self._reusable: set[str] = set()
+        self._asks_for_reuse = any(isinstance(e, dict) and is_set(e.get("reuse")) for e in entries)
         for index, _, item in outputs:
             if not self._is_shared(url := item["url"]):
                 self._outputs[url].add(path := str(item.get("path")))
@@ -78,12 +79,14 @@ class Upload:
                 self._written_below[folder].append(written)
         self._inputs: dict[str, OwnPath] = {}
         """By their paths in the area."""
+        self._apart: dict[tuple[str, bool], int] = {}
         self._sort_inputs(entries)
         self.entries = with_urls(entries, self._url_of)
 
     @property
     def run(self) -> Run:
-        return Run(os.getcwd(), {url: url.relative for url in self._outputs})
+        keys = {output_key(url, path) for url, paths in self._outputs.items() for path in paths}
+        return Run(os.getcwd(), {url: url.relative for url in self._outputs}, keys)
 
     @contextmanager
     def sent(self) -> Iterator[None]:
@@ -91,15 +94,19 @@ class Upload:
         try:
             self._send()
         except BaseException:
-            self.release(spare=False)
+            self._give_up(spare=False)
             raise
         try:
             yield
         except InvalidInput:
-            self.release()
+            self.release(may_be_rerun=False)
             raise
 
-    def release(self, spare: bool = True) -> None:
+    def release(self, may_be_rerun: bool) -> None:
+        """Call it when nothing is left to download."""
+        self._give_up(spare=may_be_rerun or self._asks_for_reuse)
+
+    def _give_up(self, spare: bool) -> None:
         """The server keeps spare files while it has room, for `rerun` and the next upload."""
         if self.lifetime_s is not None:
             patience_s, self._client.patience_s = self._client.patience_s, 0
@@ -157,7 +164,7 @@ class Upload:
     def _path_in_area(self, url: OwnPath) -> str | None:
         filtered = url.leave_out is not None and not os.path.isfile(url)
         if url.apart or (filtered and not patterns.split(url) and not self._may_be_written(url)):
-            return f"{APART}{url}"
+            return f"{APART}{self._apart.setdefault((url, url.apart), len(self._apart))}{url}"
         return None if self._is_shared(url) and not filtered else str(url)
 
     def _is_shared(self, url: str) -> bool:

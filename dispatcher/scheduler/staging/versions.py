@@ -11,6 +11,7 @@ from dispatcher.model.files import (
     Versions,
     digest_of,
     last_name,
+    split_transfer,
     with_own_paths,
 )
 from dispatcher.storage.protocol import Query, Storage
@@ -53,15 +54,15 @@ class FileVersions:
         """The `input_versions` that each would get now. None for one that could not be staged."""
         inputs = [(c.owner, entry) for c in containers for entry in c.spec.inputs]
         queries = list({Query(e.url, owner): None for owner, e in inputs if e.url is not None})
-        found = dict(zip(queries, await self._storage.versions(queries), strict=True))
+        listed = zip(queries, await self._storage.versions(queries), strict=True)
+        found = {query: None if files is None else digest_of(files) for query, files in listed}
         taken = await self.taken_by(entry for _, entry in inputs)
         outputs = list({(owner, o): None for owner, e in inputs for o in taken.get(e) or ()})
         differences = dict(zip(outputs, await self.differences(outputs), strict=True))
 
         def digest(owner: str, entry: Input) -> str | None:
             if entry.url is not None:
-                versions = found[Query(entry.url, owner)]
-                return None if versions is None else digest_of(versions)
+                return found[Query(entry.url, owner)]
             if entry.source is None:
                 return digest_of_content(entry)
             outputs = taken[entry]
@@ -119,7 +120,9 @@ def difference(
         return None
     name = next(name for name, version in manifest.items() if present.get(name) != version)
     url = f"{output.url.removesuffix('/')}/{name}" if name else output.url
-    return with_own_paths(f"{url!r} has changed" if name in present else f"{url!r} is gone")
+    # A client does not upload an output that was edited, so we cannot tell that from its absence.
+    absent = "is missing or has changed" if split_transfer(url) else "is gone"
+    return with_own_paths(f"{url!r} {'has changed' if name in present else absent}")
 
 
 def digest_of_content(entry: Input) -> str:
