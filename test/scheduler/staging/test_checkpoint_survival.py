@@ -108,6 +108,7 @@ def test_a_counter_is_killed_with_its_vm_five_times(own, place):
         if how == "mid-save":
             [node] = (own.folder / "state").glob("loopback/*/*/runner")
             until(partial(frozen_in_mid_save, node))
+            end_everything(node)
         if how == "dispatcher":
             own.stop(signal.SIGKILL)
             for directory in own.runner_directories():
