@@ -45,7 +45,7 @@ class Stores:
     ) -> None:
         self._config = config
         self._disks = LocalDisks(require_lead, note_draft)
-        self._checkpoint_disks = LocalDisks(require_lead)
+        self._checkpoint_disks = LocalDisks(require_lead, note_draft)
         """Apart, so that the last save of a spot VM waits behind no input or output."""
         self._s3_clients: list[tuple[object, S3]] = []
 
