@@ -69,7 +69,7 @@ class SshDuplex(Session):
     def __init__(self, on_end: Callable[[], None]) -> None:
         super().__init__()
         self._on_end = on_end
-        self._begun = False
+        self._begun = self._draining = False
         self._received: list[bytes] = []
         self._received_bytes = 0
         self._readable = asyncio.Event()
@@ -89,10 +89,13 @@ class SshDuplex(Session):
                     raise self.broke()
                 return b""
             await self._until_readable()
+        if self._channel is not None and not self.ended.is_set():
+            # asyncssh reopens its whole window at a resume, so what we left there would pile up.
+            self._draining = True
+            self._channel.resume_reading()
+            self._draining = False
         data = b"".join(self._received)
         self._received, self._received_bytes = [], 0
-        if self._channel is not None and not self.ended.is_set():
-            self._channel.resume_reading()
         return data
 
     async def send(self, *data: bytes) -> None:
@@ -130,7 +133,7 @@ class SshDuplex(Session):
         if data:
             self._received.append(data)
             self._received_bytes += len(data)
-            if self._received_bytes >= BUFFER_BYTES and self._channel is not None:
+            if self._received_bytes >= BUFFER_BYTES and self._channel and not self._draining:
                 self._channel.pause_reading()
         self._readable.set()
 
