@@ -3,10 +3,12 @@
 import json
 import shutil
 import signal
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 
+from crunch_dispatch import Client
 from dispatcher.model.errors import InvalidInput
 from test.scheduler.staging.conftest import entry, files, job
 from test.support.daemon import cli, gate
@@ -270,3 +272,23 @@ def test_a_save_of_format_1_is_restored(site, data):
     shutil.copytree(Path(__file__).parents[2] / "formats/checkpoint-v1", data / "c")
     done = site.run("cat ckpt/a ckpt/sub/b; stat -c %a ckpt/a", checkpoint=at(data / "c"))
     assert printed(site, done) == ["first\nsecond\n750"]
+
+
+def test_a_save_during_which_files_change_is_not_used(site, data):
+    checkpoint = at(data / "c", every=1)
+    # The large file makes each copy last over several changes of the small one.
+    churn = f"until [ -e {data}/end ]; do echo $((n+=1)) > ckpt/n; touch ckpt/large; done"
+    script = f"mkdir new; head -c 30000000 /dev/zero > new/large; mv new ckpt; {churn}"
+    uuid = site.submit(script, checkpoint=checkpoint)
+    error = until(lambda: checkpoint_of(site, uuid)["error"])
+    (data / "end").touch()
+    site.finished(uuid)
+    assert "changed while it was saved" in error or "still being written" in error
+
+
+def test_the_python_client_takes_paths_and_durations(site, data):
+    checkpoint = {"path": Path("ckpt"), "every": timedelta(minutes=2), "url": data}
+    client = Client(config=site.config)
+    [container] = client.submit([job(COUNT, checkpoint=checkpoint)])
+    assert site.finished(container.uuid)["checkpoint"]["every"] == 120
+    assert contents(data) == [b"1\n"]
