@@ -10,6 +10,7 @@ from dispatcher.drivers.protocol import Order, Status
 from dispatcher.model.container import Outcome, Resize, Result, Stream
 from dispatcher.simulation.ground_truth import CommandRun, GroundTruth
 from dispatcher.simulation.link import Link, after, now
+from dispatcher.simulation.store import Tree, below
 from dispatcher.simulation.transfers import ModelStream, NodeFiles
 from dispatcher.worker.node import AttemptStatus, Job, NodeError, Phase, Report, Verdict
 
@@ -35,6 +36,8 @@ class Behaviour:
     """The files that it writes in its work directory."""
     advances_after_s: float = math.inf
     """From then on its result says that it has completed a save."""
+    checkpoint: Callable[[Tree, float], Tree] | None = None
+    """Its state, from the one that it found and the time for which it has run."""
     line: bytes = b""
     """It prints this each second, after the number of that second."""
 
@@ -173,9 +176,11 @@ class Machine:
 
     def start(self, job: Job) -> AttemptStatus:
         attempt_id = job.attempt_id
-        if self.notice or (job.spec.inputs and attempt_id not in self.files.staged):
+        # A replay has no store, and restores nothing.
+        staged = job.spec.is_staged if self.files.store else job.spec.inputs
+        if self.notice or (staged and attempt_id not in self.files.staged):
             return self.revoke(attempt_id)
-        if self.low_disk and not job.spec.inputs and attempt_id not in self._statuses:
+        if self.low_disk and not staged and attempt_id not in self._statuses:
             failure = Result(Outcome.START_FAILED, message=self.low_disk, node_fault=True)
             return self._set(attempt_id, job.container_uuid, Phase.FINISHED, failure)
         if attempt_id not in self._statuses:
@@ -184,6 +189,11 @@ class Machine:
             self._runs[attempt_id] = self._truth.run_started(
                 job, self.id, inputs, behaviour.outputs
             )
+            if job.spec.checkpoint and (state := behaviour.checkpoint):
+                restored = below(inputs, job.spec.checkpoint.path)
+                self.files.checkpoints[attempt_id] = lambda: state(
+                    restored, self._age_s(attempt_id)
+                )
             if job.spec.outputs:
                 self.files.outputs[attempt_id] = dict(behaviour.outputs)
             self._set(attempt_id, job.container_uuid, Phase.RUNNING)
@@ -236,12 +246,15 @@ class Machine:
             self._set(attempt_id, status.container_uuid, Phase.FORGOTTEN)
             self._behaviours.pop(attempt_id, None)
             self.files.outputs.pop(attempt_id, None)
+            self.files.checkpoints.pop(attempt_id, None)
             self._truth.on_forget(status.container_uuid, attempt_id)
 
-    def _printed(self, attempt_id: str) -> bytes:
+    def _age_s(self, attempt_id: str) -> float:
         run = self._runs.get(attempt_id)
-        ran_s = now() - run.started_at if run else self._ran_s.get(attempt_id, 0)
-        return self._behaviours[attempt_id].printed(ran_s)
+        return now() - run.started_at if run else self._ran_s.get(attempt_id, 0)
+
+    def _printed(self, attempt_id: str) -> bytes:
+        return self._behaviours[attempt_id].printed(self._age_s(attempt_id))
 
     def _announce_later(self) -> None:
         if not self._announcing:

@@ -77,7 +77,7 @@ class ModelNode:
         return await self._call("pull", lambda: self._machine.images.get(image))
 
     async def open_stream(self, role: str) -> Duplex:
-        if role not in ("stage", "collect"):
+        if role not in ("stage", "collect", "save"):
             raise NodeError(f"a modelled machine cannot {role}")
         await self._call(role, lambda: None)
         self._streams = [stream for stream in self._streams if stream.open]

@@ -10,12 +10,14 @@ from functools import partial
 
 from crunch_run.frames import Frame
 from crunch_run.staging.archive import Malformed, read_entries
-from crunch_run.staging.listing import FAILED_DIRECTORY, TreeEntry
+from crunch_run.staging.listing import DRAFT_PREFIX, FAILED_DIRECTORY, TreeEntry
 from dispatcher.model.container import Stream
 from dispatcher.model.files import Versions
+from dispatcher.simulation.link import after
 from dispatcher.storage.protocol import (
     Download,
     Draft,
+    Folder,
     Frames,
     InputPart,
     InputSink,
@@ -32,6 +34,7 @@ Tree = dict[str, bytes]
 """Files by their paths. A lone file has the empty path."""
 
 BUCKET = "s3://"
+OWN_FOLDERS = "/state/checkpoints"
 LARGE_BYTES = 64
 """A file of this size is a part of its own, as one of 16 MiB is on a real disk."""
 _FILE, _DIRECTORY = stat.S_IFREG | 0o644, stat.S_IFDIR | 0o755
@@ -88,7 +91,12 @@ class ModelStore:
         """What each draft holds so far, by its label."""
         self.labels: dict[str, str] = {}
         """By URL, the draft that wrote it. Real stores tell that by times, or by metadata."""
+        self.save_drafts: dict[str, str] = {}
+        """By label, the folder of saves that a draft lies in."""
+        self.removed_folders: set[str] = set()
         self.failure_rate = 0.0
+        self.late_rate = 0.0
+        """Of the records of saves: their write fails, and yet they appear later."""
         self.slow_rate = 0.0
         self.down = False
         self.full = False
@@ -97,6 +105,7 @@ class ModelStore:
         self.on_fault: Callable[[str, str], None] = lambda kind, url: None
         self.on_write: Callable[[str, bytes], None] = lambda url, data: None
         self.on_publish: Callable[[str], None] = lambda url: None
+        self.on_saves_changed: Callable[[str, str | None], None] = lambda url, record: None
         self._rng = rng
 
     def connect(self) -> "ModelStorage":
@@ -126,6 +135,12 @@ class ModelStore:
             return self._rng.uniform(1, 20)
         return self._rng.uniform(0.001, 0.005)
 
+    def lateness_s(self, url: str) -> float:
+        if self._rng.random() < self.late_rate:
+            self.on_fault("write fails, yet appears later", url)
+            return self._rng.uniform(1, self._rng.choice([10, 40, 120]))
+        return 0.0
+
     def require_up(self, url: str) -> None:
         if self.down or self._rng.random() < self.failure_rate:
             self.on_fault("call during an outage" if self.down else "call fails", url)
@@ -150,7 +165,22 @@ class ModelStorage:
         self._closed = False
 
     async def locate(self, url: str, user: str, writing: bool) -> Place:
+        return self.place(url)
+
+    def place(self, url: str) -> Place:
         return _Folder(self, url) if self.hides_drafts(url) else _Bucket(self, url)
+
+    async def folder(self, url: str, user: str) -> Folder:
+        return _SaveFolder(self, url)
+
+    def own_folder(self, key: str) -> Folder:
+        return _SaveFolder(self, f"{OWN_FOLDERS}/{key}")
+
+    async def remove_own_folders(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            self.store.removed_folders.add(f"{OWN_FOLDERS}/{key}")
+            folder = self.own_folder(key)
+            await folder.remove(await folder.names())
 
     async def versions(self, queries: Sequence[Query]) -> list[Versions | None]:
         found: list[Versions | None] = []
@@ -176,6 +206,52 @@ class ModelStorage:
             raise asyncio.CancelledError
         if may_fail:
             self.store.require_up(url)
+
+
+class _SaveFolder:
+    def __init__(self, storage: ModelStorage, url: str) -> None:
+        self._storage = storage
+        self._store = storage.store
+        self._url = url
+
+    async def names(self) -> Sequence[str]:
+        await self._storage.call(self._url)
+        labels = (label for label in self._store.drafts if self._holds_draft(label))
+        return [*below(self._store.files, self._url), *(DRAFT_PREFIX + label for label in labels)]
+
+    async def read(self, name: str) -> bytes:
+        await self._storage.call(self._url)
+        if (data := self._store.files.get(joined(self._url, name))) is None:
+            raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))
+        return data
+
+    async def write(self, name: str, data: bytes) -> None:
+        def appear() -> None:
+            self._store.write(joined(self._url, name), data)
+            self._store.on_saves_changed(self._url, name)
+
+        await self._storage.call(self._url)
+        self._store.require_room(self._url)
+        if late_s := self._store.lateness_s(self._url):
+            after(late_s, appear)
+            raise TransferFailed("the store does not answer", transient=True)
+        appear()
+        await self._storage.call(self._url)
+
+    async def remove(self, names: Sequence[str]) -> None:
+        for name in names:
+            await self._storage.call(self._url)
+            if self._holds_draft(label := name.removeprefix(DRAFT_PREFIX)):
+                self._store.drafts.pop(label, None)
+            self._store.files.pop(joined(self._url, name), None)
+            self._store.on_saves_changed(self._url, None)
+
+    def place(self, name: str) -> Place:
+        self._store.save_drafts[name] = self._url
+        return self._storage.place(joined(self._url, name))
+
+    def _holds_draft(self, label: str) -> bool:
+        return self._store.save_drafts.get(label) == self._url
 
 
 class _Folder:

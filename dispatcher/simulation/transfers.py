@@ -1,6 +1,7 @@
-"""A modelled runner's side of staging: its files, and the streams of `--stage` and `--collect`."""
+"""A modelled runner's side of staging: its files, and `--stage`, `--collect` and `--save`."""
 
 import asyncio
+import hashlib
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field
 from crunch_run import frames
 from crunch_run.frames import Frame
 from crunch_run.protocol import Json
+from crunch_run.staging.saves import CONTENTS, hashes_in
 from dispatcher.simulation.link import Link, after
 from dispatcher.simulation.store import ModelStore, Tree, below, entries_of, joined, pack, unpack
 from dispatcher.storage.protocol import TransferFailed, key_of
@@ -25,9 +27,11 @@ class NodeFiles:
     """The work directories of attempts that have not started."""
     outputs: dict[str, Tree] = field(default_factory=dict)
     """What each attempt has written, until it is forgotten."""
+    checkpoints: dict[str, Callable[[], Tree]] = field(default_factory=dict)
+    """What each attempt has at the path of its checkpoint now."""
 
     def clear(self) -> None:
-        self.cache, self.staged, self.outputs = {}, {}, {}
+        self.cache, self.staged, self.outputs, self.checkpoints = {}, {}, {}, {}
 
 
 class _NodeFailure(Exception):
@@ -115,6 +119,13 @@ class ModelStream:
                 return [Frame(self._stage(request))]
             case "find":
                 return [Frame(self._find(request))]
+            case "restore":
+                self._wanted, self._received = request, []
+                return [Frame({"wanted": True})]
+            case "snapshot":
+                return [self._snapshot(request), Frame({"end": True})]
+            case "want":
+                self._found = {name: self._found[name] for name in frame.body.decode().split()}
             case "send":
                 names = [Frame({"entries": entries_of(self._found)})]
                 return [
@@ -145,10 +156,30 @@ class ModelStream:
             self._received.append(frame)
             return []
         received, self._wanted = self._received, None
+        if request["op"] == "restore":
+            self._restore(request["path"], received)
+            return [Frame({})]
         plain = {"": b"".join(piece.body for piece in received)}
         self._files.cache[request["key"]] = plain if request["op"] == "file" else unpack(received)
         self._copy_from_cache(request)
         return [Frame({})]
+
+    def _restore(self, path: str, received: list[Frame]) -> None:
+        sent = [self._work.pop(name) for name in list(self._work) if name.startswith(CONTENTS)]
+        contents = {_hash(data): data for data in sent}
+        for entry, digest in (pair for frame in received for pair in hashes_in(frame)):
+            if digest in contents:
+                self._work[joined(path, entry.name)] = contents[digest]
+            elif digest:
+                raise TransferFailed(f"the save is damaged: {entry.name!r} is gone or changed")
+
+    def _snapshot(self, request: Json) -> Frame:
+        self.attempt_id = request["attempt"]
+        if self.attempt_id not in self._files.checkpoints:
+            raise _NodeFailure("the node no longer has the attempt's files")
+        tree = self._files.checkpoints[self.attempt_id]()
+        self._found = {_hash(data): data for data in tree.values()}
+        return Frame({"entries": entries_of(tree), "hashes": ["", *map(_hash, tree.values())]})
 
     def _copy_from_cache(self, request: Json) -> None:
         for name, data in self._files.cache[request["key"]].items():
@@ -167,3 +198,7 @@ class ModelStream:
             raise TransferFailed("this machine reaches no store")
         self._files.store.require_up(url)
         return self._files.store
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()

@@ -8,17 +8,22 @@ import subprocess
 import sys
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from unittest.mock import AsyncMock
 
 import pytest
 
+from crunch_run.staging.saves import frames_of
 from dispatcher.cost.budgets import Budgets
 from dispatcher.queue.sql.manifests import SqlManifests
 from dispatcher.queue.sql.queue import SqlQueue
 from dispatcher.scheduler.claims import Claims, Rank
 from dispatcher.scheduler.log_collection import _Copy
+from dispatcher.scheduler.staging import saves
+from dispatcher.scheduler.staging.checkpoints import Checkpointing
 from dispatcher.scheduler.staging.inputs import _NodeSink
 from dispatcher.scheduler.staging.outputs import OutputCollector
+from dispatcher.scheduler.staging.saver import Saver
 from dispatcher.scheduler.staging.stager import Stager, _Outage
 from dispatcher.scheduler.staging.stream import TransferStream
 from dispatcher.simulation.faults import __main__ as command
@@ -160,6 +165,47 @@ def test_a_log_that_is_read_straight_from_the_node_is_caught(monkeypatch):
 
     monkeypatch.setattr(_Copy, "read", read)
     assert first_failure("lost what was read")
+
+
+def test_a_save_that_deletes_the_last_one_before_its_own_commit_is_caught(monkeypatch):
+    async def commit(saver, commit=Saver.commit):
+        if record := saver._fetched:
+            older = saver._saves.names - record.names
+            await saver._saves.folder.remove(sorted(n for n in older if not n.endswith(".json")))
+        await commit(saver)
+
+    monkeypatch.setattr(Saver, "commit", commit)
+    assert first_failure("has a torn checkpoint")
+
+
+def test_a_restore_that_leaves_out_a_file_is_caught(monkeypatch):
+    monkeypatch.setattr(
+        "dispatcher.scheduler.staging.inputs.frames_of", lambda entries: frames_of(entries[:-1])
+    )
+    assert first_failure("started with a torn checkpoint")
+
+
+def test_a_lost_attempt_whose_late_save_outranks_its_successors_is_caught(monkeypatch):
+    def next_rank(saver, state):
+        saver._number = max(saver._number, saver._latest.rank.number if saver._latest else 0) + 1
+        return saves.Rank(1, saver._number, saver._context.random_hex(8))
+
+    monkeypatch.setattr(Saver, "_next_rank", next_rank)
+    assert first_failure("overwrote its successor's")
+
+
+def test_saves_that_come_too_seldom_are_caught(monkeypatch):
+    async def save(self, save=Checkpointing._save_at_intervals):
+        self._checkpoint = replace(self._checkpoint, every_s=3 * self._checkpoint.every_s)
+        await save(self)
+
+    monkeypatch.setattr(Checkpointing, "_save_at_intervals", save)
+    assert first_failure("more than 2 intervals")
+
+
+def test_an_attempt_that_ends_in_order_with_no_last_save_is_caught(monkeypatch):
+    monkeypatch.setattr(Checkpointing, "_save_at_the_end", AsyncMock())
+    assert first_failure("though it ended in order")
 
 
 def test_a_cache_that_ignores_an_inputs_version_is_caught(monkeypatch):

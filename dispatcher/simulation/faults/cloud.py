@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from dispatcher.drivers.protocol import (
@@ -16,6 +17,7 @@ from dispatcher.drivers.protocol import (
     Tags,
 )
 from dispatcher.simulation.cloud import ModelCloud
+from dispatcher.simulation.faults.checkpoints import counter
 from dispatcher.simulation.faults.history import Fault, History
 from dispatcher.simulation.faults.invariants import InvariantChecker
 from dispatcher.simulation.faults.logs import printing
@@ -154,6 +156,8 @@ class FaultyCloud(ModelCloud):
             printing(job.attempt_id),
             runtime_s=float(seconds),
             exit_code=int(self._rng.random() < float(failure_rate)),
+            crashes=bool(job.spec.checkpoint) and self._rng.random() < 0.25,
+            checkpoint=partial(counter, job.attempt_id),
             ending=Phase.STALE if stale else Phase.FINISHED,
             outputs=outputs_of(job.attempt_id) if job.spec.outputs else {},
             kill_s=NEVER if unkillable else self._rng.choice([0, 4]),

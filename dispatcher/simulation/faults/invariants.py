@@ -6,6 +6,7 @@ from dispatcher.config.schema import Config
 from dispatcher.drivers.protocol import Status
 from dispatcher.model.container import Attempt, Container, Outcome
 from dispatcher.scheduler.staging.stream import TRIES_MAX
+from dispatcher.simulation.faults.checkpoints import CheckpointChecker
 from dispatcher.simulation.faults.disk import Disk
 from dispatcher.simulation.faults.history import Fault, History
 from dispatcher.simulation.faults.limits import SpendingChecker, TenancyChecker
@@ -34,6 +35,7 @@ class InvariantChecker:
         self._tenancy = TenancyChecker(config, self.truth)
         self._staging = StagingChecker(store, self.truth, disk, history)
         self.logs = LogChecker(self.truth, disk, history)
+        self._checkpoints = CheckpointChecker(store, self.truth, history)
         self.truth.on_resize = self._tenancy.run_resized
         self.harmed: set[str] = set()
         """Machines that the dispatcher has had cause to give up, with whatever was on them."""
@@ -128,8 +130,9 @@ class InvariantChecker:
         self.spending.run_started(run)
         if stored:
             self._tenancy.run_started(run, stored.owner)
-        if attempt:
+        if stored and attempt:
             self._staging.run_started(run, attempt)
+            self._checkpoints.run_started(run, stored, attempt)
         for parent in (*job.spec.after, *job.spec.after_any):
             last = self.truth.runs[parent][-1:]
             over = all(old.ended_at is not None for old in last)
@@ -181,6 +184,7 @@ class InvariantChecker:
         for attempt in container.attempts:
             if attempt.result and attempt.id in runs:
                 self.logs.check(runs[attempt.id], attempt, attempt.instance in self.harmed)
+                self._checkpoints.check_loss(runs[attempt.id], container, attempt)
             self._staging.check_stored(container, attempt, uuid in self.cancel_sent)
         exits = [r.exit_code for r in results.values() if r and r.outcome is Outcome.EXITED]
         self._require(0 not in exits[:-1], f"{uuid} ran again after it succeeded")

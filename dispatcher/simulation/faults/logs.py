@@ -36,7 +36,7 @@ class LogChecker:
         whole = printed(run.ended_at - run.started_at)
         self._require(whole.startswith(kept), f"{name} is not what it printed: {stored!r}")
         self._require(
-            kept.startswith(self._seen.get(attempt.id, b"")), f"{name} lost what was read"
+            stored.startswith(self._seen.get(attempt.id, b"")), f"{name} lost what was read"
         )
         self._require(attempt.result.stdout_bytes == len(stored), f"{name} has another size")
         self._require(harmed or kept == whole, f"{name} was cut short on a healthy machine")

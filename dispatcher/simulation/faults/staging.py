@@ -17,6 +17,7 @@ from dispatcher.model.files import (
     digest_of,
     last_name,
 )
+from dispatcher.simulation.faults import checkpoints
 from dispatcher.simulation.faults.disk import Disk
 from dispatcher.simulation.faults.history import Fault, History
 from dispatcher.simulation.faults.scenario import TIME_OF_DAY_AT_0
@@ -75,6 +76,7 @@ class FileWorkload:
     def __init__(self, store: ModelStore, rng: random.Random, history: History) -> None:
         self.share = rng.choice([0, 0.3, 0.6, 0.9])
         """Of the containers."""
+        self._checkpoint_share = rng.choice([0, 0, 0.3, 0.5])
         self._store = store
         self._rng = rng
         self._history = history
@@ -108,6 +110,8 @@ class FileWorkload:
                     writers := [s for s in done.values() if s.outputs]
                 ) and self._rng.random() < 0.5:
                     spec = self._with_from(spec, self._rng.choice(writers))
+            if self._rng.random() < self._checkpoint_share:
+                spec = checkpoints.with_checkpoint(spec, self._rng)
             done[spec.name] = spec
         return list(done.values())
 
@@ -192,6 +196,8 @@ class StagingChecker:
                 current = [data for data, until in versions.items() if until >= locked_at]
                 allowed[joined(entry.path, name)] = current
         for path in allowed | dict(run.inputs):
+            if spec.checkpoint and path.startswith(spec.checkpoint.path):
+                continue
             found = run.inputs.get(path)
             right = found in allowed.get(path, ())
             self._require(right, f"{uuid} started with a wrong input: {path} is {found!r}")
@@ -246,6 +252,7 @@ class StagingChecker:
             return any(map(self._cannot_be_stored, container.spec.outputs))
         inputs = container.spec.inputs
         urls = [entry.url for entry in inputs if entry.url is not None]
+        urls += filter(None, [checkpoints.folder_of(container)])
         taken = [output.url for entry in inputs for _, output in self._outputs_behind(entry)]
         return (
             _MISSING_INPUT in inputs
@@ -264,7 +271,8 @@ class StagingChecker:
         self._require(not left, f"{machine.id} was left with the outputs of {left}")
 
     def close(self) -> None:
-        for label in self._store.drafts:
+        # That of a save stays until the next save, or as long as its folder.
+        for label in (d for d in self._store.drafts if d not in self._store.save_drafts):
             runs = (run for runs in self._truth.runs.values() for run in runs)
             uuid = next(r.job.container_uuid for r in runs if label.startswith(r.job.attempt_id))
             self._require(False, f"{uuid} left the draft {label}")

@@ -100,6 +100,8 @@ class _Trial:
         disk.slow_rate = self._rates.slow_disk
         self._store = store = ModelStore(rng)
         store.failure_rate, store.slow_rate = self._rates.store_error, self._rates.slow_store
+        # It outlasts the time for faults, since most saves come after that.
+        store.late_rate = rng.choice([0, 0.2, 0.4])
         self.checker = InvariantChecker(disk, history, config, store)
         files = FileWorkload(store, rng, history)
         self._clouds = {
