@@ -74,7 +74,7 @@ def test_a_log_that_nobody_read_outlives_its_instance(own_daemon):
     uuid = client.submit({"command": command, "max_attempts": 1})[0]["uuid"]
     logs = own_daemon.folder / "state/logs"
     until(lambda: sum(path.stat().st_size for path in logs.glob("*/*")) == len("out\nerr\n"))
-    client.steer_instance(client.instances()[0]["instance"], "kill")
+    client.steer_instance(client.instances()[0]["id"], "kill")
     until(lambda: is_final(client.get(uuid)))
     for stream in ("stdout", "stderr"):
         log = b"".join(client.log(uuid, stream, attempt=1)).decode()
