@@ -47,7 +47,7 @@ def counter(attempt_id: str, restored: Tree, ran_s: float) -> Tree:
 
 def folder_of(container: Container) -> str | None:
     checkpoint = container.spec.checkpoint
-    return checkpoint and (checkpoint.url or f"{OWN_FOLDERS}/{container.uuid}")
+    return (checkpoint.url or f"{OWN_FOLDERS}/{container.uuid}") if checkpoint else None
 
 
 def _step_in(state: Tree) -> int:
