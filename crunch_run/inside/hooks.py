@@ -147,6 +147,7 @@ class _HookProcess:
         self._attempt = attempt
         self._moment = moment
         self._abandoned = False
+        self._timed_out = False
 
     def run(self, hooks: Sequence[Hook], log_fd: int, report_fd: int) -> NoReturn:
         try:
@@ -156,9 +157,17 @@ class _HookProcess:
             os.dup2(report_fd, _REPORT)
             # Among these is the pidfile, whose lock must go when the supervisor does.
             os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
-            os.write(_REPORT, self._run_all(hooks))
+            self._note_files(whole=False)
+            report = self._run_all(hooks)
+            if report == _PASSED and not (self._abandoned or self._timed_out):
+                self._note_files(whole=True)
+            os.write(_REPORT, report)
         finally:
             os._exit(0)
+
+    def _note_files(self, whole: bool) -> None:
+        if self._moment == SAVING:
+            save_requests.note_hooks(self._directory.attempt(self._attempt), whole)
 
     def _abandon(self, *_: object) -> None:
         self._abandoned = True
@@ -190,6 +199,7 @@ class _HookProcess:
         while (code := command.exit_code) is None:
             if not self._pause(deadline):
                 command.end()
+                self._timed_out = True
                 return f"ran past its timeout of {hook.timeout_s:g} s"
         return f"exited with {code}" if code else None
 

@@ -13,7 +13,8 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from crunch_run import marks, processes
@@ -58,6 +59,8 @@ class _Saver(Collector):
         self._sources: dict[str, TreeEntry] = {}
         """By hash: our copy of the file, or else the file itself."""
         self._newest_s = 0.0
+        self._mapped: set[tuple[int, int]] = set()
+        """The inodes that the command can write through memory, which need not change any time."""
 
     def answer(self, request: Frame) -> Json:
         op = request.header.get("op")
@@ -91,7 +94,7 @@ class _Saver(Collector):
         self._sources = {hashes[v]: item for v, item in files.items()}
         self._sources.update((hashes[v], copy) for v, copy in copies.items())
         with suppress(OSError), open(f"{self._own}/hashes", "w") as file:
-            json.dump(hashes, file)
+            json.dump({v: h for v, h in hashes.items() if files[v].inode not in self._mapped}, file)
         listed = [(item, hashes.get(_version(item), "")) for item in items] if files else []
         for frame in frames_of(listed):
             self._stream.send(*frame)
@@ -115,6 +118,8 @@ class _Saver(Collector):
         watched = result or (supervisor and processes.is_alive(supervisor))
         if "killed" in facts or "recoveries" in facts or result.get("exit_code") == KILLED:
             raise Refused("a process was killed, so its files may be half written")
+        if save_requests.hooks_are_unfinished(self._attempt):
+            raise Refused("hooks.before_checkpoint did not pass, so its files may be half written")
         if not watched:
             raise Refused("its supervisor has died, so its files may be half written")
         space = disk.Space(self._directory)
@@ -138,11 +143,21 @@ class _Saver(Collector):
                     return items, {}
                 self._newest_s = max(item.ctime_ns for item in items) / 1e9
                 _sleep_until(self._newest_s + QUIET_S, QUIET_S)
+                mark = read_facts(self._attempt)["mark"]
+                pids = [process.pid for process in marks.find([mark], processes.snapshot())]
                 if not request.get("hook"):
-                    self._require_closed(items)
+                    _require_closed(items, pids)
+                numbers = {number for pid in pids for number in _mapped_for_writing(pid)}
+                mapped = [item for item in items if item.inode[1] in numbers and item.size]
+                self._mapped = {item.inode for item in mapped}
+                for item in mapped:
+                    known.pop(_version(item), None)
                 copies = self._copy(i for i in items if _version(i) not in known)
                 for differing in set(items).symmetric_difference(self._list(request)):
                     raise Changed(differing)
+                for item in mapped if copies else ():
+                    if _hash(item) != _hash(copies[_version(item)]):
+                        raise Changed(item)
                 return items, copies
             except (Changed, FileNotFoundError, _StillOpen):
                 if time.monotonic() > deadline:
@@ -164,14 +179,6 @@ class _Saver(Collector):
         if len(listing.items) > ENTRIES_MAX:
             raise Refused(f"it has more than the limit of {ENTRIES_MAX:,} files")
         return listing.items
-
-    def _require_closed(self, items: Sequence[TreeEntry]) -> None:
-        fresh = {i.inode: i for i in items if abs(time.time() - i.mtime_ns / 1e9) < OPEN_QUIET_S}
-        mark = read_facts(self._attempt)["mark"]
-        for process in marks.find([mark], processes.snapshot()) if fresh else ():
-            for inode in fresh.keys() & _open_for_writing(process.pid):
-                name = fresh[inode].name
-                raise _StillOpen(f"{repr(name) if name else 'it'} is still being written", "moment")
 
     def _copy(self, items: Iterable[TreeEntry]) -> dict[str, TreeEntry]:
         """Copies let the command write on while they are sent. With no room, there are none."""
@@ -213,7 +220,8 @@ class _Saver(Collector):
         for item in self._items.values():
             if not item.is_directory:
                 with _opened(item):
-                    pass
+                    if item.inode in self._mapped and _hash(item) != item.name:
+                        raise Changed(item)
         if "has_image" in read_facts(self._attempt):
             _sleep_until(self._newest_s + ENGINE_LAG_S, ENGINE_LAG_S)
         self._require_sound()
@@ -224,10 +232,23 @@ class _StillOpen(TransferError):
     pass
 
 
-def restore(blobs: str, place: str, frames: Iterable[Frame]) -> None:
+def _require_closed(items: Sequence[TreeEntry], pids: Sequence[int]) -> None:
+    fresh = {i.inode: i for i in items if abs(time.time() - i.mtime_ns / 1e9) < OPEN_QUIET_S}
+    for pid in pids if fresh else ():
+        for inode in fresh.keys() & _open_for_writing(pid):
+            name = fresh[inode].name
+            raise _StillOpen(f"{repr(name) if name else 'it'} is still being written", "moment")
+
+
+def restore(
+    blobs: str, place: str, frames: Iterable[Frame], require_room: Callable[[int], object]
+) -> None:
     """Build a save at `place`, in place of any input. Its contents lie in folders of `blobs`."""
     contents = {os.path.basename(p): p for s in disk.children(blobs) for p in disk.children(s)}
     entries = [pair for frame in frames for pair in hashes_in(frame)]
+    uses = Counter(digest for _, digest in entries if digest in contents)
+    if repeated := sum((n - 1) * os.path.getsize(contents[digest]) for digest, n in uses.items()):
+        require_room(repeated)
     if os.path.isdir(place):
         trash.remove_tree(place)
     elif os.path.exists(place):
@@ -272,6 +293,15 @@ def _open_for_writing(pid: int) -> Iterator[tuple[int, int]]:
                 if os.lstat(link).st_mode & stat.S_IWUSR:
                     info = os.stat(link)
                     yield info.st_dev, info.st_ino
+
+
+def _mapped_for_writing(pid: int) -> Iterator[int]:
+    """Only the inodes' numbers, since Btrfs and overlays show another device there."""
+    with suppress(OSError), open(f"/proc/{pid}/maps", "rb") as file:
+        for line in file:
+            _, access, _, _, inode, *_ = line.split()
+            if b"w" in access and b"s" in access:
+                yield int(inode)
 
 
 def _version(item: TreeEntry) -> str:

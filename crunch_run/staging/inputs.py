@@ -131,7 +131,8 @@ class _Stager:
 
         while self._unpackers:
             self._unpackers.pop(0).finish()
-        checkpoint.restore(f"{self._work}/{saves.CONTENTS}", self._place(path), self._ask())
+        contents = f"{self._work}/{saves.CONTENTS}"
+        checkpoint.restore(contents, self._place(path), self._ask(), self._require_room)
 
     def _ask(self) -> Iterator[Frame]:
         self._stream.send({"wanted": True})

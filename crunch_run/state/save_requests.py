@@ -33,6 +33,20 @@ def answer_to(attempt_path: str, token: str) -> str | None:
     return failure if answered == token else None
 
 
+def note_hooks(attempt_path: str, whole: bool) -> None:
+    """The files are not whole from the hooks' start until they have all run to their end."""
+    with suppress(OSError):
+        if whole:
+            os.unlink(f"{attempt_path}/{FOLDER}/unfinished")
+        else:
+            os.makedirs(f"{attempt_path}/{FOLDER}", 0o700, exist_ok=True)
+            _write(f"{attempt_path}/{FOLDER}/unfinished", "")
+
+
+def hooks_are_unfinished(attempt_path: str) -> bool:
+    return os.path.exists(f"{attempt_path}/{FOLDER}/unfinished")
+
+
 def _write(path: str, text: str) -> None:
     with open(f"{path}.draft", "wb") as file:
         file.write(text.encode(errors="replace"))

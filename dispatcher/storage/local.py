@@ -42,7 +42,11 @@ NoteDraft = Callable[[Path, str], None]
 class LocalDisks:
     """Runs blocking file work in threads, and only while this dispatcher leads."""
 
-    def __init__(self, require_lead: Callable[[], None], note_draft: NoteDraft | None) -> None:
+    def __init__(
+        self, require_lead: Callable[[], None], note_draft: NoteDraft | None, spare_bytes: int = 0
+    ) -> None:
+        self.spare_bytes = spare_bytes
+        """The room that a draft must leave on its disk."""
         self._require_lead = require_lead
         self.note_draft = note_draft
         self._threads = ThreadPoolExecutor(THREADS, "staging")
@@ -163,7 +167,7 @@ class _LocalDraft:
         self._disks = disks
         self._destination = destination
         self._label = label
-        self._tree = DraftTree(destination, label, keep_before)
+        self._tree = DraftTree(destination, label, keep_before, disks.spare_bytes)
         self._replaces = keep_before is None
         self._versions_of = versions_of
         self._is_taken = is_taken

@@ -17,7 +17,7 @@ from dispatcher.model.files import Versions
 DEFAULT_MODE = 0o644
 """For a file from a place that keeps no mode."""
 
-RECORD_BYTES_MAX = 128 * 2**20
+RECORD_BYTES_MAX = 16 * 2**20
 
 Frames = AsyncGenerator[Frame, None]
 

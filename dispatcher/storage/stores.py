@@ -12,6 +12,7 @@ from dispatcher.model.files import Versions, split_transfer
 from dispatcher.storage.areas import area_at
 from dispatcher.storage.folders import OWN_FOLDERS, LocalFolder, S3Folder, remove_folders
 from dispatcher.storage.local import LocalDisks, LocalPlace, NoteDraft
+from dispatcher.storage.logs import SPARE_BYTES_MAX
 from dispatcher.storage.protocol import (
     Download,
     Draft,
@@ -45,7 +46,7 @@ class Stores:
     ) -> None:
         self._config = config
         self._disks = LocalDisks(require_lead, note_draft)
-        self._checkpoint_disks = LocalDisks(require_lead, note_draft)
+        self._checkpoint_disks = LocalDisks(require_lead, note_draft, SPARE_BYTES_MAX)
         """Apart, so that the last save of a spot VM waits behind no input or output."""
         self._s3_clients: list[tuple[object, S3]] = []
 

@@ -41,7 +41,11 @@ class DraftTree:
     It stays as it is.
     """
 
-    def __init__(self, destination: Path, label: str, keep_before: float | None = None) -> None:
+    def __init__(
+        self, destination: Path, label: str, keep_before: float | None = None, spare_bytes: int = 0
+    ) -> None:
+        """It leaves `spare_bytes` of its disk free, or a twentieth if that is less."""
+        self._spare_bytes = spare_bytes
         self.files = 0
         self.names: list[str] = []
         self._ours: set[object] = set()
@@ -78,10 +82,14 @@ class DraftTree:
         # A directory that exists may be a root or a mount, with a parent that is not ours.
         self._home = self._destination if self._destination.is_dir() else self._destination.parent
         self._fd = open_directory(str(self._home), create=True)
-        disk = os.statvfs(self._fd)
-        if disk.f_blocks and disk.f_bavail * disk.f_frsize < size:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        self._require_room(self._fd, size)
         self._unpacker = Unpacker(self._fd, self._name, write_back=True)
+
+    def _require_room(self, fd: int, size: int) -> None:
+        disk = os.statvfs(fd)
+        spare = min(self._spare_bytes, disk.f_blocks * disk.f_frsize // 20)
+        if disk.f_blocks and disk.f_bavail * disk.f_frsize < size + spare:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def take(self, frame: Frame) -> None:
         assert self._unpacker is not None
@@ -95,6 +103,8 @@ class DraftTree:
         assert unpacker is not None and fd is not None
         if (unpacker.count, unpacker.size) != (self._count, self._size):
             raise Malformed("it sent less than it announced")
+        if self._spare_bytes:
+            self._require_room(fd, 0)  # Other drafts may have counted on the same room.
         unpacker.finish()
         self.files = unpacker.files
         try:

@@ -1,5 +1,6 @@
 """Takes saves of one attempt's checkpoint from its node, and commits them."""
 
+import json
 from contextlib import aclosing, suppress
 
 from crunch_run.staging.archive import Malformed
@@ -9,6 +10,7 @@ from dispatcher.model.files import Save, Saves
 from dispatcher.model.units import format_size
 from dispatcher.scheduler.staging.outputs import NAME_MAX, Found, NodeSource
 from dispatcher.scheduler.staging.saves import (
+    NAMES_BYTES_MAX,
     Rank,
     Record,
     SaveFolder,
@@ -114,12 +116,17 @@ class Saver:
         request = {"attempt": self._attempt.id, "path": spec.checkpoint.path, "hook": hook}
         await stream.send({"op": "snapshot", **request})
         entries: list[Hashed] = []
+        names_bytes = 0
         async with aclosing(stream.series()) as frames:
             async for frame in frames:
                 more = hashes_in(frame)
                 entries += more
                 if len(entries) > ENTRIES_MAX or any(len(e.name) > NAME_MAX for e, _ in more):
                     raise Malformed("it has too many names, or one that is too long")
+                names_bytes += sum(len(json.dumps(entry.name)) for entry, _ in more)
+                if names_bytes > NAMES_BYTES_MAX:
+                    limit = format_size(NAMES_BYTES_MAX)
+                    raise TransferFailed(f"the names of its files take more than {limit}")
         return entries
 
     async def _store(

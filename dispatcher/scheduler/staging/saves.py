@@ -18,12 +18,14 @@ from pydantic import TypeAdapter
 
 from crunch_run.frames import Frame
 from crunch_run.staging.archive import Malformed
-from crunch_run.staging.saves import Hashed, hashes_in
+from crunch_run.staging.saves import ENTRIES_MAX, Hashed, hashes_in
 from dispatcher.model.container import Container
 from dispatcher.model.files import Save, digest_of
-from dispatcher.storage.protocol import Folder, Storage, TransferFailed
+from dispatcher.storage.protocol import RECORD_BYTES_MAX, Folder, Storage, TransferFailed
 
 FORMAT = 1
+NAMES_BYTES_MAX = RECORD_BYTES_MAX // 2
+"""As JSON. All else in a record takes under 250 bytes for each entry."""
 _RECORD = ".json"
 _NAME = re.compile(r"(?:\.crunch-draft-)?(\d{13,20})-(\d{6,20})-([0-9a-f]{8})(?:\.json|/.+)?")
 _SAVE = TypeAdapter(Save)
@@ -118,6 +120,18 @@ def digest_of_entries(entries: Sequence[Hashed]) -> str:
     return digest_of({entry.name: f"{entry.mode:o} {digest}" for entry, digest in entries})
 
 
+def _is_plausible(record: Record) -> bool:
+    """Any user may write at a `url`, and these values go into the queue, replies and new ranks."""
+    save, rank = record.save, record.rank
+    numbers = save.attempt, save.files, save.size_bytes, rank.generation, rank.number
+    return (
+        all(0 <= number < 2**63 for number in numbers)
+        and all(re.fullmatch("[!-~]{1,100}", text) for text in (save.container, save.version))
+        and 0 <= save.saved_at < 2**36
+        and len(record.entries) <= ENTRIES_MAX
+    )
+
+
 def _decoded(save_id: str, data: bytes) -> Record:
     try:
         fields = json.loads(data)
@@ -125,8 +139,9 @@ def _decoded(save_id: str, data: bytes) -> Record:
             raise TransferFailed(f"{save_id}{_RECORD} is of a format that this release cannot read")
         save, entries = _SAVE.validate_python(fields["save"]), hashes_in(Frame(fields))
         homes = {digest: str(rank_in(fields["homes"][digest])) for _, digest in entries if digest}
-        if save.id == save_id and all(map(rank_in, homes.values())):
-            return Record(save, entries, homes)
+        record = Record(save, entries, homes)
+        if save.id == save_id and all(map(rank_in, homes.values())) and _is_plausible(record):
+            return record
     except (ValueError, LookupError, TypeError, RecursionError, Malformed):
         pass
     raise TransferFailed(f"the save is damaged: {save_id}{_RECORD} cannot be read")

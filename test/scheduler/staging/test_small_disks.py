@@ -73,6 +73,17 @@ async def a_full_node(disk):
         assert [path.read_text() for path in site.data.glob("*/*")] == ["good\n"]
 
 
+async def a_nearly_full_store(disk):
+    with site_with(disk, "data") as site:
+        hog(disk)
+        done = site.run("head -c 40000 /dev/zero > f", checkpoint={"path": "f", "url": str(disk)})
+        assert "No space left" in done["checkpoint"]["error"]
+
+
+def test_a_save_leaves_the_last_room_on_its_disk_to_the_queue(tmp_path):
+    run_on_small_disk(a_nearly_full_store, tmp_path)
+
+
 def test_a_checkpoint_that_filled_its_disk_is_not_saved(tmp_path):
     run_on_small_disk(a_full_node, tmp_path)
 
