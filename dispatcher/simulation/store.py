@@ -105,6 +105,7 @@ class ModelStore:
         self.on_fault: Callable[[str, str], None] = lambda kind, url: None
         self.on_write: Callable[[str, bytes], None] = lambda url, data: None
         self.on_publish: Callable[[str], None] = lambda url: None
+        self.on_late_write: Callable[[], None] = lambda: None
         self.on_saves_changed: Callable[[str, str | None], None] = lambda url, record: None
         self._rng = rng
 
@@ -138,6 +139,7 @@ class ModelStore:
     def lateness_s(self, url: str) -> float:
         if self._rng.random() < self.late_rate:
             self.on_fault("write fails, yet appears later", url)
+            self.on_late_write()
             return self._rng.uniform(1, self._rng.choice([10, 40, 120]))
         return 0.0
 

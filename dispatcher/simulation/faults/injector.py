@@ -160,6 +160,7 @@ class TransferFaultInjector:
         self._rewrite_chance = rates.input_rewrite
         self._published_urls: set[str] = set()
         store.on_publish = self._published
+        store.on_late_write = self._written_late
 
     def watch(self, machine: Machine) -> None:
         def opened(stream: ModelStream) -> None:
@@ -197,6 +198,11 @@ class TransferFaultInjector:
         self._files.maybe_edit(url)
         if url.endswith("/a") and self._rng.random() < 0.4:
             self._history.fault(Fault.CRASH_IN_PUBLISHING, url)
+            after(0, self._process.crash)
+
+    def _written_late(self) -> None:
+        """The next dispatcher then knows nothing of the record that is on its way."""
+        if self._rng.random() < 0.3:
             after(0, self._process.crash)
 
     def _cut(self, machine: Machine, stream: ModelStream) -> None:
