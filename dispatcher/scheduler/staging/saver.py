@@ -106,7 +106,9 @@ class Saver:
         elif self._latest and self._latest.rank.generation >= generation:
             other = self._latest.save
             raise TransferFailed(f"attempt {other.attempt} of {other.container} has taken it over")
-        self._number += 1
+        # A count alone could repeat a number whose record an earlier dispatcher has yet to land.
+        age_ms = int((self._context.clock() - self._attempt.locked_at) * 1000)
+        self._number = max(self._number + 1, age_ms)
         return Rank(generation, self._number, self._context.random_hex(8))
 
     async def _snapshot(self, stream: TransferStream) -> list[Hashed]:
