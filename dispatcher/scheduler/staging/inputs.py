@@ -70,8 +70,13 @@ class InputStager:
 
     async def _restore(self, path: str) -> None:
         """The contents travel as inputs do. The node then checks them, and names them."""
-        saves = await folder_of(self._storage, self._container)
+        container = self._container
+        saves = await folder_of(self._storage, container)
         if (record := await saves.latest()) is None:
+            earlier = (attempt.saves for attempt in container.attempts if attempt.saves)
+            if not container.checkpoint_key and any(s.saved or s.restored for s in earlier):
+                # Its disk may only be unmounted, and a fresh start would replace the good save.
+                raise TransferFailed("its last save is gone; to start afresh, rerun it")
             return
         for home in sorted(set(record.homes.values())):
             for part in await saves.folder.place(home).input_parts(self._container.submission):

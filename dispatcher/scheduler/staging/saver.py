@@ -114,12 +114,12 @@ class Saver:
     async def _snapshot(self, stream: TransferStream) -> list[Hashed]:
         spec = self._container.spec
         assert spec.checkpoint is not None
-        hook = bool(spec.hooks and spec.hooks.before_checkpoint)
-        request = {"attempt": self._attempt.id, "path": spec.checkpoint.path, "hook": hook}
+        hooks = spec.hooks.before_checkpoint if spec.hooks else ()
+        request = {"attempt": self._attempt.id, "path": spec.checkpoint.path, "hook": bool(hooks)}
         await stream.send({"op": "snapshot", **request})
         entries: list[Hashed] = []
         names_bytes = 0
-        async with aclosing(stream.series()) as frames:
+        async with aclosing(stream.series(sum(hook.timeout_s for hook in hooks))) as frames:
             async for frame in frames:
                 more = hashes_in(frame)
                 entries += more

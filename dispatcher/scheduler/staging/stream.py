@@ -87,14 +87,16 @@ class TransferStream:
                 raise NodeError("the runner sent a flood of pulses")
             await asyncio.sleep(0)
 
-    async def series(self) -> Frames:
-        while "end" not in (frame := await self._next_of_series()).header:
+    async def series(self, lead_s: float = 0) -> Frames:
+        """Its first frame may take `lead_s` longer."""
+        while "end" not in (frame := await self._next_of_series(lead_s)).header:
+            lead_s = 0
             if not frame.body and not frame.header.get("entries"):
                 raise NodeError("the runner sent an empty frame")
             yield frame
 
-    async def _next_of_series(self) -> Frame:
-        limit_s = self._patience_s * STALL_IN_PATIENCES
+    async def _next_of_series(self, lead_s: float) -> Frame:
+        limit_s = self._patience_s * STALL_IN_PATIENCES + lead_s
         try:
             async with asyncio.timeout(limit_s):
                 return await self.receive()

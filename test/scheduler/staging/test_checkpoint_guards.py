@@ -102,3 +102,14 @@ def test_a_restore_asks_for_room_before_it_repeats_a_file(tmp_path):
     with pytest.raises(Refused, match="no room for 3"):
         checkpoint.restore(f"{tmp_path}/blobs", f"{tmp_path}/ckpt", frames_of(entries), refuse)
     assert not (tmp_path / "ckpt").exists()
+
+
+def test_a_retry_whose_save_has_vanished_does_not_start_over(site, data):
+    """It would go on to replace the good save, if that lies on a disk that is only unmounted."""
+    script = (
+        f"[ -e {data}/away ] && exit; "
+        f"[ -e ckpt ] && {{ mv {data}/c {data}/away; rm ckpt; exit 1; }}; echo 1 > ckpt; exit 1"
+    )
+    done = site.run(script, checkpoint=at(data / "c"), retries=2)
+    assert (done["outcome"], len(done["attempts"])) == ("staging_failed", 3)
+    assert "is gone" in done["message"]

@@ -47,3 +47,12 @@ def test_a_flood_of_pulses_is_cut_off():
 def test_pulses_do_not_keep_a_shared_flow_for_ever():
     with pytest.raises(NodeError, match="stood still for 600s"):
         hear(Pulsing(PULSE_S, 1800), lambda stream: anext(stream.series()))
+
+
+def test_a_hook_may_take_as_long_as_its_timeout_before_a_save():
+    async def listen(stream):
+        return [frame async for frame in stream.series(lead_s=3600)]
+
+    assert hear(Pulsing(PULSE_S, 1800), listen) == []
+    with pytest.raises(NodeError, match="stood still for 4200s"):
+        hear(Pulsing(PULSE_S, 3600), listen)
