@@ -236,8 +236,9 @@ def _require_closed(items: Sequence[TreeEntry], pids: Sequence[int]) -> None:
     fresh = {i.inode: i for i in items if abs(time.time() - i.mtime_ns / 1e9) < OPEN_QUIET_S}
     for pid in pids if fresh else ():
         for inode in fresh.keys() & _open_for_writing(pid):
-            name = fresh[inode].name
-            raise _StillOpen(f"{repr(name) if name else 'it'} is still being written", "moment")
+            name = repr(fresh[inode].name) if fresh[inode].name else "it"
+            advice = "write it under another name and rename it, or keep it elsewhere"
+            raise _StillOpen(f"{name} is still being written: {advice}", "moment")
 
 
 def restore(

@@ -102,12 +102,17 @@ def elapsed(seconds: float) -> str:
     return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
 
 
-def _runtime(record: Json) -> str | None:
+def _runtime_s(record: Json) -> float | None:
     if not record["started_at"]:
         return None
     end = record["finished_at"]
     until = datetime.fromisoformat(end).timestamp() if end else time.time()
-    return elapsed(until - datetime.fromisoformat(record["started_at"]).timestamp())
+    return until - datetime.fromisoformat(record["started_at"]).timestamp()
+
+
+def _runtime(record: Json) -> str | None:
+    seconds = _runtime_s(record)
+    return None if seconds is None else elapsed(seconds)
 
 
 def local_time(stamp: str | None) -> str | None:
@@ -231,15 +236,24 @@ def _checkpoint_fields(container: Json) -> list[tuple[str, object]]:
     return [
         ("checkpoint", f"{checkpoint['path']}, every {every}, to {where}"),
         ("restored", _save(checkpoint["restored"])),
-        ("last save", _save(checkpoint["saved"]) or "none"),
+        ("last save", _save(checkpoint["saved"]) or _no_save(container)),
         ("save failed", checkpoint["error"]),
     ]
+
+
+def _no_save(container: Json) -> str:
+    """A misspelt path fails no save, so this is the only sign of it."""
+    checkpoint = container["checkpoint"]
+    overdue = any((_runtime_s(a) or 0) > 2 * checkpoint["every"] for a in container["attempts"])
+    if overdue and not (checkpoint["restored"] or checkpoint["error"]):
+        return f"none; does the command write {checkpoint['path']!r}?"
+    return "none"
 
 
 def _save(save: Json | None) -> str | None:
     if save is None:
         return None
-    size = f"{count(save['files'], 'file')}, {save['bytes'] / 2**20:,.1f} MiB"
+    size = f"{count(save['files'], 'file')}, {format_size(save['bytes'])}"
     when = local_time(save["saved_at"])
     return f"from attempt {save['attempt']} of {save['container']}, at {when} ({size})"
 

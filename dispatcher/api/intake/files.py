@@ -100,6 +100,14 @@ class NewCheckpoint(requests.Request):
     every: fields.Interval = CHECKPOINT_EVERY_S
     url: Url | None = None
 
+    @field_validator("path", mode="before")
+    @classmethod
+    def _is_not_empty(cls, path: object) -> object:
+        """The usual message suggests '.', which a checkpoint cannot be."""
+        if path == "":
+            raise ValueError("must not be empty")
+        return path
+
     @field_validator("path")
     @classmethod
     def _is_not_everything(cls, path: str) -> str:

@@ -116,6 +116,8 @@ def read_job(file: str | None, command: Sequence[str], fields: Mapping[str, Any]
 
 
 def with_option_names(problem: str) -> str:
+    if problem == "checkpoint.path: is required":
+        return "--checkpoint-every: only goes with --checkpoint"
     for key, option in _CHECKPOINT_OPTIONS.items():
         problem = re.sub(rf"^checkpoint\.{key}\b", option, problem)
     name = re.match(r"\w*", problem)

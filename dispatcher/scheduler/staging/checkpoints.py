@@ -83,7 +83,8 @@ class Checkpointing:
             if run.stage is Stage.OVER:
                 return
             began = now()
-            if run.stage is not Stage.RUNNING or run.pulling:
+            # After a restart, a save can be due before the node has been reached.
+            if run.stage is not Stage.RUNNING or run.pulling or run.worker.answered_at is None:
                 due = began + min(every_s, FIRST_RETRY_S)
             elif await self._save(interrupted_by=run.wait):
                 failures += 1

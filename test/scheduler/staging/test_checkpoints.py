@@ -1,15 +1,20 @@
 """Checkpoints on a real dispatcher, with real runners on loopback."""
 
+import asyncio
 import json
 import shutil
 import signal
 from datetime import timedelta
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from crunch_dispatch import Client
 from dispatcher.model.errors import InvalidInput
+from dispatcher.model.files import Checkpoint
+from dispatcher.scheduler.staging.checkpoints import Checkpointing
+from dispatcher.worker.run import Stage
 from test.scheduler.staging.conftest import entry, files, job
 from test.support.daemon import cli, gate
 from test.support.polling import until
@@ -65,6 +70,42 @@ def test_a_url_outlasts_a_success_and_show_names_whose_save_was_restored(site, d
     page = site.cli("show", second["uuid"]).stdout.decode()
     [line] = [line for line in page.splitlines() if line.startswith("restored")]
     assert f"attempt 1 of {first['uuid']}" in line
+    assert line.endswith("(1 file, 2B)")
+
+
+def test_show_points_to_a_path_that_the_command_never_wrote(site):
+    slow = site.run("sleep 2.5", checkpoint=EVERY_SECOND)
+    hint = b"none; does the command write 'ckpt'?"
+    assert hint in site.cli("show", slow["uuid"]).stdout
+    early = site.run("true", checkpoint=RARELY)
+    assert hint not in site.cli("show", early["uuid"]).stdout
+
+
+def test_no_save_is_tried_before_the_node_has_answered(monkeypatch):
+    """As after a restart, when a save is due at once."""
+    saves = []
+
+    async def follow():
+        over = asyncio.Event()
+        worker = Mock(answered_at=None)
+        run = Mock(stage=Stage.RUNNING, pulling=False, worker=worker, wait=over.wait)
+        container = Mock()
+        container.spec.checkpoint = Checkpoint("ckpt", 0.01)
+        records, context = Mock(unfinished={}), Mock(clock=lambda: 99)
+        attempt = Mock(started_at=1)
+        saving = Checkpointing(Mock(), records, context, Mock(), Mock(), run, container, attempt)
+
+        async def save(interrupted_by):
+            saves.append(worker.answered_at)
+            over.set()
+
+        monkeypatch.setattr(saving, "_save", save)
+        asyncio.get_running_loop().call_later(0.1, setattr, worker, "answered_at", 1.0)
+        await saving._save_at_intervals()
+
+    monkeypatch.setattr("dispatcher.scheduler.staging.checkpoints.Saver", Mock())
+    asyncio.run(follow())
+    assert set(saves) == {1.0}
 
 
 def test_a_folder_comes_back_exactly_and_in_place_of_an_input(site, data):
@@ -120,7 +161,8 @@ def test_after_a_kill_the_previous_save_stands(own):
 def test_a_file_that_is_being_written_is_not_saved(site, data):
     write = f"(echo first; until [ -e {data}/go ]; do sleep 0.2; printf .; done; echo last) > ckpt"
     uuid = site.submit(f"{write}; {gate(data / 'end')}", checkpoint=at(data / "c", every=1))
-    assert "still being written" in until(lambda: checkpoint_of(site, uuid)["error"])
+    error = until(lambda: checkpoint_of(site, uuid)["error"])
+    assert "still being written: write it under another name" in error
     assert not (data / "c").exists()
     (data / "go").touch()
     until(lambda: checkpoint_of(site, uuid)["saved"])
@@ -212,6 +254,7 @@ def test_other_files_at_the_url_are_left_alone(site, data):
         ({"checkpoint": {"path": "c", "every": "500ms"}}, "checkpoint.every"),
         ({"checkpoint": {"path": "../c"}}, "checkpoint.path"),
         ({"checkpoint": {"path": "."}}, "not all of it"),
+        ({"checkpoint": {"path": ""}}, "path: must not be empty$"),
         ({"checkpoint": at("/etc/ckpt")}, "checkpoint.url: .*StorageRoots"),
         ({"checkpoint": at("http://127.0.0.1:1/c")}, "checkpoint.url: .*absolute path"),
         ({"hooks": {"before_checkpoint": [{"command": ["true"]}]}}, "would never run"),
@@ -229,7 +272,7 @@ def test_the_options_and_a_relative_url(site, tmp_path):
     refused = site.cli("run", *options, "--checkpoint-every", "0", "--", "true")
     assert b"--checkpoint-every: " in refused.stderr
     refused = site.cli("run", "--checkpoint-every", "5s", "--", "true")
-    assert b"--checkpoint: " in refused.stderr
+    assert b"--checkpoint-every: only goes with --checkpoint" in refused.stderr
 
     (tmp_path / "job.json").write_text(json.dumps(job(COUNT, checkpoint=at("saves"))))
     arguments = "run", "--local", "--checkpoint-every", "5s", tmp_path / "job.json"
