@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from dispatcher.config.schema import Config
 from dispatcher.model.container import Container, Outcome
 from dispatcher.model.instance_type import InstanceType
-from dispatcher.scheduler.policy.learning import BusyTimes, IdleTimes, SpotRisk
+from dispatcher.scheduler.policy.backlog import Lane
+from dispatcher.scheduler.policy.learning import BusyTimes, IdleTimes, SharingRecord, SpotRisk
 from dispatcher.scheduler.policy.plain import Plain
 from dispatcher.scheduler.policy.protocol import Policy
 from dispatcher.scheduler.policy.runtimes import Family, Runtimes, family_of
@@ -27,12 +28,15 @@ class Forecast:
         self._runtimes = Runtimes()
         self._idle_times = IdleTimes()
         self._spot = SpotRisk()
+        self._sharing = SharingRecord()
         self._busy_times = BusyTimes(self._runtimes)
 
     def policy(self, config: Config) -> Policy:
         if config.dispatch.policy == "plain":
             return Plain()
-        return Thrifty(self._runtimes, self._busy_times, self._spot, config.dispatch.patience)
+        return Thrifty(
+            self._runtimes, self._busy_times, self._spot, self._sharing, config.dispatch.patience
+        )
 
     def recall(self, finished: Iterable[Container]) -> None:
         """Oldest first. A reused container stands for its original, which counts only once."""
@@ -49,7 +53,15 @@ class Forecast:
         worker = run.worker
         self._busy_times.started(worker.token, run.attempt_id, family, now() - age_s)
 
+    def placed(self, run: Run, lane: Lane, age_s: float) -> None:
+        self.started(run, lane.family, age_s)
+        token, kind = run.worker.token, run.worker.instance_type
+        if not kind.owned:
+            alone_price = lane.worthwhile_types[0].price
+            self._sharing.started(token, kind.price, run.attempt_id, alone_price, now())
+
     def ended(self, run: Run) -> None:
+        self._sharing.stopped(run.worker.token, run.attempt_id, now())
         ran_its_course = run.result is not None and run.result.outcome is Outcome.EXITED
         self._busy_times.stopped(run.worker.token, run.attempt_id, now(), ran_its_course)
 
@@ -69,7 +81,7 @@ class Forecast:
 
     def left_s(self, worker: Worker) -> float:
         """How long until it is expected to be empty."""
-        return self._busy_times.left_s(worker.token, now())
+        return self._busy_times.horizon(worker.token, now()).left_s
 
     def idle_time_s(self, worker: Worker, config: Config, is_the_last: bool) -> float:
         settings = worker.settings

@@ -138,7 +138,7 @@ class Scheduler:
         for feature in self.features:
             spec = feature.prepare(spec)
         run = self._attempts.begin(container, spec, worker, placement, self._config)
-        self.forecast.started(run, placement.lane.family, container.kept_s)
+        self.forecast.placed(run, placement.lane, container.kept_s)
         for feature in self.features:
             feature.began(run, placement)
         return run

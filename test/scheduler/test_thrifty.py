@@ -7,7 +7,7 @@ import pytest
 
 from dispatcher.config.load import parse_config
 from dispatcher.model.resources import Resources
-from dispatcher.scheduler.policy.learning import IdleTimes
+from dispatcher.scheduler.policy.learning import IdleTimes, SharingRecord
 from dispatcher.scheduler.policy.runtimes import Estimate, family_of
 from dispatcher.simulation.replay import Saving, Task, replay
 from test.support.world import GIB, LARGE, SMALL, sleeper
@@ -225,6 +225,35 @@ def test_a_stated_family_is_taken_as_it_is_and_shares_what_was_learnt():
     for family, more in (("step", []), ("", ["two"])):
         late = tasks("other", 1, 100, at=9140, vcpus=2, family=family)
         assert bought(run(known + late), since_s=9100) == more
+
+
+def test_doubt_follows_what_sharing_has_saved():
+    record = SharingRecord()
+    assert record.doubt == 1
+    for attempt in "abcd":
+        record.started("vm", 2, attempt, alone_price=1, now=0)
+    for attempt in "abc":
+        record.stopped("vm", attempt, now=100)
+    assert record.doubt == 0
+    record.stopped("vm", "d", now=400)
+    assert record.doubt == 1
+
+
+@pytest.mark.parametrize(("name", "shares"), [("step", True), ("", False)])
+def test_in_doubt_only_named_work_counts_on_one_container_to_keep_a_large_vm(name, shares):
+    known = tasks(name, 3, 3000, every=4000)
+    [late] = tasks(name, 1, 3000, at=40_000)
+    types = {"one": TYPES["two"] | {"VCPUs": 1, "Price": 0.01}, "twelve": TYPES["twelve"]}
+    schedule = run([*known, *tasks("wide", 1, 50_000, at=20_000, vcpus=11), late], types)
+    assert (execution(schedule, late).start_s == late.submit_s) is shares
+
+
+@pytest.mark.parametrize("firmness", [0.3, 1, 10])
+def test_an_unsure_horizon_agrees_with_sampling(world, firmness):
+    estimate, rng = Estimate(4, 0.8), world.rng
+    horizons = (100 * (2 * rng.random()) ** (1 / firmness) for _ in range(40_000))
+    beyond = statistics.fmean(max(0, rng.lognormvariate(*estimate) - h) for h in horizons)
+    assert estimate.beyond_unsure_s(100, firmness) == pytest.approx(beyond, rel=0.05)
 
 
 def test_the_estimates_agree_with_sampling(world):

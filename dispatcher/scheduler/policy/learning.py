@@ -2,17 +2,26 @@
 
 import math
 from collections import Counter, defaultdict, deque
+from typing import NamedTuple
 
 from dispatcher.model.instance_type import InstanceType
 from dispatcher.scheduler.policy.runtimes import Family, Runtimes
+
+
+class Horizon(NamedTuple):
+    """When a worker is expected to be empty."""
+
+    left_s: float = 0.0
+    support: float = 0.0
+    """Higher where more containers, and more regular ones, should last about so long."""
 
 
 class BusyTimes:
     def __init__(self, runtimes: Runtimes) -> None:
         self._runtimes = runtimes
         self._running: dict[str, dict[str, tuple[Family, float]]] = {}
-        self._known: dict[str, tuple[float, float]] = {}
-        """By worker: when it will be empty, and until when that guess will do."""
+        self._known: dict[str, tuple[float, float, float]] = {}
+        """By worker: when it will be empty, the support for that, and until when that guess will do."""
 
     def started(self, worker: str, attempt_id: str, family: Family, at: float) -> None:
         self._runtimes.started(family, attempt_id, at)
@@ -31,23 +40,78 @@ class BusyTimes:
         if ran_its_course:
             self._runtimes.learn(family, now - started_at)
 
-    def left_s(self, worker: str, now: float) -> float:
+    def horizon(self, worker: str, now: float) -> Horizon:
         if worker not in self._running:
-            return 0.0
-        empty_at, fresh_until = self._known.get(worker, (now, now - 1))
+            return Horizon()
+        empty_at, support, fresh_until = self._known.get(worker, (now, 0.0, now - 1))
         if now > fresh_until:
             oldest: dict[Family, float] = {}
             newest: dict[Family, float] = {}
             for family, started_at in self._running[worker].values():
                 oldest.setdefault(family, started_at)
                 newest[family] = started_at
-            empty_at = now
+            counts = Counter(family for family, _ in self._running[worker].values())
+            longest_s = total_s = 0.0
             for family in newest:
                 if estimate := self._runtimes.estimate(family, now):
                     ages = (now - oldest[family], now - newest[family])
-                    empty_at = max(empty_at, now + max(map(estimate.left_s, ages)))
-            self._known[worker] = empty_at, now + (now - max(newest.values())) / 10
-        return max(0.0, empty_at - now)
+                    left_s = max(map(estimate.left_s, ages))
+                    longest_s = max(longest_s, left_s)
+                    total_s += left_s * counts[family] / estimate.spread
+            empty_at, support = now + longest_s, total_s / (longest_s or 1)
+            self._known[worker] = empty_at, support, now + (now - max(newest.values())) / 10
+        return Horizon(max(0.0, empty_at - now), support)
+
+
+SHARING_PAYS = 0.9
+SHARING_FAILS = 0.97
+"""What the busy workers have cost, as a share of what their containers would have cost alone."""
+SHARING_MEMORY_S = 90 * 86400
+
+
+class SharingRecord:
+    """Compares what busy workers cost with what an instance for each container would have."""
+
+    def __init__(self) -> None:
+        self._alone_prices: dict[str, dict[str, float]] = {}
+        """By worker, and then by attempt."""
+        self._prices: dict[str, float] = {}
+        self._price = self._alone_price = 0.0
+        self._cost = self._alone_cost = 0.0
+        self._counted_to = 0.0
+
+    @property
+    def doubt(self) -> float:
+        """From 0, while sharing clearly pays, to 1, until it has been seen to."""
+        ratio = self._cost / self._alone_cost if self._alone_cost > 0 else 1.0
+        return min(1.0, max(0.0, (ratio - SHARING_PAYS) / (SHARING_FAILS - SHARING_PAYS)))
+
+    def started(
+        self, worker: str, price: float, attempt_id: str, alone_price: float, now: float
+    ) -> None:
+        self._count(now)
+        if worker not in self._alone_prices:
+            self._prices[worker] = price
+            self._price += price
+        self._alone_prices.setdefault(worker, {})[attempt_id] = alone_price
+        self._alone_price += alone_price
+
+    def stopped(self, worker: str, attempt_id: str, now: float) -> None:
+        if attempt_id not in self._alone_prices.get(worker, ()):
+            return
+        self._count(now)
+        self._alone_price -= self._alone_prices[worker].pop(attempt_id)
+        if not self._alone_prices[worker]:
+            del self._alone_prices[worker]
+            self._price -= self._prices.pop(worker)
+
+    def _count(self, now: float) -> None:
+        if self._alone_prices:
+            passed_s = now - self._counted_to
+            kept = math.exp(-passed_s / SHARING_MEMORY_S)
+            self._cost = self._cost * kept + self._price * passed_s
+            self._alone_cost = self._alone_cost * kept + self._alone_price * passed_s
+        self._counted_to = now
 
 
 REMEMBERED = 32

@@ -60,6 +60,17 @@ class Estimate(NamedTuple):
         z = (self.log_median - math.log(horizon_s)) / self.spread
         return self.mean_s * _NORMAL.cdf(z + self.spread) - horizon_s * _NORMAL.cdf(z)
 
+    def beyond_unsure_s(self, median_s: float, firmness: float) -> float:
+        """Like `beyond_s`, if the horizon is below t with a chance of (t / latest)**firmness."""
+        if median_s <= 0:
+            return self.mean_s
+        latest_s = median_s * 2 ** (1 / firmness)
+        z = (self.log_median - math.log(latest_s)) / self.spread
+        shift = (firmness + 1) * self.spread
+        # Where the exponential would overflow, erfc has long been 0.
+        moment = math.exp(min(700, shift * z + shift**2 / 2)) * math.erfc((z + shift) / 2**0.5) / 2
+        return self.beyond_s(latest_s) + latest_s * (moment + _NORMAL.cdf(z)) / (firmness + 1)
+
     def longest_s(self, count: int) -> float:
         """A close upper bound on the mean of the longest of this many."""
         if count == 1:

@@ -13,7 +13,7 @@ from dispatcher.model.resources import CENTI
 from dispatcher.model.units import format_duration, format_price
 from dispatcher.scheduler.policy.backlog import Lane
 from dispatcher.scheduler.policy.fit import Shape
-from dispatcher.scheduler.policy.learning import BusyTimes, SpotRisk
+from dispatcher.scheduler.policy.learning import BusyTimes, SharingRecord, SpotRisk
 from dispatcher.scheduler.policy.market import Market
 from dispatcher.scheduler.policy.plain import fullest_first
 from dispatcher.scheduler.policy.protocol import Demand
@@ -24,15 +24,25 @@ UNKNOWN_RUNTIME_BOOTS = 2.0
 FIRST_STEP_SLOTS = 64
 FIRST_STEP_VCPUS = 256
 """For a family of which none has run yet: whichever is more, as small slots risk little."""
-LEARNING_BOOTS = 1.5
+LEARNING_BOOTS = 0.75
 """While none of a family has ended, all of it is bought for once it seems to run this long."""
 CLEARING_BOOTS = 2.5
 """New slots are enough to clear a family's backlog in this time."""
+SHORT_BOOTS = 3.0
+"""In a hurry, work that runs longer than this is less and less willing to wait for a slot."""
 LONGEST_WAIT_BOOTS = 5.0
 DEAREST_NEAR_THE_LIMIT = 4.0
 """Times the least cost: what a type may cost that gets more work into `MaxInstances`."""
 NEAR_ENOUGH = 1.01
 """A tie with a new instance goes to the one that is ready."""
+READY_WORTH_BOOTS = 4.0
+"""In a hurry, a container may cost so many boots of a new slot more, to start at once."""
+DOUBT_WIDENS = 0.8
+"""At full doubt, the spread of a family with no name grows by this share."""
+FIRMNESS = 0.5
+"""Of a horizon at full doubt, for each unit of its support."""
+LEAST_FIRMNESS = 0.3
+MOST_FIRMNESS = 10.0
 SAMPLE = 64
 
 
@@ -44,19 +54,30 @@ class Thrifty:
     """
 
     def __init__(
-        self, runtimes: Runtimes, busy_times: BusyTimes, spot: SpotRisk, patience: float
+        self,
+        runtimes: Runtimes,
+        busy_times: BusyTimes,
+        spot: SpotRisk,
+        sharing: SharingRecord,
+        patience: float,
     ) -> None:
         self._runtimes = runtimes
         self._busy_times = busy_times
         self._spot = spot
+        self._sharing = sharing
         self._patience = patience
+
+    @property
+    def _hurries(self) -> bool:
+        """Where sharing saves next to nothing, so does a wait for a better place."""
+        return self._sharing.doubt == 1
 
     # Placing
 
     def order_rooms(self, lane: Lane, rooms: Iterable[Room], market: Market) -> list[Room]:
         rooms = sorted(rooms, key=fullest_first)
         if len(rooms) > 1:
-            estimate = self._estimate(lane, market)
+            estimate = self._for_sharing(lane, market)
             rooms.sort(key=lambda room: self._added_cost(lane, room, estimate, market))
         return rooms
 
@@ -67,13 +88,15 @@ class Thrifty:
             return "it had room, and Patience is 0"
         if not any(map(market.sells, lane.types)):
             return f"it had room, and no other could be bought: {market.why_not(lane.types[-1])}"
-        estimate = self._estimate(lane, market)
+        estimate = self._for_sharing(lane, market)
         added = self._added_cost(lane, room, estimate, market)
         demand = Demand(lane.family_size)
         cost = partial(self._cost, lane, demand=demand, estimate=estimate, market=market)
         best = min(lane.worthwhile_types, key=cost)
         own = cost(best) if market.sells(best) else min(map(cost, filter(market.sells, lane.types)))
-        if added > own * NEAR_ENOUGH:
+        boot_cost = best.price / 3600 * _boot_s(lane, market) / self._copies(lane, best, market)
+        worth_boots = READY_WORTH_BOOTS * self._hurries / max(1, self._patience)
+        if added > own * NEAR_ENOUGH + worth_boots * boot_cost:
             return None
         return (
             f"it was expected to cost {format_price(added, 2)} on this instance, "
@@ -85,9 +108,22 @@ class Thrifty:
         kind = room.instance_type
         if kind.owned:
             return 0.0
-        beyond_s = estimate.beyond_s(self._busy_times.left_s(room.worker, market.now))
+        left_s, support = self._busy_times.horizon(room.worker, market.now)
+        if doubt := self._doubt(lane):
+            firmness = min(MOST_FIRMNESS, max(LEAST_FIRMNESS, FIRMNESS * support) / doubt)
+            beyond_s = estimate.beyond_unsure_s(left_s, firmness)
+        else:
+            beyond_s = estimate.beyond_s(left_s)
         together = min(lane.family_size, self._copies(lane, kind, market))
         return kind.price / 3600 * min(beyond_s, estimate.longest_s(together) / together)
+
+    def _doubt(self, lane: Lane) -> float:
+        """Size alone says little of a runtime, and one mistake can keep a large VM for weeks."""
+        return 0.0 if lane.family.name else self._sharing.doubt
+
+    def _for_sharing(self, lane: Lane, market: Market) -> Estimate:
+        log_median, spread = self._estimate(lane, market)
+        return Estimate(log_median, spread * (1 + DOUBT_WIDENS * self._doubt(lane)))
 
     # Buying
 
@@ -113,7 +149,10 @@ class Thrifty:
     def _to_clear(
         self, waiting: int, starts: list[float], estimate: Estimate, boot_s: float, now: float
     ) -> Demand:
-        mean_s, soon_s = estimate.mean_s, (1 + self._patience) * boot_s
+        mean_s = estimate.mean_s
+        # Waiting saves one boot, which is worth less beside a longer runtime.
+        willing = min(1, SHORT_BOOTS * boot_s / mean_s) if self._hurries else 1
+        soon_s = boot_s * (1 + self._patience * willing)
         sample = starts[:: len(starts) // SAMPLE + 1]
         frees_in_s = (estimate.left_s(now - started_at) for started_at in sample)
         served = sum(1 + (soon_s - left_s) / mean_s for left_s in frees_in_s if left_s < soon_s)
