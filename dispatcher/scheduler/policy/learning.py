@@ -21,7 +21,7 @@ class BusyTimes:
         self._runtimes = runtimes
         self._running: dict[str, dict[str, tuple[Family, float]]] = {}
         self._known: dict[str, tuple[float, float, float]] = {}
-        """By worker: when it will be empty, the support for that, and until when that guess will do."""
+        """By worker: when it will be empty, with what support, and until when that will do."""
 
     def started(self, worker: str, attempt_id: str, family: Family, at: float) -> None:
         self._runtimes.started(family, attempt_id, at)
