@@ -82,8 +82,8 @@ def _check_urls(specs: Sequence[Spec], roots: Roots) -> None:
     for index, spec in enumerate(specs):
         for number, entry in enumerate(spec.inputs):
             located(entry.url, for_reading, f"[{index}].inputs[{number}]")
-        if spec.checkpoint:
-            located(spec.checkpoint.url, for_saving, f"[{index}].checkpoint")
+        saves_url = spec.checkpoint.url if spec.checkpoint else None
+        saves = located(saves_url, for_saving, f"[{index}].checkpoint")
         taken: dict[Location, int] = {}
         for number, output in enumerate(spec.outputs):
             place = f"[{index}].outputs[{number}]"
@@ -91,6 +91,8 @@ def _check_urls(specs: Sequence[Spec], roots: Roots) -> None:
             shares = output.url.endswith("/") or patterns.split(output.path)
             if location and not shares and taken.setdefault(location, number) != number:
                 problems.append(f"{place}.url: collides with that of outputs[{taken[location]}]")
+            if saves and not shares and location == saves:
+                problems.append(f"{place}.url: is the folder of the checkpoint's saves")
     if outside:
         problems.insert(0, f"{next(iter(outside))}.url: {roots.as_one([*outside.values()])}")
     if problems:

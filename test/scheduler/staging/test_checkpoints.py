@@ -265,6 +265,12 @@ def test_a_bad_checkpoint_is_refused(site, fields, words):
         site.client.submit([job("true", **fields)])
 
 
+def test_an_output_to_the_checkpoints_own_url_is_refused_before_the_work_is_done(site, data):
+    saves = at(data)
+    with pytest.raises(InvalidInput, match=r"outputs\[0\].url: is the folder of the checkpoint"):
+        site.client.submit([job("true", checkpoint=saves, outputs=[entry("ckpt", saves["url"])])])
+
+
 def test_the_options_and_a_relative_url(site, tmp_path):
     options = "--checkpoint", "ckpt", "--retries", "1"
     ran = site.cli("run", *options, "--", "sh", "-c", COUNT + "[ $n = 2 ]")
