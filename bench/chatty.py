@@ -4,5 +4,10 @@ import sys
 
 from bench import fleet
 
+
+def main() -> int:
+    return fleet.main(["--chatty", *sys.argv[1:]])
+
+
 if __name__ == "__main__":
-    sys.exit(fleet.main(["--chatty", *sys.argv[1:]]))
+    sys.exit(main())

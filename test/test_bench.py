@@ -17,7 +17,7 @@ from bench.harness import one_instance, serve
 def test_the_one_command_knows_every_benchmark():
     names = {module.name for module in pkgutil.iter_modules(bench.__path__)} - {"__main__"}
     runnable = {name for name in names if hasattr(importlib.import_module(f"bench.{name}"), "main")}
-    assert runnable - {"workflow"} == {*USUAL, *OTHERS}  # That one needs a trace.
+    assert runnable - {"workflow", "variants"} == {*USUAL, *OTHERS}  # Those need a trace.
 
 
 def test_the_harness_measures_a_real_server(monkeypatch):

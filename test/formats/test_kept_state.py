@@ -116,6 +116,8 @@ def test_running_containers_are_adopted_from_the_state_and_runner_of_that_day(ke
         until(lambda: by_name()["waiting"]["outcome"])
 
         assert submit_finished(client)["uuid"] == by_name()["finished"]["uuid"]
+        lost = by_name()["rebooted"]["attempts"][0]["id"]
+        mark = f"\n[crunch-dispatch: the rest of this log was lost with attempt {lost}]\n"
         assert {
             name: (c["outcome"], c["exit_code"], b"".join(client.log(c["uuid"], "stdout", 1)))
             for name, c in by_name().items()
@@ -124,7 +126,7 @@ def test_running_containers_are_adopted_from_the_state_and_runner_of_that_day(ke
             "finished": ("exited", 0, b"stored\n"),
             "alive": ("exited", 3, b"before\nafter\n"),
             "uncollected": ("exited", 3, b"before\nafter\n"),
-            "rebooted": ("lost", None, b"before\n"),
+            "rebooted": ("lost", None, b"before\n" + mark.encode()),
             "waiting": ("exited", 0, b""),
         }
         assert [instance["id"] for instance in client.instances()] == [runner.parent.name]

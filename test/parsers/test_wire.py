@@ -99,7 +99,7 @@ class QuietChannel(RunnerChannel):
 
 async def hear(pieces):
     exits = []
-    channel = QuietChannel(StderrLog("i"), exits.append, lambda: None)
+    channel = QuietChannel(StderrLog("i"), exits.append, lambda *grown: None, lambda: None)
     request = asyncio.create_task(channel.request("list", {}))
     await asyncio.sleep(0)
     for piece in pieces:

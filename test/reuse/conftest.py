@@ -53,7 +53,7 @@ class Lab(Daemon):
 
     def __exit__(self, *error):
         self.stop(signal.SIGKILL)
-        for path in (self.folder / "state").rglob("format"):
+        for path in (self.folder / "state").glob("loopback/*/*/runner/format"):
             end_everything(path.parent)
 
 

@@ -52,9 +52,13 @@ def simulate(*arguments, hash_seed="random"):
     return done.stdout
 
 
-def first_failure(words=""):
-    """One bug may break several promises, in different seeds."""
-    return next(v for v in map(play, range(500)) if v.failure and words in v.failure)
+def first_failure(words="", likely=0):
+    """One bug may break several promises, in different seeds.
+
+    The seed that last showed it is tried first, which only saves time.
+    """
+    results = map(play, dict.fromkeys([likely, *range(500)]))
+    return next(v for v in results if v.failure and words in v.failure)
 
 
 def test_200_seeds_keep_the_promises_and_fire_every_fault():
@@ -76,7 +80,7 @@ def test_a_retry_before_the_vm_is_gone_is_caught_with_the_containers_story(monke
         return True
 
     monkeypatch.setattr(Reaper, "_is_gone", gone_at_once)
-    result = first_failure("yet still runs")
+    result = first_failure("yet still runs", likely=58)
     uuid, machine = re.match(r"(\S+) is \w+, yet still runs on (\S+)", result.failure).groups()
     assert f"{uuid} really starts" in result.story
     assert f"{machine} is taken for gone" in result.story
@@ -89,8 +93,8 @@ def test_a_leak_is_caught_with_the_vms_story(monkeypatch):
             listed(fleet, instance, began_at)
 
     monkeypatch.setattr(Fleet, "listed", listed)
-    result = first_failure("stuck")
-    machine = re.match(r"stuck: (\S+) is still billed", result.failure)[1]
+    result = first_failure("is still billed")
+    machine = re.search(r"(\S+) is still billed", result.failure)[1]
     assert f"{machine} is created" in result.story
 
 
@@ -104,7 +108,9 @@ def test_a_cap_that_forgets_pending_creates_is_caught(monkeypatch):
         return sum(w.record.price for w in pool.workers() if w.record.instance_id)
 
     monkeypatch.setattr(Pool, "price_per_hour", price)
-    assert re.match(r"the fleet costs [\d.]+, above MaxPricePerHour", first_failure().failure)
+    assert re.match(
+        r"the fleet costs [\d.]+, above MaxPricePerHour", first_failure(likely=12).failure
+    )
 
 
 def test_a_budget_that_a_restart_refills_is_caught(monkeypatch):
@@ -112,7 +118,7 @@ def test_a_budget_that_a_restart_refills_is_caught(monkeypatch):
         return Counter()
 
     monkeypatch.setattr(Budgets, "_read", nothing)
-    assert re.match(r"\S+ was placed when \w+ had spent", first_failure().failure)
+    assert re.match(r"\S+ was placed when \w+ had spent", first_failure(likely=53).failure)
 
 
 @pytest.mark.parametrize(
@@ -130,16 +136,16 @@ def test_the_command_fails_on_a_dead_fault_or_a_broken_promise(
 
 
 @pytest.mark.parametrize(
-    ("method", "words"),
+    ("method", "words", "likely"),
     [
-        ("features.sharing.Sharing._quota", "above MaxVCPUs"),
-        ("features.sharing.Sharing._quota", "above MaxGPUs"),
-        ("claims.user_of", "against Isolation"),
+        ("features.sharing.Sharing._quota", "above MaxVCPUs", 43),
+        ("features.sharing.Sharing._quota", "above MaxGPUs", 24),
+        ("claims.user_of", "against Isolation", 1),
     ],
 )
-def test_a_users_limit_that_is_not_kept_is_caught(monkeypatch, method, words):
+def test_a_users_limit_that_is_not_kept_is_caught(monkeypatch, method, words, likely):
     monkeypatch.setattr(f"dispatcher.scheduler.{method}", lambda *given: None)
-    assert first_failure(words)
+    assert first_failure(words, likely)
 
 
 def test_a_resize_that_ignores_the_other_containers_is_caught(monkeypatch):
@@ -150,12 +156,12 @@ def test_a_resize_that_ignores_the_other_containers_is_caught(monkeypatch):
         return found
 
     monkeypatch.setattr(Claims, "room", room)
-    assert first_failure("overfilled")
+    assert first_failure("overfilled", likely=61)
 
 
 def test_a_log_that_is_copied_only_at_the_end_is_caught(monkeypatch):
     monkeypatch.setattr(_Copy, "catch_up", lambda copy: None)
-    assert first_failure("lost more than its last 15 s")
+    assert first_failure("lost more than its last 15 s", likely=125)
 
 
 def test_a_log_that_is_read_straight_from_the_node_is_caught(monkeypatch):
@@ -164,7 +170,7 @@ def test_a_log_that_is_read_straight_from_the_node_is_caught(monkeypatch):
             return await copy._run.read_log(copy._stream, offset)
 
     monkeypatch.setattr(_Copy, "read", read)
-    assert first_failure("lost what was read")
+    assert first_failure("lost what was read", likely=73)
 
 
 def test_a_save_that_deletes_the_last_one_before_its_own_commit_is_caught(monkeypatch):
@@ -191,7 +197,7 @@ def test_a_lost_attempt_whose_late_save_outranks_its_successors_is_caught(monkey
         return saves.Rank(1, saver._number, saver._context.random_hex(8))
 
     monkeypatch.setattr(Saver, "_next_rank", next_rank)
-    assert first_failure("overwrote its successor's")
+    assert first_failure("overwrote its successor's", likely=148)
 
 
 def test_saves_that_come_too_seldom_are_caught(monkeypatch):
@@ -200,12 +206,12 @@ def test_saves_that_come_too_seldom_are_caught(monkeypatch):
         await save(self)
 
     monkeypatch.setattr(Checkpointing, "_save_at_intervals", save)
-    assert first_failure("more than 2 intervals")
+    assert first_failure("more than 2 intervals", likely=7)
 
 
 def test_an_attempt_that_ends_in_order_with_no_last_save_is_caught(monkeypatch):
     monkeypatch.setattr(Checkpointing, "_save_at_the_end", AsyncMock())
-    assert first_failure("though it ended in order")
+    assert first_failure("though it ended in order", likely=8)
 
 
 def test_a_cache_that_ignores_an_inputs_version_is_caught(monkeypatch):
@@ -214,7 +220,7 @@ def test_a_cache_that_ignores_an_inputs_version_is_caught(monkeypatch):
         return request | {"key": request["path"]}
 
     monkeypatch.setattr(_NodeSink, "_file_request", file_request)
-    assert re.match(r"\S+ started with a wrong input", first_failure().failure)
+    assert first_failure("started with a wrong input", likely=24)
 
 
 def test_a_command_that_starts_before_its_inputs_have_come_is_caught(monkeypatch):
@@ -228,22 +234,22 @@ def test_a_command_that_starts_before_its_inputs_have_come_is_caught(monkeypatch
 
 def test_outputs_of_an_attempt_that_is_tried_again_are_caught(monkeypatch):
     monkeypatch.setattr(SqlQueue, "will_retry", lambda *arguments: False)
-    assert re.match(r"\S+ stored outputs, yet was tried again", first_failure().failure)
+    assert re.match(r"\S+ stored outputs, yet was tried again", first_failure(likely=8).failure)
 
 
 def test_an_output_that_is_given_up_at_the_stores_first_error_is_caught(monkeypatch):
     monkeypatch.setattr(_Outage, "is_waited_for", lambda *arguments: False)
-    assert re.match(r"\S+ lost its output", first_failure().failure)
+    assert re.match(r"\S+ lost its output", first_failure(likely=20).failure)
 
 
 def test_drafts_that_outlive_a_crash_are_caught(monkeypatch):
     monkeypatch.setattr(Stager, "discard_drafts", AsyncMock())
-    assert re.match(r"\S+ left the draft", first_failure().failure)
+    assert re.match(r"\S+ left the draft", first_failure(likely=24).failure)
 
 
 def test_inputs_that_are_left_on_a_node_are_caught(monkeypatch):
     monkeypatch.setattr(TransferStream, "close", lambda stream: None)
-    assert first_failure("left its unused inputs")
+    assert first_failure("left its unused inputs", likely=10)
 
 
 def test_outputs_that_are_left_on_a_node_are_caught(monkeypatch):
@@ -253,12 +259,12 @@ def test_outputs_that_are_left_on_a_node_are_caught(monkeypatch):
 
 def test_a_failed_container_that_replaces_a_file_is_caught(monkeypatch):
     monkeypatch.setattr("dispatcher.scheduler.staging.outputs._replaces", lambda output: True)
-    assert first_failure("failed, yet replaced")
+    assert first_failure("failed, yet replaced", likely=20)
 
 
 def test_an_upload_before_a_missing_output_is_noticed_is_caught(monkeypatch):
     monkeypatch.setattr(OutputCollector, "_look_for_the_required", AsyncMock())
-    assert first_failure("failed, yet")
+    assert first_failure("failed, yet", likely=33)
 
 
 def test_a_collection_that_takes_its_own_half_for_anothers_is_caught(monkeypatch):
@@ -268,12 +274,12 @@ def test_a_collection_that_takes_its_own_half_for_anothers_is_caught(monkeypatch
         return draft(place, f"{label}-{next(count)}", keep_before)
 
     monkeypatch.setattr(_Bucket, "draft", draft)
-    assert first_failure("aside without cause")
+    assert first_failure("aside without cause", likely=49)
 
 
 def test_a_from_that_takes_an_edited_file_is_caught(monkeypatch):
     monkeypatch.setattr("dispatcher.scheduler.staging.inputs.difference", lambda *given: None)
-    assert first_failure("is b'edited'")
+    assert first_failure("is b'edited'", likely=19)
 
 
 def test_a_manifest_that_is_lost_is_caught(monkeypatch):

@@ -38,7 +38,7 @@ class Site(Daemon):
         return b"".join(self.client.log(container["uuid"], "stdout", attempt=1))
 
     def runner_directories(self):
-        return [path.parent for path in (self.folder / "state").rglob("format")]
+        return [path.parent for path in (self.folder / "state").glob("loopback/*/*/runner/format")]
 
     def close(self):
         self.stop(signal.SIGKILL)
