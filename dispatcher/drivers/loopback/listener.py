@@ -102,6 +102,9 @@ class SshListener:
             finishing.cancel()
             # As sshd does, hang up on what the command left behind. Process has no `close`.
             process._transport.close()  # type: ignore[attr-defined]
+            await asyncio.wait(
+                [asyncio.create_task(_stdin_closed(process))], timeout=HANGUP_GRACE_S
+            )
 
 
 class _Gate(asyncssh.SSHServer):
@@ -145,6 +148,13 @@ async def _feed(session: asyncssh.SSHServerProcess[bytes], process: Process) -> 
                 await process.stdin.drain()
     finally:
         process.stdin.close()
+
+
+async def _stdin_closed(process: Process) -> None:
+    """asyncio logs a broken pipe as an error unless somebody has waited for it."""
+    assert process.stdin is not None
+    with suppress(OSError):
+        await process.stdin.wait_closed()
 
 
 async def _finish(session: asyncssh.SSHServerProcess[bytes], process: Process) -> None:

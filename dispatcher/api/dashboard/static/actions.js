@@ -46,5 +46,6 @@ function confirmed(question, warning, verb) {
   ]);
   dialog.returnValue = "";
   dialog.showModal();
-  return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue === "yes")));
+  // The event of the last question's closing may come only now, and is no answer to this one.
+  return new Promise((resolve) => (dialog.onclose = () => dialog.open || resolve(dialog.returnValue === "yes")));
 }
