@@ -43,6 +43,7 @@ class Saver:
         self._saves: SaveFolder | None = None
         self._latest: Record | None = None
         self._fetched: Record | None = None
+        self._committed: Record | None = None
 
     @property
     def own_save(self) -> Save | None:
@@ -74,7 +75,9 @@ class Saver:
             held = {digest: home for digest, home in there if f"{home}/{digest}" in saves.names}
             wanted = {digest: e.size for e, digest in entries if digest and digest not in held}
             version = digest_of_entries(entries)
-            if not sizes or (not wanted and self._latest and self._latest.save.version == version):
+            unchanged = not wanted and self._latest and self._latest.save.version == version
+            # A record that came late may be followed by another, so it is outranked by a new one.
+            if not sizes or (unchanged and (self._latest is self._committed or not self.own_save)):
                 return
             uuid, at = self._container.uuid, self._context.clock()
             save = Save(str(rank), uuid, self._attempt_number, at, len(sizes), sum(sizes), version)
@@ -87,11 +90,15 @@ class Saver:
         if record and self._saves:
             with naming(SUBJECT):
                 await self._saves.commit(record)
-            self._latest = record
+            self._latest = self._committed = record
 
     async def prune(self) -> None:
-        """Call it only once the queue has confirmed that the attempt is still open."""
-        if self._saves and self._latest and self.own_save:
+        """Call it only once the queue has confirmed that the attempt is still open.
+
+        Only a record that we saw written outranks all whose writes are in doubt, which may yet
+        appear and need the contents of older saves.
+        """
+        if self._saves and self._latest and self._latest is self._committed:
             with naming("an older save"):
                 await self._saves.prune(self._latest)
 
