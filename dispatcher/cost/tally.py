@@ -1,7 +1,7 @@
 """Each user's spend in one month, kept up as attempts come and go. No I/O, and no clock."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -12,6 +12,9 @@ from dispatcher.cost import billing
 from dispatcher.cost.billing import NANO, Occupancy, Overhead, Window
 from dispatcher.model.container import Attempt, Container
 from dispatcher.model.instance import InstanceRecord
+
+SETTLED_MAX = 256
+"""For each VM. It bounds the memory that a long container beside many short ones takes."""
 
 
 class Month(NamedTuple):
@@ -65,6 +68,9 @@ class Tally:
         self._open: dict[str, _Tracked] = {}
         """By container."""
         self._ended: list[_Tracked] = []
+        self._settled: dict[str, deque[Occupancy[str]]] = {}
+        """By the VM's token: those that ended lately. Where shares exceed the VM they are scaled,
+        so a recount of their neighbours must see them too."""
         for container in unfinished:
             self.note(container)
         self._mark_counted()
@@ -91,8 +97,15 @@ class Tally:
             # Starts and ends are learned late, so the time since the earliest is counted anew.
             since = max(self.month.start, min(now, self.until, *map(_Tracked.differs_from, group)))
             vm = group[0].vm.record
-            self.spent.subtract(_charges(vm, (t.counted for t in group), since, self.until))
-            self.spent.update(_charges(vm, (t.occupancies for t in group), since, now))
+            settled = [o for o in self._settled.get(vm.token, ()) if o.end > since]
+            before, after = [t.counted for t in group], [t.occupancies for t in group]
+            self.spent.subtract(_charges(vm, [settled, *before], since, self.until))
+            self.spent.update(_charges(vm, [settled, *after], since, now))
+        for tracked in self._ended:
+            token = tracked.vm.record.token
+            self._settled.setdefault(token, deque(maxlen=SETTLED_MAX)).extend(tracked.occupancies)
+        busy = {tracked.vm.record.token for tracked in self._open.values()}
+        self._settled = {token: kept for token, kept in self._settled.items() if token in busy}
         self.until = now
         self._mark_counted()
 

@@ -290,3 +290,9 @@ def test_a_manifest_that_is_lost_is_caught(monkeypatch):
 def test_versions_that_are_not_those_staged_are_caught(monkeypatch):
     monkeypatch.setattr("dispatcher.scheduler.staging.inputs.versions_in", lambda parts: {})
     assert first_failure("has a version on record")
+
+
+@pytest.mark.parametrize("seed", [1813, 5733, 6016])
+def test_seeds_that_once_found_a_bug(seed):
+    """A recount that left out a neighbour, and saves that were pruned under a late record."""
+    assert not play(seed).failure
